@@ -1,0 +1,1 @@
+"""Tokenloom. docs/architecture.md is the map."""

@@ -1,0 +1,49 @@
+"""The Gradio API's `/textgen`."""
+
+from collections.abc import AsyncIterator
+from typing import Any, Final
+
+import gradio as gr
+
+from modules.errors import TokenloomError
+from modules.presets import request_settings
+from modules.run import Run
+from modules.text_generation import generate_reply
+from modules.workspace import Workspace
+
+_EARLIEST: Final = 0.02
+_LATEST: Final = 0.25  # Gradio notices that a client has left only when we yield, so a quiet run repeats itself
+
+
+def add_textgen(workspace: Workspace) -> None:
+    """Call inside a `gr.Blocks`."""
+
+    async def textgen(prompt: str, params: dict[str, Any]) -> AsyncIterator[str]:
+        """Continue the prompt, and yield the reply so far. `params` takes any generation setting, and `preset`."""
+        if not isinstance(prompt, str) or not isinstance(params, dict | None):
+            raise _refusal("/textgen takes a prompt as text, and params as an object of settings.")
+        try:
+            settings = request_settings(params or {}, workspace.content, "/textgen").model_dump()
+        except TokenloomError as error:
+            raise _refusal(str(error)) from None
+        run = Run(
+            workspace.host, lambda model: generate_reply(model, prompt, extensions=workspace.extensions, **settings)
+        )
+        try:
+            version, done, text = 1, False, ""  # version 1 is a run that has begun and has no text yet
+            while not done:
+                await run.changed(version, earliest=_EARLIEST if text else 0, latest=_LATEST)
+                done, version = run.done, max(run.version, 1)
+                text = run.reply.text if run.reply else ""
+                if text or not run.error:
+                    yield text
+            if run.error:
+                raise _refusal(run.error)
+        finally:
+            run.cancel()
+
+    gr.api(textgen, api_name="textgen", concurrency_limit=None)
+
+
+def _refusal(message: str) -> gr.Error:
+    return gr.Error(message, print_exception=False)

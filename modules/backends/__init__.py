@@ -1,0 +1,1 @@
+"""Back ends turn token ids into logits. contract.py says how."""

@@ -1,0 +1,109 @@
+"""The general path for RWKV 4 to 7: the `rwkv` package, with one state a sequence."""
+
+import os
+import re
+import threading
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from importlib.resources import files
+from importlib.util import module_from_spec, spec_from_file_location
+from pathlib import Path
+from typing import Any, Final
+
+import numpy as np
+import torch
+
+from modules.backends.contract import Backend, Feed, LoadOptions, Logits, Tokenizer
+from modules.backends.rwkv_checkpoint import RwkvCheckpoint, inspect_checkpoint
+from modules.backends.rwkv_tokenizer import rwkv_tokenizer
+from modules.errors import ModelError
+
+_DEVICE_AND_TYPE: Final = r"(cuda(:\d+)?|cpu|mps) (fp32|fp16|bf16)"
+_STAGE: Final = rf"{_DEVICE_AND_TYPE}(i8)?( \*\d+\+?)?"
+_ENVIRONMENT: Final = threading.Lock()
+
+
+@dataclass
+class _Sequence:
+    state: list[torch.Tensor] | None
+
+
+class RwkvBackend:
+    context_size: int | None = None  # a state has no length
+
+    def __init__(self, checkpoint: RwkvCheckpoint, strategy: str) -> None:
+        self.description = f"RWKV-{checkpoint.version} on the rwkv package, {strategy}"
+        self._model = _load_package_model(checkpoint, strategy)
+        self._initial_state = None
+        if checkpoint.version.startswith("7") and checkpoint.initial_states:  # the package reads them for 5 and 6 only
+            self._initial_state = self._model.generate_zero_state()
+            for layer, tuned in checkpoint.initial_states.items():
+                self._initial_state[3 * layer + 1].copy_(tuned)
+
+    def open(self) -> _Sequence:
+        return _Sequence([part.clone() for part in self._initial_state] if self._initial_state else None)
+
+    def forward(self, feeds: Sequence[Feed]) -> list[Logits]:
+        return [self._forward(*feed) for feed in feeds]
+
+    def free(self, sequence: _Sequence) -> None:
+        sequence.state = None
+
+    def _forward(self, sequence: _Sequence, tokens: Sequence[int], count: int) -> Logits:
+        logits, sequence.state = self._model.forward(list(tokens), sequence.state, count > 1)
+        rows = np.atleast_2d(logits.float().cpu().numpy())
+        return rows[len(rows) - count :]
+
+
+def load_rwkv(path: Path, options: LoadOptions) -> tuple[Backend, Tokenizer]:
+    checkpoint = inspect_checkpoint(path)
+    tokenizer = rwkv_tokenizer(checkpoint.vocabulary_size, path)
+    default = "cuda fp16" if torch.cuda.is_available() and not options.cpu else "cpu fp32"
+    strategy = " ".join((options.rwkv_strategy or default).lower().split())
+    _check_strategy(strategy, checkpoint.version)
+    return RwkvBackend(checkpoint, strategy), tokenizer
+
+
+def _check_strategy(strategy: str, version: str) -> None:
+    """The package ignores `i4`, and for RWKV-7 any split, without a word."""
+    if version.startswith("7"):
+        pattern, advice = _DEVICE_AND_TYPE, "one device and fp32, fp16 or bf16, such as 'cuda fp16'"
+    else:
+        pattern, advice = rf"{_STAGE}( ?-> ?{_STAGE})*", "a form such as 'cpu fp32' or 'cuda fp16i8 *10 -> cpu fp32'"
+    if not re.fullmatch(pattern, strategy):
+        raise ModelError(f"the strategy {strategy!r} does not suit RWKV-{version}, which takes {advice}.")
+    if "cuda" in strategy and not torch.cuda.is_available():
+        raise ModelError(f"the strategy {strategy!r} needs a CUDA GPU, and torch finds none. Use 'cpu fp32'.")
+
+
+def _load_package_model(checkpoint: RwkvCheckpoint, strategy: str) -> Any:
+    """Each model gets its own copy of `rwkv.model`, which keeps its version, device and type in module globals."""
+    is_7 = checkpoint.version.startswith("7")
+    spec = spec_from_file_location("rwkv_model_copy", str(files("rwkv") / "model.py"))
+    if spec is None or spec.loader is None:
+        raise ModelError("the rwkv package is not installed properly.")
+    module = module_from_spec(spec)
+    module.__dict__["print"] = lambda *_, **__: None
+    name = str(checkpoint.path).removesuffix(".pth")
+    switches = {"RWKV_V7_ON": str(int(is_7)), "RWKV_DE_VERSION": str(int(checkpoint.version == "7a"))}
+    with _package_settings(switches):
+        spec.loader.exec_module(module)
+        return module.RWKV(name, strategy) if is_7 else module.RWKV(name, strategy, verbose=False)
+
+
+@contextmanager
+def _package_settings(switches: dict[str, str]) -> Iterator[None]:
+    """The package reads its switches from the environment, and turns on TF32, which would round for other models."""
+    with _ENVIRONMENT, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message=".*torch.jit.*")
+        cuda, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+        before = cuda.allow_tf32, cudnn.allow_tf32, cudnn.benchmark
+        os.environ.update(switches)
+        try:
+            yield
+        finally:
+            for name in switches:
+                del os.environ[name]
+            cuda.allow_tf32, cudnn.allow_tf32, cudnn.benchmark = before

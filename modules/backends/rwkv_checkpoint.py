@@ -1,0 +1,94 @@
+"""Recognise an RWKV checkpoint by its keys, and refuse what the `rwkv` package would silently get wrong."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from pickle import UnpicklingError
+from typing import Any, Final
+from zipfile import is_zipfile
+
+import torch
+
+from modules.errors import ModelError, describe
+
+
+def _names(prefix: str, names: str) -> frozenset[str]:
+    return frozenset(prefix + name for name in names.split())
+
+
+_OUTER: Final = _names("", "emb.weight head.weight ln_out.weight ln_out.bias blocks.0.ln0.weight blocks.0.ln0.bias")
+_COMMON: Final = _names("", "ln1.weight ln1.bias ln2.weight ln2.bias ffn.key.weight ffn.value.weight") | _names(
+    "att.", "key.weight value.weight receptance.weight output.weight"
+)
+_GROUP_NORM: Final = _names("att.ln_x.", "weight bias")
+_BEFORE_7: Final = _COMMON | _names("", "att.time_decay att.time_first ffn.receptance.weight")
+_V4: Final = _BEFORE_7 | _names("att.time_mix_", "k v r") | _names("ffn.time_mix_", "k r")
+_V5_GATED: Final = _V4 | _GROUP_NORM | _names("att.", "gate.weight time_mix_g")
+_V6_MIXES: Final = _names("att.time_maa_", "x w k v r g w1 w2") | _names("ffn.time_maa_", "k r")
+_V7_MIXES: Final = _names("att.x_", "r w k v a g") | {"ffn.x_k"}
+_V7: Final = _COMMON | _GROUP_NORM | _V7_MIXES | _names("att.", "w0 w1 w2 a0 a1 a2 v0 v1 v2 g1 g2 k_k k_a r_k")
+_LAYER_KEYS: Final = {
+    "4": _V4,
+    "5": _V4 | _GROUP_NORM,
+    "5.1": _V5_GATED,
+    "5.2": _V5_GATED,
+    "6": _BEFORE_7 | _GROUP_NORM | _V6_MIXES | _names("att.", "gate.weight time_decay_w1 time_decay_w2"),
+    "7": _V7,
+    "7a": _V7 | _names("ffn.", "s_emb.weight s_emb_x.weight s0 s1 s2"),
+}
+_UNUSED_IN_FIRST_LAYER: Final = _names("blocks.0.att.", "v0 v1 v2")
+
+
+@dataclass(frozen=True)
+class RwkvCheckpoint:
+    path: Path
+    version: str
+    vocabulary_size: int
+    initial_states: dict[int, torch.Tensor]
+    """By layer, from state tuning that was merged into the checkpoint."""
+
+
+def read_tensors(path: Path) -> dict[str, Any]:
+    try:
+        weights = torch.load(path, map_location="cpu", weights_only=True, mmap=is_zipfile(path))
+    except UnpicklingError as error:
+        raise ModelError("it is not a plain file of tensors, and anything else in it could run code.") from error
+    except Exception as error:
+        raise ModelError(f"the file is damaged or incomplete ({describe(error).partition('. ')[0]}).") from error
+    if not isinstance(weights, dict):
+        raise ModelError("it does not hold named weights.")
+    return weights
+
+
+def inspect_checkpoint(path: Path) -> RwkvCheckpoint:
+    weights = read_tensors(path)
+    if "_strategy" in weights:
+        raise ModelError("it was converted for one strategy by the rwkv package. Use the original file.")
+    if "emb.weight" not in weights or "blocks.0.att.key.weight" not in weights:
+        raise ModelError("it is not an RWKV model: it has no emb.weight or blocks.0.att.key.weight.")
+    version = _version(weights)
+    states = {
+        int(match[1]): weights[key].float()
+        for key in weights
+        if version != "4" and (match := re.fullmatch(r"blocks\.(\d+)\.att\.time_state", key))
+    }
+    keys = {key.replace("time_faaaa", "time_first") for key in weights}
+    keys -= {f"blocks.{layer}.att.time_state" for layer in states}
+    layers = len({key.split(".")[1] for key in keys if key.startswith("blocks.")})
+    expected = _OUTER | {f"blocks.{layer}.{name}" for layer in range(layers) for name in _LAYER_KEYS[version]}
+    if unknown := keys - expected:
+        raise ModelError(f"it has weights that RWKV-{version} does not use, such as {min(unknown)}.")
+    if missing := expected - keys - _UNUSED_IN_FIRST_LAYER:
+        raise ModelError(f"it lacks weights that RWKV-{version} needs, such as {min(missing)}.")
+    return RwkvCheckpoint(path, version, len(weights["emb.weight"]), states)
+
+
+def _version(weights: dict[str, Any]) -> str:
+    if "blocks.0.att.r_k" in weights:
+        return "7a" if "blocks.0.ffn.s_emb.weight" in weights else "7"
+    if "blocks.0.att.time_maa_x" in weights:
+        return "6"
+    if "blocks.0.att.gate.weight" in weights:
+        decay = weights.get("blocks.0.att.time_decay")
+        return "5.2" if decay is not None and decay.ndim > 1 and decay.shape[1] > 1 else "5.1"
+    return "5" if "blocks.0.att.ln_x.weight" in weights else "4"

@@ -1,0 +1,63 @@
+"""A transformers tokenizer, seen as a table of bytes."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import takewhile
+from typing import Any, Final
+
+import numpy as np
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+_BYTE_TOKEN: Final = re.compile(r"<0x([0-9A-F]{2})>")
+_BYTE_OF: Final = {character: byte for byte, character in bytes_to_unicode().items()}
+
+
+class TransformersTokenizer:
+    def __init__(self, tokenizer: Any, ends: Iterable[int | None] = (), vocabulary: str = "transformers") -> None:
+        self._tokenizer = tokenizer
+        self._added = tokenizer.added_tokens_decoder
+        self._pieces: dict[int, bytes] = {}
+        self._anchor = self.encode("a")
+        self._byte_level = self._tokenizer.convert_tokens_to_string(["Ã©"]) == "é"
+        self.vocabulary = vocabulary
+        self.ends = frozenset(end for end in (*ends, tokenizer.eos_token_id) if end is not None)
+        self.ids = np.unique(np.array([*tokenizer.get_vocab().values(), *self.ends], np.int64))
+        added_specials = [token for token, added in self._added.items() if added.special]
+        self.specials = frozenset([*tokenizer.all_special_ids, *added_specials])
+        self.bos: Sequence[int] = tuple(takewhile(lambda token: token not in self._anchor, tokenizer.encode("a")))
+        starts = (tokenizer.bos_token_id, tokenizer.eos_token_id, *self.encode("\n"), 0)
+        self.blank: int = next(token for token in starts if token is not None)
+        self.chat_template: str | None = tokenizer.get_chat_template() if tokenizer.chat_template else None
+
+    def encode(self, text: str) -> list[int]:
+        return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+    def piece(self, token: int) -> bytes:
+        if token not in self._pieces:
+            self._pieces[token] = self._spell(token)
+        return self._pieces[token]
+
+    def render_chat(self, messages: Sequence[Mapping[str, str]], **options: Any) -> str:
+        """The chat template's text. transformers runs it in Jinja's sandbox."""
+        return str(self._tokenizer.apply_chat_template(messages, tokenize=False, **options))
+
+    def encode_chat(self, messages: Sequence[Mapping[str, str]], **options: Any) -> list[int]:
+        """The chat template's ids. A control token that someone typed in a message stays plain text."""
+        options |= {"sanitize_control_tokens": True, "return_dict": False, "tokenizer_kwargs": {"verbose": False}}
+        return list(self._tokenizer.apply_chat_template(messages, **options))
+
+    def _spell(self, token: int) -> bytes:
+        name = self._tokenizer.convert_ids_to_tokens(token) or ""
+        if token in self.specials:
+            return name.encode()
+        if self._byte_level:
+            if token not in self._added and all(character in _BYTE_OF for character in name):
+                return bytes(_BYTE_OF[character] for character in name)
+            return name.encode()
+        if byte := _BYTE_TOKEN.fullmatch(name):
+            return bytes.fromhex(byte[1])
+        # Decoded alone, a token would lose its leading space.
+        return self._decode([*self._anchor, token]).removeprefix(self._decode(self._anchor)).encode()
+
+    def _decode(self, tokens: list[int]) -> str:
+        return str(self._tokenizer.decode(tokens, clean_up_tokenization_spaces=False))

@@ -1,0 +1,1 @@
+"""Characters, and the prompts and turns of a chat."""

@@ -1,0 +1,76 @@
+"""From flags to a running server."""
+
+import errno
+import logging
+import os
+import secrets
+import signal
+import socket
+import sys
+import webbrowser
+from argparse import Namespace
+from collections.abc import Sequence
+from contextlib import closing, suppress
+from typing import Final
+
+from modules import flags
+from modules.errors import InputError, TokenloomError
+
+logger = logging.getLogger(__name__)
+
+_EVERY_ADDRESS: Final = "0.0.0.0"
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    options = flags.parser().parse_args(arguments)
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("modules").setLevel(logging.INFO)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    status = 0
+    try:
+        with suppress(KeyboardInterrupt), _bind(options) as listener:
+            _serve(options, listener)
+    except TokenloomError as error:
+        logger.error("%s", error)
+        status = 1
+    # Everything is saved. A download or a load cannot be interrupted, and an ordinary exit would wait for it.
+    sys.stdout.flush()
+    os._exit(status)
+
+
+def _bind(options: Namespace) -> socket.socket:
+    """First of all, so that a busy port is reported at once."""
+    host, port = options.listen_host or (_EVERY_ADDRESS if options.listen else "127.0.0.1"), options.listen_port
+    try:
+        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise InputError(
+                f"Port {port} is in use. Stop what uses it, or choose another with --listen-port."
+            ) from None
+        raise InputError(f"Cannot serve on {host}, port {port}: {error.strerror}.") from None
+
+
+def _serve(options: Namespace, listener: socket.socket) -> None:
+    from modules.hub import keep_private
+
+    keep_private()
+    os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
+    from modules.app import Access, build_app, serve
+    from modules.workspace import open_workspace
+
+    address, port = listener.getsockname()[:2]
+    access = Access(address, options.listen_host, options.gradio_auth)
+    if access.is_public and not access.logins:
+        access = Access(address, options.listen_host, [("tokenloom", password := secrets.token_urlsafe(12))])
+        logger.info("Log in as tokenloom, with the password %s. Choose your own with --gradio-auth.", password)
+    host = "127.0.0.1" if address == _EVERY_ADDRESS else f"[{address}]" if ":" in address else address
+    with closing(open_workspace(options)) as workspace:
+
+        def on_ready() -> None:
+            logger.info("Tokenloom is at http://%s:%d", host, port)
+            workspace.host.start()
+            if options.auto_launch:
+                webbrowser.open(f"http://{host}:{port}")
+
+        serve(build_app(workspace, options.tab, access), listener, on_ready)

@@ -1,0 +1,73 @@
+"""Fit a prompt and its reply into a model's context. Nothing is cut unless the user asked, and never silently."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from modules.backends.contract import Tokenizer
+from modules.errors import InputError
+from modules.model import Model
+from modules.settings import Settings
+
+Prompt = str | Sequence[int]
+
+
+@dataclass(frozen=True)
+class Fitted:
+    tokens: list[int]
+    dropped: int
+    budget: int
+    """The most tokens that the reply may have."""
+
+
+def context_limit(model: Model, settings: Settings) -> int | None:
+    return min(filter(None, (model.context_size, settings.truncation_length)), default=None)
+
+
+def prompt_room(limit: int, settings: Settings) -> int:
+    """How long a prompt may stay when something has to go. The reply never takes more than half."""
+    return limit - max(min(settings.max_new_tokens, limit // 2), 1)
+
+
+def require_text(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeError as error:
+        raise InputError(f"The text holds half of a surrogate pair: {error}.") from None
+    return text
+
+
+def with_bos(tokenizer: Tokenizer, tokens: list[int], settings: Settings) -> list[int]:
+    """At most one BOS, whether the text, its template or the tokenizer supplies it."""
+    bos, start = list(tokenizer.bos), 0
+    while bos and tokens[start : start + len(bos)] == bos:
+        start += len(bos)
+    return (bos if start or settings.add_bos_token else []) + tokens[start:]
+
+
+def fit_prompt(model: Model, prompt: Prompt, settings: Settings) -> Fitted:
+    tokens = _encode(model.tokenizer, prompt, settings) or [model.tokenizer.blank]
+    limit, dropped = context_limit(model, settings), 0
+    if limit is None:
+        return Fitted(tokens, 0, settings.max_new_tokens)
+    if settings.truncation_length:
+        bos = list(model.tokenizer.bos)
+        kept = len(bos) if tokens[: len(bos)] == bos else 0
+        dropped = max(len(tokens) - max(prompt_room(limit, settings), kept + 1), 0)
+        del tokens[kept : kept + dropped]
+    if len(tokens) >= limit:
+        advice = "Raise truncation_length" if dropped else "Shorten it, or set truncation_length to drop its start"
+        raise InputError(
+            f"The prompt has {len(tokens) + dropped:,} tokens, and the context of {limit:,} must also hold the reply. "
+            f"{advice}."
+        )
+    return Fitted(tokens, dropped, min(settings.max_new_tokens, limit - len(tokens)))
+
+
+def _encode(tokenizer: Tokenizer, prompt: Prompt, settings: Settings) -> list[int]:
+    if isinstance(prompt, str):
+        return with_bos(tokenizer, tokenizer.encode(require_text(prompt)), settings)
+    if not isinstance(prompt, list | tuple) or not all(type(token) is int for token in prompt):
+        raise InputError(f"A prompt is text or a list of token ids, not {type(prompt).__name__}.")
+    if strangers := [token for token in prompt if not 0 <= token <= tokenizer.ids[-1]]:
+        raise InputError(f"The prompt's token id {strangers[0]} is not in the model's vocabulary.")
+    return list(prompt)

@@ -1,0 +1,1 @@
+"""Tokens: jobs, sampling and raw stops, on the one thread that owns the model."""

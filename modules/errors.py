@@ -1,0 +1,25 @@
+"""Errors whose message is written for the user, and is shown without a traceback."""
+
+
+class TokenloomError(Exception):
+    """Something went wrong, and the message says why."""
+
+
+class InputError(TokenloomError, ValueError):
+    """A setting, prompt, name or file cannot be used as given."""
+
+
+class ModelError(TokenloomError, RuntimeError):
+    """A model could not be found, loaded or run."""
+
+
+class ExtensionError(TokenloomError, RuntimeError):
+    """An extension could not be loaded, or one of its hooks failed."""
+
+
+def describe(error: BaseException) -> str:
+    """One line for any exception. Libraries put the cause first and pages of advice after it."""
+    if isinstance(error, TokenloomError):
+        return str(error)
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line}" if first_line else type(error).__name__

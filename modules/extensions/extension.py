@@ -1,0 +1,99 @@
+"""Load one extension, and call its hooks so that a failure names it."""
+
+import importlib
+import inspect
+import logging
+import sys
+import traceback
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from types import ModuleType
+from typing import Any, Final
+
+from modules.content import Content
+from modules.errors import ExtensionError, describe
+
+logger = logging.getLogger(__name__)
+
+_UNSUPPORTED_HOOKS: Final = (
+    "custom_generate_reply",
+    "custom_tokenized_length",
+    "logits_processor_modifier",
+    "tokenizer_modifier",
+)
+
+
+class Extension:
+    """`script` is a module, or any object with hooks as its attributes."""
+
+    def __init__(self, script: object, name: str | None = None) -> None:
+        self.script = script
+        self.name = name or getattr(script, "__name__", type(script).__name__)
+        self.params: dict[str, Any] = getattr(script, "params", {})
+
+    def has(self, hook: str) -> bool:
+        return callable(getattr(self.script, hook, None))
+
+    def takes_state(self, hook: str) -> bool:
+        """Whether a text hook has the newer signature, `(text, state)`."""
+        return len(self._parameters(hook) - {"is_chat"}) >= 2
+
+    def call(self, hook: str, *arguments: object, returns: Any = object, **optional: object) -> Any:
+        """Call a hook, with those of the optional keywords that it accepts."""
+        with _blame(self.name, hook):
+            function = getattr(self.script, hook)
+            if optional and not inspect.getfullargspec(function).varkw:
+                optional = {name: value for name, value in optional.items() if name in self._parameters(hook)}
+            result = function(*arguments, **optional)
+            if not isinstance(result, returns):
+                expected = getattr(returns, "__name__", returns)
+                raise TypeError(f"it returned {type(result).__name__}, not {expected}")
+            return result
+
+    def modify(self, hook: str, text: str, state: dict[str, Any], is_chat: bool) -> str:
+        arguments = (text, state) if self.takes_state(hook) else (text,)
+        return str(self.call(hook, *arguments, returns=str, is_chat=is_chat))
+
+    def _parameters(self, hook: str) -> set[str]:
+        parameters = inspect.signature(getattr(self.script, hook)).parameters.values()
+        return {parameter.name for parameter in parameters if parameter.kind is not parameter.VAR_KEYWORD}
+
+
+def load_extension(name: str, content: Content | None = None, params: Mapping[str, Any] | None = None) -> Extension:
+    """Import an extension afresh, override its `params`, and run its `setup`."""
+    folder = (content or Content()).find("extension", name)
+    with _blame(folder.name, "script.py"):
+        extension = Extension(_import_script(folder), folder.name)
+        for key, value in (params or {}).items():
+            if key not in extension.params:
+                logger.warning("The extension %s has no param named %s.", extension.name, key)
+            extension.params[key] = value
+    for hook in filter(extension.has, _UNSUPPORTED_HOOKS):
+        logger.warning("The extension %s has the hook %s, which Tokenloom does not call.", extension.name, hook)
+    if extension.has("setup"):
+        extension.call("setup")
+    return extension
+
+
+def _import_script(folder: Path) -> ModuleType:
+    """As `extensions.NAME.script` wherever the folder is, because that is how scripts import their other files."""
+    package = f"extensions.{folder.name}"
+    for stale in [name for name in sys.modules if f"{name}.".startswith(f"{package}.")]:
+        del sys.modules[stale]
+    parent = sys.modules.setdefault("extensions", ModuleType("extensions"))
+    parent.__dict__.setdefault("__path__", [])
+    sys.modules[package] = parent.__dict__[folder.name] = ModuleType(package)
+    sys.modules[package].__path__ = [str(folder)]
+    importlib.invalidate_caches()
+    return importlib.import_module(f"{package}.script")
+
+
+@contextmanager
+def _blame(extension: str, hook: str) -> Iterator[None]:
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename.endswith("script.py")]
+        place = f", line {frames[-1].lineno}" if frames else ""
+        raise ExtensionError(f"The extension {extension} failed in {hook}{place}: {describe(error)}") from error

@@ -1,0 +1,101 @@
+"""One request's way through the extensions. Hooks chain in the order in which the extensions were named."""
+
+from collections.abc import Iterable
+from typing import Any, Self
+
+from modules.errors import ExtensionError, InputError
+from modules.extensions.extension import Extension, load_extension
+from modules.settings import Settings, is_setting
+
+History = dict[str, list[list[str]]]
+"""`internal` and `visible`, each a list of [user, bot] rows."""
+
+
+class Hooks:
+    """`state` is the dictionary that hooks receive: every setting, and in a chat its names, context and history."""
+
+    def __init__(self, extensions: Iterable[Extension], state: dict[str, Any], is_chat: bool = False) -> None:
+        self._extensions = list(extensions)
+        self.state = state
+        self.is_chat = is_chat
+
+    @classmethod
+    def of(cls, extensions: Iterable[object], settings: Settings) -> Self:
+        """Each extension is a name, an Extension, or an object with hooks."""
+        given = [extensions] if isinstance(extensions, str) else extensions
+        loaded = (load_extension(item) if isinstance(item, str) else item for item in given)
+        return cls([item if isinstance(item, Extension) else Extension(item) for item in loaded], settings.as_fields())
+
+    def having(self, hook: str) -> list[Extension]:
+        return [extension for extension in self._extensions if extension.has(hook)]
+
+    def modify_state(self) -> Settings:
+        for extension in self.having("state_modifier"):
+            self.state = extension.call("state_modifier", self.state, returns=dict)
+            try:
+                self._settings()
+            except InputError as error:
+                raise ExtensionError(f"The extension {extension.name} made a bad setting: {error}") from None
+        return self._settings()
+
+    def modify_history(self, history: History) -> History:
+        for extension in self.having("history_modifier"):
+            history = extension.call("history_modifier", history, returns=dict)
+            if not _is_history(history):
+                raise ExtensionError(f"The extension {extension.name} returned a history without [user, bot] rows.")
+        return history
+
+    def modify_chat_input(self, text: str) -> tuple[str, str]:
+        """The text for the model, and the text to show."""
+        visible = text
+        for extension in self._extensions:
+            hijack = getattr(extension.script, "input_hijack", None)
+            if isinstance(hijack, dict) and hijack.get("state"):
+                hijack["state"] = False
+                text, visible = _text_pair(extension, hijack.get("value"))
+            if extension.has("chat_input_modifier"):
+                text, visible = _text_pair(extension, extension.call("chat_input_modifier", text, visible, self.state))
+        return self.modify_input(text), visible
+
+    def modify_input(self, text: str) -> str:
+        return self.chain("input_modifier", text, self.having("input_modifier"))
+
+    def modify_bot_prefix(self, label: str) -> str:
+        """The start of the character's line. Older hooks get it with its `Name:` label, and newer ones without."""
+        line = label
+        for extension in self.having("bot_prefix_modifier"):
+            kept = label if extension.takes_state("bot_prefix_modifier") and line.startswith(label) else ""
+            line = kept + self.chain("bot_prefix_modifier", line.removeprefix(kept), [extension])
+        return line
+
+    def custom_chat_prompt(self, text: str) -> str | None:
+        """The first extension with this hook decides, unless it returns None."""
+        for extension in self.having("custom_generate_chat_prompt")[:1]:
+            optional = {"_continue": False, "history": self.state["history"]}
+            prompt: str | None = extension.call(
+                "custom_generate_chat_prompt", text, self.state, returns=str | None, **optional
+            )
+            return prompt
+        return None
+
+    def chain(self, hook: str, text: str, extensions: Iterable[Extension]) -> str:
+        for extension in extensions:
+            text = extension.modify(hook, text, self.state, self.is_chat)
+        return text
+
+    def _settings(self) -> Settings:
+        return Settings.parse({name: value for name, value in self.state.items() if is_setting(name)})
+
+
+def _is_pair(value: Any) -> bool:
+    return isinstance(value, list | tuple) and len(value) == 2 and all(isinstance(text, str) for text in value)
+
+
+def _is_history(history: Any) -> bool:
+    return isinstance(history.get("internal"), list) and all(map(_is_pair, history["internal"]))
+
+
+def _text_pair(extension: Extension, value: Any) -> tuple[str, str]:
+    if not _is_pair(value):
+        raise ExtensionError(f"The extension {extension.name} should give (text, visible_text), not {value!r}.")
+    return value[0], value[1]

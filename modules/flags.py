@@ -1,0 +1,79 @@
+"""The command line. It imports nothing heavy, so that `--help` is instant."""
+
+import argparse
+from pathlib import Path
+from typing import Final
+
+from modules.content import default_data_dir
+
+DEFAULT_MODEL: Final = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+
+def parser() -> argparse.ArgumentParser:
+    flags = argparse.ArgumentParser("tokenloom", description="Chat, write and script with a local language model.")
+
+    page = flags.add_argument_group("page")
+    tab = page.add_mutually_exclusive_group()
+    tab.add_argument("--chat", dest="tab", action="store_const", const="chat", help="open on the Chat tab")
+    tab.add_argument("--notebook", dest="tab", action="store_const", const="notebook", help="open on the Notebook tab")
+    flags.set_defaults(tab="default")
+    page.add_argument("--auto-launch", action="store_true", help="open the page in a browser")
+    page.add_argument(
+        "--extensions", nargs="+", action="extend", default=[], metavar="NAME", help="extensions to run, in order"
+    )
+
+    model = flags.add_argument_group("model")
+    model.add_argument(
+        "--model",
+        help=f"a Hub id, folder, RWKV .pth or name under --model-dir (default: the last one, else {DEFAULT_MODEL})",
+    )
+    model.add_argument(
+        "--model-dir", type=_path, metavar="DIR", help="your models (default: models in the data folder)"
+    )
+    model.add_argument("--cpu", action="store_true", help="use the CPU even if there is a GPU")
+    model.add_argument("--threads", type=_count, metavar="N", help="CPU threads (default: one a core)")
+    model.add_argument("--ctx-size", type=_count, metavar="N", help="limit the context to N tokens")
+    model.add_argument("--rwkv-strategy", metavar="S", help="such as 'cpu fp32' or 'cuda fp16'")
+    model.add_argument("--trust-remote-code", action="store_true", help="run the Python code that comes with a model")
+
+    files = flags.add_argument_group("files")
+    files.add_argument(
+        "--user-data-dir",
+        type=_path,
+        default=default_data_dir(),
+        metavar="DIR",
+        help="chats, and your own characters, presets and extensions (default: your platform's data folder)",
+    )
+    files.add_argument(
+        "--settings", type=_path, metavar="FILE", help="extension params (default: settings.yaml in the data folder)"
+    )
+
+    network = flags.add_argument_group("network")
+    network.add_argument("--listen-port", type=_port, default=7860, metavar="N", help="default: %(default)s")
+    network.add_argument("--listen", action="store_true", help="let other machines connect, with a login")
+    network.add_argument("--listen-host", metavar="HOST", help="the address or name to serve on")
+    network.add_argument("--gradio-auth", type=_logins, metavar="USER:PASSWORD", help="logins, separated by commas")
+    return flags
+
+
+def _path(text: str) -> Path:
+    return Path(text).expanduser().absolute()
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"expected a whole number of 0 or more, not {text!r}")
+    return int(text)
+
+
+def _port(text: str) -> int:
+    if _count(text) > 65535:
+        raise argparse.ArgumentTypeError(f"ports go up to 65535, not {text}")
+    return int(text)
+
+
+def _logins(text: str) -> list[tuple[str, str]]:
+    logins = [login.strip().partition(":")[::2] for login in text.split(",")]
+    if not all(user and password for user, password in logins):
+        raise argparse.ArgumentTypeError("each login must be USER:PASSWORD")
+    return logins

@@ -1,0 +1,1 @@
+"""The op set that back ends compute with."""

@@ -1,0 +1,74 @@
+"""A generation that goes on by itself, on its own thread, whether or not anyone is watching."""
+
+import asyncio
+import logging
+import threading
+from collections.abc import Callable
+from typing import Final
+
+from modules.errors import TokenloomError, describe
+from modules.host import ModelHost
+from modules.model import Model
+from modules.text_generation import Generation, Reply
+
+logger = logging.getLogger(__name__)
+
+_POLL_SECONDS: Final = 0.01
+
+
+class Run:
+    """Waits for the model, calls `begin`, and keeps the latest reply. Watchers see the newest, and skip the rest."""
+
+    def __init__(self, host: ModelHost, begin: Callable[[Model], Generation]) -> None:
+        self.reply: Reply | None = None
+        self.error: str | None = None
+        self.done = False
+        self.version = 0
+        self._generation: Generation | None = None
+        self._cancelled = threading.Event()
+        self._thread = threading.Thread(target=self._run, args=(host, begin), name="run", daemon=True)
+        self._thread.start()
+
+    def cancel(self) -> None:
+        self._cancelled.set()
+        if generation := self._generation:
+            generation.cancel()
+
+    def join(self, timeout: float | None = None) -> None:
+        self._thread.join(timeout)
+
+    async def changed(self, version: int, *, earliest: float, latest: float) -> None:
+        """Wait for the run to pass a version: at least `earliest` seconds unless it ends, and at most `latest`."""
+        loop = asyncio.get_running_loop()
+        start = loop.time()
+        while not self.done and (waited := loop.time() - start) < latest:
+            if self.version != version and waited >= earliest:
+                return
+            await asyncio.sleep(_POLL_SECONDS)
+
+    def record(self, finished: bool) -> None:
+        """Called on the run's thread after each reply, and once at the end."""
+
+    def _run(self, host: ModelHost, begin: Callable[[Model], Generation]) -> None:
+        self._attempt(lambda: self._generate(host, begin))
+        self.cancel()
+        self._attempt(lambda: self.record(finished=True))
+        self._generation, self.done = None, True
+
+    def _generate(self, host: ModelHost, begin: Callable[[Model], Generation]) -> None:
+        if (model := host.wait(self._cancelled)) is None:
+            return
+        self._generation = begin(model)
+        self.version += 1
+        if self._cancelled.is_set():
+            self._generation.cancel()
+        for self.reply in self._generation:  # noqa: B020
+            self.version += 1
+            self.record(finished=False)
+
+    def _attempt(self, step: Callable[[], None]) -> None:
+        try:
+            step()
+        except Exception as error:
+            self.error = self.error or describe(error)
+            logger.error("%s", describe(error), exc_info=not isinstance(error, TokenloomError))

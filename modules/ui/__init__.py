@@ -1,0 +1,1 @@
+"""The page. Its scripts and styles are in static/."""

@@ -1,0 +1,85 @@
+"""The page's layout: three tabs, with chats on the left and settings on the right."""
+
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+import gradio as gr
+
+from modules.errors import ExtensionError
+from modules.extensions import Extension
+from modules.ui.chat_tab import ChatTab
+from modules.ui.document_tab import DocumentTab
+from modules.ui.header import build_header
+from modules.ui.settings_panel import SettingsPanel
+from modules.ui.widgets import EVENT, STATIC, static
+from modules.workspace import Workspace
+
+logger = logging.getLogger(__name__)
+
+
+def build_page(workspace: Workspace, tab: str) -> gr.Blocks:
+    with_ui = [extension for extension in workspace.extensions if extension.has("ui")]
+    with gr.Blocks(title="Tokenloom", analytics_enabled=False, fill_width=True) as page:
+        build_header(workspace.host)
+        with gr.Tabs(selected=tab, elem_id="modes"):
+            with gr.Tab("Chat", id="chat", render_children=True):
+                chat = ChatTab(workspace)
+            with gr.Tab("Notebook", id="notebook", render_children=True):
+                notebook = DocumentTab(workspace, workspace.notebook)
+            with gr.Tab("Default", id="default", render_children=True):
+                default = DocumentTab(workspace, workspace.default)
+            for extension in with_ui:
+                if extension.params.get("is_tab"):
+                    with gr.Tab(_title(extension), elem_classes="extension-tab"):
+                        _build_extension(extension)
+        with gr.Sidebar(label="Chats", open=False, width=260, elem_id="chats") as chats:
+            chat.build_sidebar()
+        with gr.Sidebar(label="Settings", open=False, width=320, position="right", elem_id="settings") as settings:
+            panel = SettingsPanel(workspace, page)
+            for extension in with_ui:
+                if not extension.params.get("is_tab"):
+                    with gr.Accordion(_title(extension), open=False):
+                        _build_extension(extension)
+        chat.connect(page, panel)
+        notebook.connect(panel)
+        default.connect(panel)
+        page.load(None, None, [chats, settings], js=static("sidebars.js"), **EVENT)
+        for script in _contributions(workspace, "custom_js"):
+            page.load(None, js=f"() => {{\n{script}\n}}", **EVENT)
+    return page
+
+
+def page_options(workspace: Workspace) -> dict[str, Any]:
+    """What Gradio takes when the page is mounted, and ignores on `Blocks`."""
+    fonts: dict[str, Any] = {"font": ["system-ui", "sans-serif"], "font_mono": ["ui-monospace", "monospace"]}
+    theme = gr.themes.Base(primary_hue="teal", secondary_hue="teal", neutral_hue="zinc", **fonts)
+    return {
+        "theme": theme.set(color_accent="*primary_600", body_text_color_subdued="*neutral_500"),
+        "head": "".join(
+            f"<style>{css}</style>" for css in [static("page.css"), *_contributions(workspace, "custom_css")]
+        ),
+        "favicon_path": str(STATIC / "icon.svg"),
+        "footer_links": [],
+    }
+
+
+def _title(extension: Extension) -> str:
+    return str(extension.params.get("display_name", extension.name.replace("_", " ").capitalize()))
+
+
+def _build_extension(extension: Extension) -> None:
+    try:
+        extension.call("ui")
+    except ExtensionError as error:
+        logger.error("%s", error)
+        gr.Textbox(str(error), label="Error", interactive=False)
+
+
+def _contributions(workspace: Workspace, hook: str) -> Iterator[str]:
+    for extension in workspace.extensions:
+        try:
+            if extension.has(hook):
+                yield extension.call(hook, returns=str)
+        except ExtensionError as error:
+            logger.error("%s", error)

@@ -1,0 +1,42 @@
+"""Messages as HTML, and the line that says how a reply ended. Text is escaped here, once."""
+
+from collections.abc import Mapping
+from typing import Any, Final
+
+from markdown_it import MarkdownIt
+
+from modules.stop_field import format_stop_field
+
+_ENDINGS: Final = {
+    "stop": "Finished",
+    "length": "Reached the length limit",
+    "cancelled": "Stopped by you",
+    "error": "Ended by an error",
+    None: "Interrupted",
+}
+
+
+def markdown_renderer() -> MarkdownIt:
+    """No raw HTML, and no images, which would let a reply make the browser call another host."""
+    return MarkdownIt("js-default", {"breaks": True}).disable("image")
+
+
+def describe_ending(details: Mapping[str, Any]) -> str:
+    if not details:
+        return ""
+    stop = details.get("stop_string")
+    parts = [f"Stopped at {format_stop_field([stop])}" if stop else _ENDINGS[details.get("finish_reason")]]
+    if tokens := details.get("completion_tokens"):
+        parts.append(_counted(tokens, "token"))
+    if speed := details.get("tokens_per_second"):
+        parts.append(f"{speed:.1f} tokens/s")
+    if details.get("seed") is not None:
+        parts.append(f"seed {details['seed']}")
+    for key, noun in (("dropped_messages", "oldest message"), ("dropped_tokens", "opening token")):
+        if dropped := details.get(key):
+            parts.append(f"{_counted(dropped, noun)} left out to fit the context")
+    return " · ".join(parts)
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -1,0 +1,65 @@
+"""Everything that the page and the APIs share while the server runs."""
+
+import logging
+from argparse import Namespace
+from collections.abc import Sequence
+from dataclasses import fields
+
+from modules.backends.contract import LoadOptions
+from modules.chat.chats import Chats
+from modules.content import Content, read_mapping
+from modules.documents import Document
+from modules.extensions import Extension, load_extension
+from modules.flags import DEFAULT_MODEL
+from modules.host import ModelHost
+from modules.hub import Report
+from modules.loader import find_local, load_model
+from modules.model import Model
+from modules.store import Store
+from modules.writer import Writer
+
+logger = logging.getLogger(__name__)
+
+
+class Workspace:
+    def __init__(self, content: Content, store: Store, host: ModelHost, extensions: Sequence[Extension] = ()) -> None:
+        self.content, self.store, self.host, self.extensions = content, store, host, extensions
+        self.writer = Writer(host, store)
+        self.chats = Chats(store, self.writer, content, extensions)
+        self.notebook = Document("notebook", store, self.writer, extensions)
+        self.default = Document("default", store, self.writer, extensions)
+
+    def close(self) -> None:
+        self.writer.close()
+        self.store.close()
+        self.host.close()
+
+
+def open_workspace(flags: Namespace) -> Workspace:
+    content = Content(flags.user_data_dir)
+    extensions = _load_extensions(flags, content)
+    store = Store(content.data_dir / "tokenloom.sqlite3")
+    name = flags.model or store.preference("model", DEFAULT_MODEL)
+    name = str(find_local(name, flags.model_dir or content.data_dir / "models") or name)
+
+    def load(report: Report) -> Model:
+        options = {option.name: getattr(flags, option.name) for option in fields(LoadOptions)}
+        model = load_model(name, report=report, **options)
+        store.prefer("model", name)
+        return model
+
+    return Workspace(content, store, ModelHost(name, load), extensions)
+
+
+def _load_extensions(flags: Namespace, content: Content) -> list[Extension]:
+    """In the settings file, `NAME-key` overrides `params[key]` of the extension NAME."""
+    path = flags.settings or content.data_dir / "settings.yaml"
+    values = read_mapping(path) if flags.settings or path.is_file() else {}
+    if unknown := [key for key in values if "-" not in key]:
+        logger.warning("%s: ignoring %r. Only keys of the form EXTENSION-param are read.", path.name, unknown)
+    extensions = []
+    for name in dict.fromkeys(flags.extensions):
+        prefix = f"{name}-".casefold()
+        params = {key[len(prefix) :]: value for key, value in values.items() if key.casefold().startswith(prefix)}
+        extensions.append(load_extension(name, content, params))
+    return extensions
