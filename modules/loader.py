@@ -3,7 +3,10 @@
 import os
 from functools import partial
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any
+
+from safetensors import SafetensorError
 
 from modules.backends.contract import Backend, LoadOptions, Tokenizer
 from modules.content import default_data_dir
@@ -26,7 +29,7 @@ def load_model(
         report(Progress("loading"))
         return Model(name, partial(_load, path, chosen), chosen.ctx_size)
     except Exception as error:
-        raise ModelError(f"Cannot load {name}: {describe(error)}") from error
+        raise ModelError(f"Cannot load {name}: {_explain(error)}") from error
 
 
 def find_local(name: str, model_dir: Path | None = None) -> Path | None:
@@ -38,6 +41,16 @@ def find_local(name: str, model_dir: Path | None = None) -> Path | None:
             checkpoints = [] if (path / "config.json").is_file() else list(path.glob("*.pth"))
             return (checkpoints[0] if len(checkpoints) == 1 else path).absolute()
     return None
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, UnpicklingError):
+        return "it is not a plain file of tensors, and anything else in it could run code."
+    if isinstance(error, SafetensorError | EOFError) or "PytorchStreamReader" in str(error):
+        return "a file of weights is damaged or incomplete. Download it again."
+    if "trust_remote_code" in str(error):
+        return "it needs to run Python code of its own. If you trust its authors, pass --trust-remote-code."
+    return describe(error)
 
 
 def _download(name: str, report: Report, options: LoadOptions) -> Path:

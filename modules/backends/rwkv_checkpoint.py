@@ -3,7 +3,6 @@
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from pickle import UnpicklingError
 from typing import Any, Final
 from zipfile import is_zipfile
 
@@ -51,10 +50,8 @@ class RwkvCheckpoint:
 def read_tensors(path: Path) -> dict[str, Any]:
     try:
         weights = torch.load(path, map_location="cpu", weights_only=True, mmap=is_zipfile(path))
-    except UnpicklingError as error:
-        raise ModelError("it is not a plain file of tensors, and anything else in it could run code.") from error
-    except Exception as error:
-        raise ModelError(f"the file is damaged or incomplete ({describe(error).partition('. ')[0]}).") from error
+    except (OSError, IndexError, KeyError) as error:  # what torch's readers raise in the middle of garbage
+        raise ModelError(f"it is unreadable, damaged or incomplete ({describe(error)}).") from error
     if not isinstance(weights, dict):
         raise ModelError("it does not hold named weights.")
     return weights

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Final
 
+import numpy as np
 import torch
 
 from modules.backends.contract import Backend, Feed, LoadOptions, Logits, Tokenizer
@@ -19,6 +20,7 @@ _CONTEXT_NAMES: Final = ("max_position_embeddings", "max_seq_len", "seq_length")
 class _Sequence:
     cache: Any = None
     tokens: list[int] = field(default_factory=list)
+    cached: int = 0
 
 
 class TransformersBackend:
@@ -32,6 +34,11 @@ class TransformersBackend:
         sizes = (getattr(config, name, None) for name in _CONTEXT_NAMES)
         recurrent = self._cache_name == "state"
         self.context_size: int | None = None if recurrent else next((n for n in sizes if n and n > 0), None)
+        rotary = getattr(config, "rope_parameters", None) or {}
+        # Past this length LongRoPE turns every position differently, the cached ones too.
+        self._rotary_switch = rotary.get("rope_type") == "longrope" and rotary["original_max_position_embeddings"]
+        self._reads_chunks = True
+        self._reads_chunks = not getattr(network, "_is_stateful", False) or self._chunks_add_up()
 
     def open(self) -> _Sequence:
         return _Sequence()
@@ -45,16 +52,31 @@ class TransformersBackend:
 
     def _forward(self, sequence: _Sequence, tokens: Sequence[int], count: int) -> Logits:
         sequence.tokens += tokens
-        unread = sequence.tokens if sequence.cache is None else tokens
-        arguments: dict[str, Any] = {"input_ids": torch.tensor([unread], device=self._device)}
+        if not count and not self._reads_chunks:
+            return np.empty((0, 0), np.float32)
+        crosses_switch = sequence.cached <= self._rotary_switch < len(sequence.tokens)
+        if crosses_switch or (not self._reads_chunks and len(sequence.tokens) > sequence.cached + 1):
+            sequence.cache, sequence.cached = None, 0
+        arguments: dict[str, Any] = {
+            "input_ids": torch.tensor([sequence.tokens[sequence.cached :]], device=self._device)
+        }
         if self._cache_name:
             arguments |= {self._cache_name: sequence.cache, "use_cache": True}
         if "logits_to_keep" in self._parameters:
             arguments["logits_to_keep"] = max(count, 1)  # 0 would mean all
         output = self._network(**arguments)
         sequence.cache = next((output[name] for name in _CACHE_NAMES if name in output), None)
+        sequence.cached = 0 if sequence.cache is None else len(sequence.tokens)
         rows: Logits = output.logits[0, output.logits.shape[1] - count :].float().cpu().numpy()
         return rows
+
+    def _chunks_add_up(self) -> bool:
+        """Some recurrent layers, such as Mamba's, forget their state when they get more than one token."""
+        tokens, split = list(range(10, 18)), self.open()
+        whole, _, parts = self.forward(
+            [Feed(self.open(), tokens, 4), Feed(split, tokens[:4], 1), Feed(split, tokens[4:], 4)]
+        )
+        return bool(np.allclose(whole, parts, atol=1e-3))
 
 
 def load_transformers(folder: Path, options: LoadOptions) -> tuple[Backend, Tokenizer]:

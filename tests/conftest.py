@@ -1,0 +1,53 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+from modules.loader import load_model
+from tests.servers import ServerProcess
+from tests.small_models import SMOL, random_rwkv
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    path = Path(__file__).parents[2] / "shared" / "data"
+    if not path.is_dir():
+        pytest.skip("the reference checkpoints are not beside this checkout")
+    return path
+
+
+@pytest.fixture(scope="session")
+def smol():
+    with load_model(SMOL, cpu=True) as model:
+        yield model
+
+
+@pytest.fixture(scope="session")
+def rwkv_file(tmp_path_factory):
+    """An RWKV-7 with random weights and the World vocabulary."""
+    return random_rwkv(tmp_path_factory.mktemp("models") / "rwkv7-world.pth", "7", vocabulary=65536)
+
+
+@pytest.fixture(scope="session")
+def rwkv(rwkv_file):
+    with load_model(rwkv_file, cpu=True) as model:
+        yield model
+
+
+@pytest.fixture(params=["smol", "rwkv"])
+def real_model(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(scope="session")
+def smol_server(tmp_path_factory):
+    with ServerProcess(tmp_path_factory.mktemp("data"), "--chat", "--model", SMOL) as server:
+        server.wait_until_up()
+        yield server

@@ -1,0 +1,86 @@
+"""A model that writes exactly the tokens that a test lists."""
+
+import threading
+import time
+
+import numpy as np
+
+from modules.backends.rwkv_tokenizer import GreedyTokenizer
+from modules.model import Model
+
+EOS = 256
+
+
+class Special(str):
+    """A control token."""
+
+
+class ScriptedBackend:
+    """A step is a token id, a row of logits, an exception to raise, or an event to wait for first."""
+
+    description = "scripted"
+
+    def __init__(self, steps, width, context_size, delay):
+        self.steps, self.width, self.context_size, self.delay = steps, width, context_size, delay
+        self.passes = 0
+        self.prompts = []
+        self.open_sequences = 0
+
+    def open(self):
+        self.open_sequences += 1
+        self.prompts.append([])
+        return {"prompt": self.prompts[-1], "steps": None}
+
+    def forward(self, feeds):
+        self.passes += 1
+        time.sleep(self.delay)
+        return [self._logits(*feed) for feed in feeds]
+
+    def free(self, sequence):
+        self.open_sequences -= 1
+
+    def _logits(self, sequence, tokens, count):
+        if sequence["steps"] is None:
+            sequence["prompt"] += tokens
+        logits = np.full((count, self.width), -1e4, np.float32)
+        if count:
+            sequence["steps"] = sequence["steps"] or iter(self.steps)
+            while isinstance(step := next(sequence["steps"], EOS), threading.Event):
+                step.wait(30)
+            if isinstance(step, Exception):
+                raise step
+            if isinstance(step, np.ndarray):
+                logits[-1, : len(step)] = step
+            else:
+                logits[-1, step] = 0
+        return logits
+
+
+def scripted(*script, tokenizer=None, context_size=None, delay=0.0, width=None):
+    """Each text or bytes in the script becomes one token. After the script, the model writes EOS."""
+    spelled = [step.encode() if isinstance(step, str) else step for step in script]
+    if tokenizer is None:
+        pieces = {byte: bytes([byte]) for byte in range(256)}
+        ids = {piece: token for token, piece in pieces.items()}
+        for piece in spelled:
+            if isinstance(piece, bytes) and piece not in ids:
+                ids[piece] = EOS + len(pieces) - 255
+                pieces[ids[piece]] = piece
+        tokenizer = GreedyTokenizer("bytes", pieces, frozenset({EOS}))
+        tokenizer.specials = frozenset(ids[step.encode()] for step in script if isinstance(step, Special))
+        spelled = [ids[step] if isinstance(step, bytes) else step for step in spelled]
+    backend = ScriptedBackend(spelled, width or int(tokenizer.ids[-1]) + 1, context_size, delay)
+    model = Model("scripted", lambda: (backend, tokenizer))
+    model.backend = backend
+    return model
+
+
+def last_prompt(model):
+    return b"".join(map(model.tokenizer.piece, model.backend.prompts[-1])).decode()
+
+
+def eventually(condition, seconds=10):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.01)

@@ -1,0 +1,82 @@
+"""Real servers: the whole program as a process, or the same application in a thread around a given model."""
+
+import re
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from contextlib import contextmanager
+from pathlib import Path
+
+from modules.content import Content
+from modules.extensions import Extension
+from modules.host import ModelHost
+from modules.store import Store
+from modules.workspace import Workspace
+from tests.scripted import eventually
+
+ROOT = Path(__file__).parents[1]
+
+
+class ServerProcess:
+    def __init__(self, data_dir, *flags, env=None):
+        data_dir.mkdir(parents=True, exist_ok=True)
+        self._log = data_dir.with_suffix(".log")
+        command = [sys.executable, ROOT / "server.py", "--cpu", "--listen-port", "0", "--user-data-dir", data_dir]
+        with self._log.open("w") as log:
+            self.process = subprocess.Popen([*command, *flags], stdout=log, stderr=log, env=env)
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    def wait_for(self, text):
+        eventually(lambda: text in self.log or self.process.poll() is not None, 300)
+        assert text in self.log
+
+    def wait_until_up(self):
+        self.wait_for("Tokenloom is at")
+        self.url = re.search(r"Tokenloom is at (\S+)", self.log)[1]
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.process.send_signal(signal.SIGTERM)
+        try:
+            self.process.wait(20)
+        finally:
+            self.process.kill()
+
+
+@contextmanager
+def workspace_for(model, data_dir, extensions=()):
+    """`model` may also be a function that loads one."""
+    host = ModelHost("test-model", model if callable(model) else lambda report: model)
+    extensions = [item if isinstance(item, Extension) else Extension(item) for item in extensions]
+    workspace = Workspace(Content(data_dir), Store(data_dir / "tokenloom.sqlite3"), host, extensions)
+    host.start()
+    try:
+        yield workspace
+    finally:
+        workspace.writer.close()
+        workspace.store.close()
+
+
+@contextmanager
+def serving(model, data_dir, extensions=(), tab="chat", port=0):
+    from modules.app import Access, Server, build_app
+
+    with workspace_for(model, data_dir, extensions) as workspace, socket.create_server(("127.0.0.1", port)) as listener:
+        ready = threading.Event()
+        workspace.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        server = Server(build_app(workspace, tab, Access()), ready.set)
+        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+        thread.start()
+        assert ready.wait(60)
+        try:
+            yield workspace
+        finally:
+            server.should_exit = True
+            thread.join(20)

@@ -1,0 +1,107 @@
+import signal
+import socket
+import subprocess
+import sys
+import tomllib
+from contextlib import closing
+
+import pytest
+from gradio_client import Client
+from gradio_client.exceptions import AppError
+from packaging.requirements import Requirement
+
+import start
+from tests.servers import ROOT, ServerProcess
+from tests.small_models import random_rwkv
+
+
+def failure(tmp_path, *flags):
+    server = ServerProcess(tmp_path / "data", *flags)
+    assert server.process.wait(120) == 1
+    [line] = server.log.splitlines()
+    return line
+
+
+def test_a_busy_port_gets_one_message(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert failure(tmp_path, "--listen-port", str(port)).startswith(f"Port {port} is in use")
+
+
+def test_an_unknown_extension_gets_one_message(tmp_path):
+    assert "no extension named 'absent'" in failure(tmp_path, "--extension", "absent")
+
+
+def test_a_missing_model_is_reported_and_the_page_stays_up(tmp_path):
+    with ServerProcess(tmp_path / "data", "--model", tmp_path / "absent") as server:
+        server.wait_until_up()
+        with pytest.raises(AppError, match="absent: there is no such file or folder"):
+            Client(server.url, verbose=False).predict("a", {}, api_name="/textgen")
+    assert "Traceback" not in server.log
+
+
+def test_flags_logins_and_the_last_model_across_a_restart(tmp_path):
+    data = tmp_path / "data"
+    (data / "models").mkdir(parents=True)
+    random_rwkv(data / "models" / "goose.pth", "7")
+    (data / "settings.yaml").write_text("regex_replace-rules: (?s).+ => replaced")
+    with ServerProcess(data, "--model", "goose", "--extensions", "regex_replace", "--gradio-auth", "a:b") as server:
+        server.wait_until_up()
+        with pytest.raises(ValueError, match="credentials"):
+            Client(server.url, verbose=False)
+        with closing(Client(server.url, auth=("a", "b"), verbose=False)) as client:
+            assert client.predict("a", {"max_new_tokens": 8, "seed": 0}, api_name="/textgen") == "replaced"
+            job = client.submit("a", {"max_new_tokens": 10**6}, api_name="/textgen")
+            next(job)
+            server.process.send_signal(signal.SIGINT)
+            assert server.process.wait(10) == 0
+    assert "Traceback" not in server.log
+    with ServerProcess(data) as server:
+        server.wait_for("goose.pth is ready: RWKV-7")
+
+
+def test_the_page_and_the_library_start_without_heavy_imports():
+    for module, unwanted in [("modules.cli", "numpy"), ("modules.app", "torch"), ("modules.loader", "gradio")]:
+        code = f"import sys, {module}; sys.exit({unwanted!r} in sys.modules)"
+        assert subprocess.call([sys.executable, "-c", code], cwd=ROOT) == 0, module
+
+
+def test_the_pins_lie_within_the_projects_ranges():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    for file, ranges in [
+        ("requirements.txt", project["dependencies"]),
+        ("requirements-test.txt", project["optional-dependencies"]["test"]),
+    ]:
+        pins = dict(line.split("==") for line in (ROOT / file).read_text().splitlines() if not line.startswith("#"))
+        allowed = {requirement.name: requirement.specifier for requirement in map(Requirement, ranges)}
+        assert pins.keys() == allowed.keys()
+        assert [name for name, version in pins.items() if version not in allowed[name]] == []
+
+
+def test_start_installs_only_when_the_requirements_change(tmp_path, monkeypatch):
+    commands, works = [], [False]
+    monkeypatch.setattr(start, "ROOT", tmp_path)
+    monkeypatch.setattr(start, "VENV", tmp_path)
+    monkeypatch.setattr(start, "run", lambda *command: commands.append(command) or works[0])
+    (tmp_path / "requirements.txt").write_text("a==1")
+    with pytest.raises(SystemExit, match="Cannot install"):
+        start.install("requirements.txt")
+    works[0] = True
+    for text, installs in [("a==1", 2), ("a==1", 2), ("a==2", 3)]:
+        (tmp_path / "requirements.txt").write_text(text)
+        start.install("requirements.txt")
+        assert len(commands) == installs
+
+
+@pytest.mark.parametrize(
+    ("platform", "nvidia", "build"),
+    [
+        ("linux", "", "cpu"),
+        ("linux", "NVIDIA-SMI has failed", "cpu"),
+        ("linux", "| Driver Version: 580.65   CUDA Version: 13.0 |", "cu130"),
+        ("win32", "| Driver Version: 560.94   CUDA Version: 12.6 |", "cu126"),
+        ("darwin", "", None),
+    ],
+)
+def test_the_torch_build_suits_the_machine(platform, nvidia, build):
+    assert start.torch_build(platform, nvidia) == build

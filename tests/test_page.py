@@ -1,0 +1,271 @@
+import re
+import shutil
+import threading
+from types import SimpleNamespace
+from urllib.parse import urlsplit
+
+import gradio as gr
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from modules.errors import ModelError
+from modules.extensions import Extension, load_extension
+from modules.hub import Progress
+from tests.scripted import eventually, scripted
+from tests.servers import serving
+
+expect.set_options(timeout=30_000)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=shutil.which("chromium"))
+
+
+@pytest.fixture
+def page(browser):
+    """Every test also checks that no script fails, and that the page calls no other host."""
+    page = browser.new_page(viewport={"width": 1366, "height": 900})
+    problems = []
+    page.on("pageerror", lambda error: problems.append(error))
+    page.on("request", lambda sent: urlsplit(sent.url).hostname in ("127.0.0.1", None) or problems.append(sent.url))
+    yield page
+    page.close()
+    assert problems == []
+
+
+def box(page, name):
+    return page.get_by_role("textbox", name=name, exact=name != "Stopping strings")
+
+
+def button(page, name):
+    return page.get_by_role("button", name=name, exact=True)
+
+
+def visit(page, url):
+    page.goto(url)
+    expect(page.locator("#chat-list label.selected")).to_be_attached()
+    expect(page.locator("#settings")).to_have_class(re.compile("open"))
+
+
+def tab(page, name):
+    page.get_by_role("tab", name=name).click()
+
+
+def send(page, text):
+    box(page, "Message").fill(text)
+    box(page, "Message").press("Enter")
+
+
+def choose(page, label, option):
+    page.get_by_label(label, exact=True).click()
+    page.get_by_role("option", name=option).click()
+
+
+def last_reply(page):
+    return page.locator("article.assistant").last
+
+
+def test_a_real_model_writes_and_stops_in_all_three_modes(page, smol_server):
+    visit(page, smol_server.url)
+    choose(page, "Preset", "Greedy")
+    expect(page.locator("#temperature input[type=number]")).to_have_value("1")
+    box(page, "Stopping strings").fill(r'"never", " 5"')
+    send(page, "Continue this list: 1, 2, 3, 4, 5, 6, 7")
+    expect(last_reply(page).locator(".ending")).to_contain_text('Stopped at " 5"')
+    expect(last_reply(page).locator(".body")).to_have_text(re.compile(r"3, 4,\s*$"))
+    expect(box(page, "Message")).to_have_value("")
+
+    tab(page, "Notebook")
+    box(page, "Notebook").fill("Counting: 0, 1, 2,")
+    button(page, "Generate").click()
+    expect(page.locator("#notebook .ending")).to_contain_text('Stopped at " 5"')
+    expect(box(page, "Notebook")).to_have_value("Counting: 0, 1, 2, 3, 4,")
+
+    tab(page, "Default")
+    box(page, "Input").fill("Counting: 0, 1, 2,")
+    box(page, "Input").press("Shift+Enter")
+    expect(page.locator("#default .ending")).to_contain_text('Stopped at " 5"')
+    expect(box(page, "Output")).to_have_value(" 3, 4,")
+    expect(box(page, "Input")).to_have_value("Counting: 0, 1, 2,")
+
+    page.reload()
+    expect(box(page, "Stopping strings")).to_have_value(r'"never", " 5"')
+    assert "Traceback" not in smol_server.log
+
+
+def test_the_page_shows_progress_and_an_early_message_waits(page, tmp_path):
+    loaded = threading.Event()
+
+    def load(report):
+        report(Progress("downloading", 250_000_000, 1_000_000_000))
+        return loaded.wait() and model
+
+    with scripted("Hello") as model, serving(load, tmp_path) as server:
+        visit(page, server.url)
+        expect(page.locator("#header")).to_contain_text("downloading, 250 of 1,000 MB")
+        send(page, "Early")
+        expect(page.get_by_text("will be sent when the model is ready")).to_be_visible()
+        loaded.set()
+        expect(last_reply(page).locator(".body")).to_have_text("Hello")
+        expect(page.locator("#header .state")).to_have_text("ready")
+
+
+def test_streaming_stop_regenerate_and_versions(page, tmp_path):
+    with scripted("Yes.", "\nMi", gate := threading.Event(), *["x"] * 400, delay=0.02) as model:  # noqa: SIM117
+        with serving(model, tmp_path) as server:
+            visit(page, server.url)
+            box(page, "Stopping strings").fill(r"\nMira:")
+            send(page, "Hi")
+            expect(last_reply(page).locator(".body")).to_have_text("Yes.")
+            expect(button(page, "Send")).to_be_hidden()
+            gate.set()
+            expect(last_reply(page)).to_contain_text("Mixx")
+            button(page, "Stop").click()
+            expect(last_reply(page).locator(".ending")).to_contain_text("Stopped by you")
+            first = last_reply(page).locator(".body").inner_text()
+
+            model.backend.steps[:] = list(b"Again")
+            button(page, "Regenerate").click()
+            expect(last_reply(page).locator(".place")).to_have_text("2/2")
+            expect(last_reply(page).locator(".body")).to_have_text("Again")
+            button(page, "Previous version").click()
+            expect(last_reply(page).locator(".body")).to_have_text(first)
+
+
+@pytest.mark.parametrize(
+    ("mode", "name", "keys"), [("chat", "Message", "Enter"), ("notebook", "Notebook", "Shift+Enter")]
+)
+def test_a_reply_outlives_its_tab(page, tmp_path, mode, name, keys):
+    def shows(text):
+        if mode == "chat":
+            return expect(last_reply(page).locator(".body")).to_have_text(text)
+        return expect(box(page, name)).to_have_value(f"Go:{text}")
+
+    gates = threading.Event(), threading.Event()
+    with scripted("one", gates[0], " two", gates[1], "!") as model, serving(model, tmp_path, tab=mode) as server:
+        visit(page, server.url)
+        box(page, name).fill("Go:")
+        box(page, name).press(keys)
+        shows("one")
+        page.goto("about:blank")
+        gates[0].set()
+        page.goto(server.url)
+        shows("one two")
+        expect(button(page, "Stop")).to_be_visible()
+        gates[1].set()
+        shows("one two!")
+
+
+def test_a_reply_lands_in_its_own_chat(page, tmp_path):
+    with scripted("one", gate := threading.Event(), " two") as model, serving(model, tmp_path) as server:
+        visit(page, server.url)
+        send(page, "First chat")
+        expect(last_reply(page)).to_contain_text("one")
+        choose(page, "Character", "Ferrywoman")
+        expect(last_reply(page)).to_contain_text("Where are you bound?")
+        gate.set()
+        eventually(lambda: not server.writer.writing(1))
+        expect(button(page, "Send")).to_be_visible()
+        expect(page.locator("article")).to_have_count(1)
+        page.get_by_text("Assistant: First chat").click()
+        expect(last_reply(page).locator(".body")).to_have_text("one two")
+
+
+def test_bad_input_gets_one_message_and_the_text_stays(page, tmp_path):
+    with scripted("ok", context_size=300) as model, serving(model, tmp_path) as server:
+        visit(page, server.url)
+        for mode, name, keys in [("Chat", "Message", "Enter"), ("Notebook", "Notebook", "Shift+Enter")]:
+            tab(page, mode)
+            for stops, length, text, cause in [
+                ('"open', "9", "mine", "custom_stopping_strings: the quote at character 1"),
+                ("", "-4", "mine", "max_new_tokens should be greater than or equal to 0"),
+                ("", "9", "long " * 99, "context of 300"),
+            ]:
+                box(page, "Stopping strings").fill(stops)
+                page.get_by_label("Reply length").fill(length)
+                box(page, name).fill(text)
+                box(page, name).press(keys)
+                expect(page.locator(f"#{mode.lower()}").get_by_role("alert")).to_contain_text(cause)
+                expect(box(page, name)).to_have_value(text)
+        assert page.locator("article").count() == 0
+
+
+def test_a_model_that_failed_to_load_is_explained(page, tmp_path):
+    def load(report):
+        raise ModelError("Cannot load <b>it</b>: the file is damaged.")
+
+    with serving(load, tmp_path) as server:
+        visit(page, server.url)
+        expect(page.locator("#header").get_by_role("alert")).to_have_text("Cannot load <b>it</b>: the file is damaged.")
+        send(page, "mine")
+        expect(page.locator("#chat").get_by_role("alert")).to_contain_text("damaged")
+        expect(box(page, "Message")).to_have_value("mine")
+
+
+def test_text_from_models_and_users_stays_text(page, tmp_path):
+    code = "</div> ${1+1} {{x}} __init__"
+    script = ["List<int> a && b <img src=x onerror=alert(1)> ![a](/x.png) [b](javascript:x)", f"\n```\n{code}"]
+    with scripted(*script) as model, serving(model, tmp_path) as server:
+        visit(page, server.url)
+        send(page, "<script>throw 1</script>")
+        expect(last_reply(page).locator("pre")).to_have_text(code)
+        expect(last_reply(page)).to_contain_text("List<int> a && b <img src=x")
+        expect(page.locator("article.user .body")).to_have_text("<script>throw 1</script>")
+        assert page.locator("article :is(img, script, a[href^=javascript])").count() == 0
+
+
+def test_typed_text_and_chats_survive_a_restart(page, tmp_path):
+    with scripted("ok") as model:
+        with serving(model, tmp_path) as server:
+            visit(page, server.url)
+            send(page, "Before")
+            expect(last_reply(page).locator(".ending")).to_contain_text("Finished")
+            tab(page, "Notebook")
+            box(page, "Notebook").fill("Only typed")
+            expect(page.locator("#notebook")).to_be_visible()
+            eventually(lambda: server.notebook.view().text == "Only typed")
+        with serving(model, tmp_path, port=urlsplit(server.url).port):
+            tab(page, "Chat")
+            send(page, "After")
+            expect(page.locator("article .body")).to_have_text(["Before", "ok", "After", "ok"])
+            page.reload()
+            tab(page, "Notebook")
+            expect(box(page, "Notebook")).to_have_value("Only typed")
+
+
+def test_extensions_add_controls_styles_and_scripts_and_may_fail(page, tmp_path):
+    decorated = SimpleNamespace(
+        params={"is_tab": True, "display_name": "Mine"},
+        ui=lambda: gr.Markdown("My own tab"),
+        custom_css=lambda: "h1 { letter-spacing: 3px }",
+        custom_js=lambda: "document.body.dataset.mine = 'ran'",
+    )
+    faulty = SimpleNamespace(ui=lambda: 1 / 0, input_modifier=lambda text: text if text != "boom" else 1 / 0)
+    extensions = [decorated, Extension(faulty, "faulty"), load_extension("regex_replace")]
+    with scripted("a c", "at sat") as model, serving(model, tmp_path, extensions) as server:
+        visit(page, server.url)
+        expect(page.locator("h1")).to_have_css("letter-spacing", "3px")
+        expect(page.locator("body")).to_have_attribute("data-mine", "ran")
+        send(page, "boom")
+        expect(page.locator("#chat").get_by_role("alert")).to_contain_text("extension faulty failed in input_modifier")
+        page.get_by_role("button", name="Regex replacement").click()
+        page.get_by_label("Rules").fill("cat => good dog")
+        box(page, "Stopping strings").fill("dog")
+        eventually(lambda: extensions[2].params["rules"])
+        send(page, "Hi")
+        expect(last_reply(page).locator(".ending")).to_contain_text('Stopped at "dog"')
+        expect(last_reply(page).locator(".body")).to_have_text("a good")
+        tab(page, "Mine")
+        expect(page.get_by_text("My own tab")).to_be_visible()
+
+
+def test_a_phone_shows_the_text_and_folds_the_sidebars(page, tmp_path):
+    page.set_viewport_size({"width": 390, "height": 760})
+    with scripted("ok") as model, serving(model, tmp_path, tab="default") as server:
+        page.goto(server.url)
+        expect(button(page, "Generate")).to_be_in_viewport(ratio=1)
+        expect(box(page, "Stopping strings")).not_to_be_in_viewport()
+        button(page, "Settings").click()
+        expect(box(page, "Stopping strings")).to_be_in_viewport()

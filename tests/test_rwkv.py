@@ -1,0 +1,87 @@
+import json
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+from modules.backends.contract import Feed, LoadOptions
+from modules.backends.rwkv_backend import load_rwkv
+from modules.errors import ModelError
+from modules.loader import load_model
+from modules.text_generation import generate_reply
+from tests.small_models import random_rwkv
+
+TOKENS = list(b"Twenty tokens, or so")
+PACKAGE = """
+import sys, numpy
+from rwkv.model import RWKV
+for path in sys.argv[2:]:
+    numpy.save(path, RWKV(path.removesuffix(".pth"), "cpu fp32").forward(list(sys.argv[1].encode()), None, True)[0])
+"""
+
+
+def logits_of(backend):
+    sequence = backend.open()
+    chunks = [TOKENS[:9], TOKENS[9:10], TOKENS[10:]]
+    return np.concatenate([backend.forward([Feed(sequence, chunk, len(chunk))])[0] for chunk in chunks])
+
+
+def test_greedy_text_equals_the_packages_on_trained_checkpoints(shared_data):
+    expected = json.loads((shared_data / "rwkv-tiny" / "expected.json").read_text())
+    cases = list(expected["models"].values())
+    assert {case["file"] for case in cases} == {path.name for path in (shared_data / "rwkv-tiny").glob("*.pth")}
+    models = [load_model(shared_data / "rwkv-tiny" / case["file"], cpu=True) for case in cases]
+    for case, model in zip(cases, models, strict=True):
+        with model:
+            reply = generate_reply(model, expected["prompt"], temperature=0, max_new_tokens=len(case["greedy_ids"]))
+            assert reply.result().text == case["greedy_text"]
+
+
+def test_every_version_matches_the_package_while_all_are_loaded(tmp_path):
+    paths = {v: random_rwkv(tmp_path / f"model-{v}.pth", v) for v in ("7", "4", "7a", "5", "5.1", "5.2", "6")}
+    backends = {version: load_rwkv(path, LoadOptions(cpu=True))[0] for version, path in paths.items()}
+    load_rwkv(paths["7"], LoadOptions(rwkv_strategy="cpu bf16"))  # the package keeps this type in a global
+    for versions, switches in [
+        (["4", "5", "5.1", "5.2", "6"], {}),
+        (["7"], {"RWKV_V7_ON": "1"}),
+        (["7a"], {"RWKV_V7_ON": "1", "RWKV_DE_VERSION": "1"}),
+    ]:
+        command = [sys.executable, "-c", PACKAGE, bytes(TOKENS).decode(), *(paths[version] for version in versions)]
+        subprocess.run(command, env=os.environ | switches, check=True, capture_output=True)
+    for version, backend in backends.items():
+        assert backend.description.startswith(f"RWKV-{version} ")
+        np.testing.assert_allclose(logits_of(backend), np.load(f"{paths[version]}.npy"), atol=1e-3, err_msg=version)
+    assert not torch.backends.cuda.matmul.allow_tf32
+
+
+@pytest.mark.parametrize("version", ["6", "7"])
+def test_a_merged_tuned_state_is_used_and_stays_intact(version, tmp_path):
+    states = {f"blocks.{layer}.att.time_state": torch.randn(2, 32, 32) for layer in range(2)}
+    plain, tuned = (
+        load_rwkv(random_rwkv(tmp_path / f"{len(extra)}.pth", version, extra=extra), LoadOptions(cpu=True))[0]
+        for extra in ({}, states)
+    )
+    first = logits_of(tuned)
+    assert np.abs(first - logits_of(plain)).max() > 0.05
+    np.testing.assert_allclose(logits_of(tuned), first, atol=1e-5)
+
+
+def test_a_recurrent_model_has_no_context_limit(rwkv):
+    assert generate_reply(rwkv, "word " * 9000, max_new_tokens=1).result().prompt_tokens > 9000
+
+
+@pytest.mark.parametrize(
+    ("version", "strategy"), [("7", "cpu fp32i8"), ("7", "cpu fp32 *1 -> cpu bf16"), ("4", "cpu fp32i4"), ("4", "fast")]
+)
+def test_a_strategy_that_the_package_would_ignore_is_refused(version, strategy, tmp_path):
+    with pytest.raises(ModelError, match="does not suit"):
+        load_model(random_rwkv(tmp_path / "model.pth", version), rwkv_strategy=strategy)
+
+
+def test_a_split_and_quantised_strategy_runs(tmp_path):
+    with load_model(random_rwkv(tmp_path / "model.pth", "4"), rwkv_strategy="CPU fp32i8 *1 -> cpu fp32") as model:
+        assert "fp32i8" in model.description
+        assert generate_reply(model, "hello", max_new_tokens=3).result().completion_tokens == 3
