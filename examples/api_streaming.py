@@ -4,7 +4,7 @@ import sys
 
 from gradio_client import Client
 
-client = Client(sys.argv[1] if len(sys.argv) > 1 else "http://127.0.0.1:7860", verbose=False)
+client = Client(sys.argv[1] if len(sys.argv) > 1 else "http://127.0.0.1:7860", verbose=False, analytics_enabled=False)
 prompt = "Five things to take on a long walk:\n1."
 job = client.submit(prompt, {"preset": "Greedy", "custom_stopping_strings": ["\n4."]}, api_name="/textgen")
 

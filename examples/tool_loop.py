@@ -55,4 +55,4 @@ def solve(client: Client, question: str) -> str:
 
 if __name__ == "__main__":
     url = sys.argv[1] if len(sys.argv) > 1 else "http://127.0.0.1:7860"
-    print(solve(Client(url, verbose=False), "What is 4871 times 293?"))
+    print(solve(Client(url, verbose=False, analytics_enabled=False), "What is 4871 times 293?"))

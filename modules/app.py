@@ -1,6 +1,8 @@
 """The web application: one port serves the page and every API."""
 
+import os
 import socket
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Final
@@ -9,6 +11,7 @@ import gradio as gr
 import uvicorn
 from fastapi import FastAPI
 
+from modules.api.gradio_cancel import add_cancel_route
 from modules.api.guard import Guard, is_loopback
 from modules.api.textgen import add_textgen
 from modules.ui.page import build_page, page_options
@@ -36,11 +39,14 @@ class Access:
 
 
 def build_app(workspace: Workspace, tab: str, access: Access) -> FastAPI:
+    # Else Gradio tabulates its monitoring figures with pandas after every event, even with monitoring off.
+    os.environ.setdefault("GRADIO_ANALYTICS_CACHE_FREQUENCY", str(sys.maxsize))
     blocks = build_page(workspace, tab)
     with blocks:
         add_textgen(workspace)
     app = FastAPI(openapi_url=None)
     app.add_middleware(Guard, names=access.names, any_address=access.is_public)
+    add_cancel_route(app, blocks)
     gr.mount_gradio_app(
         app,
         blocks,

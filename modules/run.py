@@ -42,7 +42,7 @@ class Run:
         loop = asyncio.get_running_loop()
         start = loop.time()
         while not self.done and (waited := loop.time() - start) < latest:
-            if self.version != version and waited >= earliest:
+            if self.version > version and waited >= earliest:
                 return
             await asyncio.sleep(_POLL_SECONDS)
 

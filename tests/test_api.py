@@ -3,6 +3,7 @@ import json
 import subprocess
 import sys
 import threading
+import time
 from contextlib import closing, contextmanager
 from urllib.parse import urlsplit
 
@@ -32,7 +33,7 @@ def status(url, path="/config", **headers):
 
 
 def example(name, server):
-    return subprocess.check_output([sys.executable, ROOT / "examples" / name, server.url], text=True, timeout=300)
+    return subprocess.check_output([sys.executable, ROOT / "examples" / name, server.url], text=True, timeout=120)
 
 
 @pytest.fixture(scope="module")
@@ -87,7 +88,9 @@ def test_a_request_that_arrives_early_waits_for_the_model(tmp_path):
     with scripted("ok") as model, serving(lambda report: loaded.wait() and model, tmp_path) as server:
         job = Client(server.url, verbose=False).submit("a", {}, api_name="/textgen")
         eventually(job.outputs)
+        time.sleep(0.5)
         assert not job.done()
+        assert len(job.outputs()) < 20  # it waits, and does not spin
         loaded.set()
         eventually(job.done)
         assert job.outputs()[-1] == "ok"

@@ -96,7 +96,7 @@ def test_rwkv_models_get_their_own_prompts(folder):
 
 
 def test_old_turns_go_together_and_the_system_text_stays(folder):
-    with scripted("ok", context_size=256) as model, workspace_for(model, folder) as workspace:
+    with scripted("o", "k", context_size=256) as model, workspace_for(model, folder) as workspace:
         chat, dropped = workspace.chats.create("Owl", "Mouse"), []
         for turn in range(24):
             dropped.append(say(workspace, chat, f"{turn:02}", max_new_tokens=16).details["dropped_messages"])

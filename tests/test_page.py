@@ -14,7 +14,7 @@ from modules.hub import Progress
 from tests.scripted import eventually, scripted
 from tests.servers import serving
 
-expect.set_options(timeout=30_000)
+expect.set_options(timeout=15_000)
 
 
 @pytest.fixture(scope="module")
@@ -27,6 +27,7 @@ def browser():
 def page(browser):
     """Every test also checks that no script fails, and that the page calls no other host."""
     page = browser.new_page(viewport={"width": 1366, "height": 900})
+    page.set_default_timeout(15_000)
     problems = []
     page.on("pageerror", lambda error: problems.append(error))
     page.on("request", lambda sent: urlsplit(sent.url).hostname in ("127.0.0.1", None) or problems.append(sent.url))
@@ -71,10 +72,10 @@ def test_a_real_model_writes_and_stops_in_all_three_modes(page, smol_server):
     visit(page, smol_server.url)
     choose(page, "Preset", "Greedy")
     expect(page.locator("#temperature input[type=number]")).to_have_value("1")
-    box(page, "Stopping strings").fill(r'"never", " 5"')
-    send(page, "Continue this list: 1, 2, 3, 4, 5, 6, 7")
-    expect(last_reply(page).locator(".ending")).to_contain_text('Stopped at " 5"')
-    expect(last_reply(page).locator(".body")).to_have_text(re.compile(r"3, 4,\s*$"))
+    box(page, "Stopping strings").fill('"aris", " 5"')
+    send(page, "What is the capital of France?")
+    expect(last_reply(page).locator(".ending")).to_contain_text('Stopped at "aris"')
+    expect(last_reply(page).locator(".body")).to_have_text("The capital of France is P")
     expect(box(page, "Message")).to_have_value("")
 
     tab(page, "Notebook")
@@ -91,8 +92,24 @@ def test_a_real_model_writes_and_stops_in_all_three_modes(page, smol_server):
     expect(box(page, "Input")).to_have_value("Counting: 0, 1, 2,")
 
     page.reload()
-    expect(box(page, "Stopping strings")).to_have_value(r'"never", " 5"')
+    expect(box(page, "Stopping strings")).to_have_value('"aris", " 5"')
     assert "Traceback" not in smol_server.log
+
+
+def test_a_preset_applies_when_it_is_picked_and_only_then(page, tmp_path):
+    with scripted() as model, serving(model, tmp_path) as server:
+        visit(page, server.url)
+        temperature, preset = page.locator("#temperature input[type=number]"), page.get_by_label("Preset", exact=True)
+        temperature.fill("1.5")
+        preset.focus()
+        box(page, "Message").focus()
+        page.wait_for_timeout(500)
+        expect(temperature).to_have_value("1.5")
+        preset.focus()
+        for key in ("ArrowDown", "ArrowDown", "Enter"):
+            preset.press(key)
+        expect(preset).not_to_have_value("Balanced")
+        expect(temperature).not_to_have_value("1.5")
 
 
 def test_the_page_shows_progress_and_an_early_message_waits(page, tmp_path):

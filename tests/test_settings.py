@@ -88,10 +88,18 @@ def test_shipped_content_loads_and_the_users_own_replaces_it(content, caplog):
     ("file", "data"),
     [
         ("x.yaml", "name: No\ngreeting: Hi {{User}}, I am <BOT>\ncontext: |\n  One\n  Two\nyour_name: 007\n"),
-        ("x.yml", "\ufeffName: No\r\n\r\nGreeting: Hi <user>, I am {{char}}\r\nContext: |\r\n  One\r\n  Two\r\nYour_Name: 007"),
-        ("No.json", '\ufeff{"greeting": "Hi {{user}}, I am {{char}}", "context": "One\\r\\nTwo", "your_name": "007", "name": null}'),
+        (
+            "x.yml",
+            "\ufeffName: No\r\n\r\nGreeting: Hi <user>, I am {{char}}\r\nContext: |\r\n"
+            "  One\r\n  Two\r\nYour_Name: 007",
+        ),
+        (
+            "No.json",
+            '\ufeff{"greeting": "Hi {{user}}, I am {{char}}", "context": "One\\r\\nTwo", '
+            '"your_name": "007", "name": null}',
+        ),
     ],
-)  # fmt: skip
+)
 def test_a_character_as_people_save_it_reads_the_same(content, file, data):
     put(content, f"characters/{file}", data)
     character = load_character(file.partition(".")[0], content)

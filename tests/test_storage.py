@@ -39,7 +39,7 @@ def test_autosaves_replace_their_own_draft_and_nothing_else(tmp_path):
         mine = notebook.save("It grew tall")
         notebook.save("It shrank, said another tab")
         notebook.save("It grew taller", mine)
-    assert stored_texts(tmp_path) == ["It", " grew", " tall", " shrank, said another tab", "er"]
+    assert stored_texts(tmp_path) == ["It", " grew", " tall", " shrank, said another tab", " grew taller"]
 
 
 def test_a_damaged_or_newer_database_is_left_untouched(tmp_path):

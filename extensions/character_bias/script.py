@@ -16,4 +16,4 @@ def ui() -> None:
         params["bias"] = bias.strip()
 
     box = gr.Textbox(lambda: params["bias"], label="Hidden opening", info="Empty turns it off.", interactive=True)
-    box.input(change, box, api_visibility="private", trigger_mode="always_last")
+    box.change(change, box, api_visibility="private", trigger_mode="always_last")

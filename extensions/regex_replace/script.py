@@ -48,4 +48,4 @@ def ui() -> None:
         return gr.update(info=usage)
 
     box = gr.Textbox(lambda: params["rules"], label="Rules", info=usage, lines=3, interactive=True)
-    box.input(change, box, box, api_visibility="private", show_progress="hidden", trigger_mode="always_last")
+    box.change(change, box, box, api_visibility="private", show_progress="hidden", trigger_mode="always_last")

@@ -44,9 +44,9 @@ class ChatTab:
         outputs = [self._transcript, self._character, self._list]
         page.load(lambda: self._store.preference("user", ""), None, self._user, **EVENT)
         page.load(self._open_last, None, outputs, **EVENT)
-        self._user.input(self._remember_user, self._user, **TYPING)
+        self._user.change(self._remember_user, self._user, **TYPING)
         self._new.click(self._open_new, [self._character, self._user], outputs, **EVENT)
-        self._character.input(self._open_character, [self._character, self._user], outputs, **EVENT)
+        self._character.input(self._open_character, [self._character, self._user, self._list], outputs, **EVENT)
         self._list.input(self._open_chat, self._list, outputs, **EVENT)
         self._transcript.submit(self._act, [self._user, *panel.inputs], outputs, **EVENT)
 
@@ -66,10 +66,10 @@ class ChatTab:
         ):
             yield update
 
-    async def _open_character(self, request: gr.Request, character: str, user: str) -> Updates:
+    async def _open_character(self, request: gr.Request, character: str, user: str, shown: int) -> Updates:
         def latest() -> int:
-            theirs = (chat.id for chat in self._store.conversations("chat") if chat.character == character)
-            return next(theirs, None) or self._chats.create(character, user or "")
+            theirs = [chat.id for chat in self._store.conversations("chat") if chat.character == character]
+            return shown if shown in theirs else theirs[0] if theirs else self._chats.create(character, user or "")
 
         async for update in self._show(request, latest):
             yield update
@@ -121,6 +121,9 @@ class ChatTab:
         )
         first = True
         async for frame in frames:
+            if frame is None:
+                yield {self._transcript: gr.skip()}
+                return
             sidebar = self._sidebar(chat) if (first and not writing) or not frame.get("busy") else {}
             yield {self._transcript: frame | answer} | sidebar
             first = False

@@ -48,7 +48,7 @@ class DocumentTab:
                 return
         writing = writing or self._workspace.writer.writing(self._document.id)
         async for frame in self._followers.follow(request.session_hash, writing, self._draw):
-            yield frame | answer
+            yield gr.skip() if frame is None else frame | answer
 
     def _draw(self, writing: Writing | None) -> Frame:
         live = writing.plan.message if writing and writing.plan else None

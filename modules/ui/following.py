@@ -19,8 +19,11 @@ class Followers:
 
     async def follow(
         self, tab: str | None, writing: Writing | None, draw: Callable[[Writing | None], Frame]
-    ) -> AsyncIterator[Frame]:
-        """`draw` gets the writing while it lasts, and None at the end, when the store has everything."""
+    ) -> AsyncIterator[Frame | None]:
+        """`draw` gets the writing while it lasts, and None at the end, when the store has everything.
+
+        Gradio sends a stream's last value again when it ends. So one that was replaced ends on None: change nothing.
+        """
         turn = self._newest[tab] = object()
         try:
             while writing and not writing.done:
@@ -28,6 +31,7 @@ class Followers:
                 yield draw(writing) | {"busy": True, "accepted": writing.plan is not None}
                 await writing.changed(version, earliest=_FRAME_SECONDS if has_text else 0, latest=_QUIET_SECONDS)
                 if self._newest.get(tab) is not turn:
+                    yield None
                     return
             yield draw(None) | {"accepted": bool(writing and writing.plan), "error": writing and writing.error}
         finally:

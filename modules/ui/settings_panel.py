@@ -33,7 +33,9 @@ class SettingsPanel:
 
         self.inputs = list(self._fields.values())
         page.load(self._restore, None, [self._preset, *self.inputs], **EVENT)
-        self._preset.input(self._apply_preset, self._preset, [self._problem, *self.inputs], **EVENT)
+        # `select` misses a choice made with the keyboard, and `input` also fires when the focus merely leaves.
+        self._preset.select(self._apply_preset, self._preset, [self._problem, *self.inputs], **EVENT)
+        self._preset.input(self._apply_new_preset, self._preset, [self._problem, *self.inputs], **EVENT)
         changes = [field.change for field in self.inputs]
         gr.on(
             changes,
@@ -71,9 +73,13 @@ class SettingsPanel:
         values = self._values()
         return [gr.update(choices=self._presets(), value=values["preset"]), *(values[name] for name in self._fields)]
 
+    def _apply_new_preset(self, preset: str) -> dict[Any, Any]:
+        return {self._problem: gr.skip()} if preset == self._values()["preset"] else self._apply_preset(preset)
+
     def _apply_preset(self, preset: str) -> dict[Any, Any]:
         try:
             values = self._preset_values(preset)
+            self._store.prefer(self._preference, self._values() | values | {"preset": preset})
         except TokenloomError as error:
             return {self._problem: _alert(error)}
         return {self._problem: ""} | {self._fields[name]: value for name, value in values.items()}

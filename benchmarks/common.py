@@ -1,0 +1,73 @@
+"""What the benchmarks share: texts, the machine's name, and sides that take turns in their own processes."""
+
+import multiprocessing
+import os
+import platform
+import re
+import sys
+from collections.abc import Callable, Iterable
+from concurrent.futures import ProcessPoolExecutor
+from functools import cache
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any
+
+MODELS = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")}
+
+
+def prose(start: int, characters: int) -> str:
+    """English that every Python has: its reference manual. Each `start` gives another text, so nothing is reused."""
+    return " ".join(" ".join(topics.values()).split())[start * 9973 :][:characters]
+
+
+def processor_features() -> str:
+    path = Path("/proc/cpuinfo")
+    return path.read_text() if path.exists() else ""
+
+
+def machine() -> str:
+    from llvmlite.binding import get_host_cpu_name
+
+    name = re.search(r"model name\s*: (.*)", processor_features())
+    return f"{name[1] if name else platform.processor()} ({get_host_cpu_name()}), {os.cpu_count()} cores"
+
+
+def peak_memory() -> int:
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def print_row(cells: Iterable[object]) -> None:
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def print_header(*cells: str) -> None:
+    print_row(cells)
+    print_row(["---"] * len(cells))
+
+
+class Side:
+    """An object in a process of its own, so that its memory and its threads are its own."""
+
+    def __init__(self, make: Callable[..., Any], *arguments: object) -> None:
+        self._process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        self._recipe = (make, arguments)
+
+    def call(self, method: str, *arguments: object) -> Any:
+        return self._process.submit(_call, self._recipe, method, arguments).result()
+
+    def peak_memory(self) -> int:
+        return self._process.submit(peak_memory).result()
+
+    def close(self) -> None:
+        self._process.shutdown()
+
+
+@cache
+def _make(make: Callable[..., Any], arguments: tuple[object, ...]) -> Any:
+    return make(*arguments)
+
+
+def _call(recipe: tuple[Any, ...], method: str, arguments: tuple[object, ...]) -> Any:
+    return getattr(_make(*recipe), method)(*arguments)
