@@ -45,7 +45,10 @@ def with_bos(tokenizer: Tokenizer, tokens: list[int], settings: Settings) -> lis
 
 
 def fit_prompt(model: Model, prompt: Prompt, settings: Settings) -> Fitted:
-    tokens = _encode(model.tokenizer, prompt, settings) or [model.tokenizer.blank]
+    tokens = _encode(model.tokenizer, prompt, settings)
+    if model.decoder_start and tokens[-1:] != (eos := list(model.tokenizer.eos)):
+        tokens += eos
+    tokens = tokens or [model.tokenizer.blank]
     limit, dropped = context_limit(model, settings), 0
     if limit is None:
         return Fitted(tokens, 0, settings.max_new_tokens)
@@ -60,7 +63,7 @@ def fit_prompt(model: Model, prompt: Prompt, settings: Settings) -> Fitted:
             f"The prompt has {len(tokens) + dropped:,} tokens, and the context of {limit:,} must also hold the reply. "
             f"{advice}."
         )
-    return Fitted(tokens, dropped, min(settings.max_new_tokens, limit - len(tokens)))
+    return Fitted(tokens, dropped, min(settings.max_new_tokens, limit - len(model.decoder_start or tokens)))
 
 
 def _encode(tokenizer: Tokenizer, prompt: Prompt, settings: Settings) -> list[int]:

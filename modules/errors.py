@@ -17,6 +17,10 @@ class ExtensionError(TokenloomError, RuntimeError):
     """An extension could not be loaded, or one of its hooks failed."""
 
 
+class FilterError(TokenloomError, RuntimeError):
+    """A caller's filter failed."""
+
+
 def describe(error: BaseException) -> str:
     """One line for any exception. Libraries put the cause first and pages of advice after it."""
     if isinstance(error, TokenloomError):

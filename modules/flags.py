@@ -33,6 +33,11 @@ def parser() -> argparse.ArgumentParser:
     model.add_argument("--cpu", action="store_true", help="use the CPU even if there is a GPU")
     model.add_argument("--threads", type=_count, metavar="N", help="CPU threads (default: one a core)")
     model.add_argument("--ctx-size", type=_count, metavar="N", help="limit the context to N tokens")
+    model.add_argument(
+        "--cache-size", type=float, metavar="GB", help="memory for caches (default: half of what the model leaves free)"
+    )
+    model.add_argument("--general-path", action="store_true", help="run transformers' own code, not a tuned forward")
+    model.add_argument("--rwkv-state", type=_path, metavar="FILE", help="a state-tuning file for the RWKV model")
     model.add_argument("--rwkv-strategy", metavar="S", help="such as 'cpu fp32' or 'cuda fp16'")
     model.add_argument("--trust-remote-code", action="store_true", help="run the Python code that comes with a model")
 

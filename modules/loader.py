@@ -20,7 +20,7 @@ def load_model(
 ) -> Model:
     """Load a Hub id, a folder, an RWKV `.pth`, or a name under `model_dir`. `options` are those of LoadOptions."""
     name, chosen = os.fspath(name), LoadOptions(**options)
-    for option in ("threads", "ctx_size"):
+    for option in ("threads", "ctx_size", "cache_size"):
         if (getattr(chosen, option) or 0) < 0:
             raise InputError(f"{option} cannot be negative.")
     keep_private()
@@ -73,7 +73,7 @@ def _load(path: Path, options: LoadOptions) -> tuple[Backend, Tokenizer]:
         from modules.backends.rwkv_backend import load_rwkv
 
         return load_rwkv(path, options)
-    from modules.backends.transformers_backend import load_transformers
+    from modules.backends.transformers_loading import load_transformers
 
     return load_transformers(path, options)
 
@@ -81,6 +81,6 @@ def _load(path: Path, options: LoadOptions) -> tuple[Backend, Tokenizer]:
 def _use_threads(count: int | None) -> None:
     import torch  # before Numba, which then finds torch's OpenMP already loaded
 
-    from modules.kernels.matmul import use_threads
+    from modules.kernels.compiling import use_threads
 
     torch.set_num_threads(use_threads(count or torch.get_num_threads()))

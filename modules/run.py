@@ -9,7 +9,8 @@ from typing import Final
 from modules.errors import TokenloomError, describe
 from modules.host import ModelHost
 from modules.model import Model
-from modules.text_generation import Generation, Reply
+from modules.reply import Reply
+from modules.text_generation import Generation
 
 logger = logging.getLogger(__name__)
 

@@ -4,13 +4,14 @@ import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from difflib import get_close_matches
-from typing import Annotated, Any, Final, Self
+from typing import Annotated, Any, Final, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic_core import ErrorDetails
 
 from modules.errors import InputError
-from modules.stop_field import format_stop_field, parse_stop_field
+from modules.setting_types import Biases, Choices, LiteralStrings, Names, QuotedStrings, Schema, TokenIds
+from modules.stop_field import format_stop_field
 
 logger = logging.getLogger(__name__)
 
@@ -25,32 +26,21 @@ class Control:
     prominent: bool = False
 
 
-SAMPLING, REPETITION, STOPPING, PROMPT, OUTPUT = "Sampling", "Repetition", "Stopping", "Prompt", "Output"
-PRESET_TOPICS: Final = (SAMPLING, REPETITION)
+SAMPLING, MORE, REPETITION, BEAMS = "Sampling", "More samplers", "Repetition", "Beams"
+BANS, STOPPING, PROMPT, OUTPUT = "Bans", "Stopping", "Prompt", "Output"
+PRESET_TOPICS: Final = (SAMPLING, MORE, REPETITION, BEAMS)
 
 
-def _literal_strings(value: object) -> tuple[str, ...]:
-    strings = [value] if isinstance(value, str) else value
-    if not isinstance(strings, list | tuple) or not all(isinstance(string, str) for string in strings):
-        raise InputError(f"expected text or a list of texts, not {value!r}")
-    return tuple(string for string in strings if string)
-
-
-def _quoted_strings(value: object) -> tuple[str, ...]:
-    return _literal_strings(parse_stop_field(value) if isinstance(value, str) else value)
-
-
-LiteralStrings = Annotated[tuple[str, ...], BeforeValidator(_literal_strings)]
-QuotedStrings = Annotated[tuple[str, ...], BeforeValidator(_quoted_strings)]
+_CONSTRAINTS: Final = ("json_schema", "regex", "grammar_string", "choices")
+_QUOTED: Final = ("custom_stopping_strings", "banned_strings", "dry_sequence_breakers")
 
 # Other tools' settings that would change the reply, with the value at which each does nothing.
 UNSUPPORTED: Final[Mapping[str, object]] = {
-    **dict.fromkeys(["typical_p", "tfs", "encoder_repetition_penalty", "guidance_scale", "num_beams"], 1),
-    **dict.fromkeys(["top_a", "top_n_sigma", "epsilon_cutoff", "eta_cutoff", "smoothing_factor", "xtc_probability"], 0),
-    **dict.fromkeys(["adaptive_target", "dry_multiplier", "frequency_penalty", "presence_penalty", "penalty_alpha"], 0),
-    **dict.fromkeys(["no_repeat_ngram_size", "mirostat_mode", "min_length"], 0),
-    **dict.fromkeys(["dynamic_temperature", "temperature_last", "ban_eos_token"], False),
-    **dict.fromkeys(["negative_prompt", "custom_token_bans", "grammar_string"], ""),
+    "adaptive_target": 0,
+    "encoder_repetition_penalty": 1,
+    "guidance_scale": 1,
+    "negative_prompt": "",
+    "penalty_alpha": 0,
 }
 
 
@@ -77,10 +67,98 @@ class Settings(BaseModel):
     do_sample: Annotated[bool, Control("Sample", SAMPLING)] = True
     """Off always takes the likeliest token."""
 
+    typical_p: Annotated[float, Field(ge=0, le=1), Control("Typical-p", MORE, 0.01)] = 1.0
+    """Keep this much probability, from the tokens that are closest to the expected surprise."""
+    tfs: Annotated[float, Field(ge=0, le=1), Control("Tail-free", MORE, 0.01)] = 1.0
+    """Below 1, drop the flat tail of the probabilities."""
+    top_a: Annotated[float, Field(ge=0, le=1), Control("Top-a", MORE, 0.01)] = 0.0
+    """Drop tokens below this times the square of the best probability."""
+    top_n_sigma: Annotated[float, Field(ge=0, le=10), Control("Top-n-sigma", MORE, 0.01)] = 0.0
+    """Keep logits within this many standard deviations of the best. 0 keeps all."""
+    epsilon_cutoff: Annotated[float, Field(ge=0, le=100), Control("Epsilon cutoff", MORE, 0.01)] = 0.0
+    """Drop tokens below this probability, in units of 0.0001."""
+    eta_cutoff: Annotated[float, Field(ge=0, le=100), Control("Eta cutoff", MORE, 0.01)] = 0.0
+    """Like the epsilon cutoff and in its units, but gentler when the model is unsure."""
+    dynamic_temperature: Annotated[bool, Control("Dynamic temperature", MORE)] = False
+    """In place of the temperature, use one that rises with the model's doubt."""
+    dynatemp_low: Annotated[float, Field(ge=0, le=5), Control("Dynamic low", MORE, 0.01)] = 1.0
+    """The dynamic temperature when the model is certain."""
+    dynatemp_high: Annotated[float, Field(ge=0, le=5), Control("Dynamic high", MORE, 0.01)] = 1.0
+    """The dynamic temperature when all tokens are equally likely."""
+    dynatemp_exponent: Annotated[float, Field(ge=0, le=10), Control("Dynamic exponent", MORE, 0.01)] = 1.0
+    """Above 1, the dynamic temperature stays low for longer."""
+    smoothing_factor: Annotated[float, Field(ge=0, le=10), Control("Smoothing factor", MORE, 0.01)] = 0.0
+    """Quadratic sampling: evens out the best tokens and sinks the rest. 0 is off."""
+    smoothing_curve: Annotated[float, Field(ge=1, le=10), Control("Smoothing curve", MORE, 0.01)] = 1.0
+    """Above 1, quadratic sampling sinks the tail faster."""
+    xtc_probability: Annotated[float, Field(ge=0, le=1), Control("XTC probability", MORE, 0.01)] = 0.0
+    """How often to drop all likely tokens but the least likely of them."""
+    xtc_threshold: Annotated[float, Field(ge=0, le=1), Control("XTC threshold", MORE, 0.01)] = 0.1
+    """The probability from which XTC counts a token as likely."""
+    mirostat_mode: Annotated[int, Field(ge=0, le=2, multiple_of=2), Control("Mirostat", MORE, 2)] = 0
+    """2 turns on Mirostat 2, which holds the text's surprise steady. 0 is off."""
+    mirostat_tau: Annotated[float, Field(ge=0, le=20), Control("Mirostat tau", MORE, 0.1)] = 5.0
+    """The surprise that Mirostat aims for, in bits a token."""
+    mirostat_eta: Annotated[float, Field(ge=0, le=1), Control("Mirostat eta", MORE, 0.01)] = 0.1
+    """How fast Mirostat adapts."""
+    temperature_last: Annotated[bool, Control("Temperature last", MORE)] = False
+    """Apply the temperature after the samplers that drop tokens."""
+    sampler_priority: Annotated[Names, Control("Sampler order", MORE)] = ()
+    """Names of samplers, separated by commas or lines. The rest follow in the usual order."""
+
     repetition_penalty: Annotated[float, Field(ge=0.1, le=3), Control("Repetition penalty", REPETITION, 0.01)] = 1.0
     """Above 1, tokens already in the prompt or the reply become less likely."""
     repetition_penalty_range: Annotated[int, Field(ge=0), Control("Penalty range", REPETITION)] = 0
-    """How many of the latest tokens count as repetition. 0 counts all."""
+    """How many of the latest tokens the penalties and DRY look at. 0 means all."""
+    presence_penalty: Annotated[float, Field(ge=-2, le=2), Control("Presence penalty", REPETITION, 0.01)] = 0.0
+    """Taken from the logit of each token that is already in the reply."""
+    frequency_penalty: Annotated[float, Field(ge=-2, le=2), Control("Frequency penalty", REPETITION, 0.01)] = 0.0
+    """Taken from a token's logit for each time that it is in the reply."""
+    penalty_decay: Annotated[float, Field(ge=0, le=1), Control("Frequency decay", REPETITION, 0.001)] = 1.0
+    """Each step multiplies the frequency penalty's counts by this. RWKV's own tools use 0.996."""
+    dry_multiplier: Annotated[float, Field(ge=0, le=5), Control("DRY multiplier", REPETITION, 0.01)] = 0.0
+    """Penalise tokens that would go on repeating earlier text. 0.8 is usual, and 0 is off."""
+    dry_base: Annotated[float, Field(ge=1, le=8), Control("DRY base", REPETITION, 0.01)] = 1.75
+    """DRY's penalty grows by this factor with each repeated token."""
+    dry_allowed_length: Annotated[int, Field(ge=1), Control("DRY allowed length", REPETITION)] = 2
+    """The longest repeat, in tokens, that DRY leaves alone."""
+    dry_sequence_breakers: Annotated[QuotedStrings, Control("DRY breakers", REPETITION)] = ("\n", ":", '"', "*")
+    """A token with one of these in it ends a repeat. Quote each one."""
+    no_repeat_ngram_size: Annotated[int, Field(ge=0, le=100), Control("No-repeat size", REPETITION)] = 0
+    """Never repeat a run of this many tokens. An end-of-turn token is always allowed. 0 is off."""
+    no_repeat_ngram_reply_only: Annotated[bool, Control("No-repeat ignores the prompt", REPETITION)] = False
+    """Let the reply repeat runs of the prompt, though not its own."""
+
+    banned_strings: Annotated[QuotedStrings, Control("Banned phrases", BANS)] = ()
+    """The model takes these back and writes something else, in any letter case. Quote each one."""
+    custom_token_bans: Annotated[TokenIds, Control("Banned token ids", BANS)] = ()
+    """Ids that are never chosen, separated by commas."""
+    logit_bias: Biases = Field(default={})
+    """Amounts to add to the logits of token ids, such as `{"198": -5}`."""
+    ban_eos_token: Annotated[bool, Control("Never end by itself", BANS)] = False
+    """Ban the tokens that end a reply."""
+    min_length: Annotated[int, Field(ge=0), Control("Minimum length", BANS)] = 0
+    """Ban the tokens that end a reply until it has this many."""
+
+    num_beams: Annotated[int, Field(ge=1, le=32), Control("Beams", BEAMS, 1)] = 1
+    """Above 1, search for the likeliest reply. Nothing is drawn at random, and the reply comes at the end."""
+    length_penalty: Annotated[float, Field(ge=-10, le=10), Control("Length penalty", BEAMS, 0.1)] = 1.0
+    """A beam's score is divided by its length to this power, so higher favours longer replies."""
+    early_stopping: bool | Literal["never"] = False
+    """As in transformers: `true` ends the search once `num_beams` beams have finished."""
+
+    json_schema: Schema = None
+    """The reply is JSON that fits this schema: an object, its JSON text, or a pydantic model."""
+    regex: str = ""
+    """The whole reply matches this regular expression."""
+    grammar_string: str = ""
+    """The reply follows this GBNF or Lark grammar."""
+    choices: Choices = ()
+    """The reply is one of these."""
+    constraint_trigger: str = ""
+    """The constraint waits for this text, such as `</think>`, and applies to what follows."""
+    forced_prefix: str = ""
+    """The reply begins with this."""
 
     truncation_length: Annotated[int, Field(ge=0), Control("Truncation length", PROMPT)] = 0
     """Fit prompt and reply into this many tokens by dropping the prompt's start. At 0, a prompt that is too long is
@@ -94,6 +172,13 @@ class Settings(BaseModel):
     """Leave control tokens out of the reply. They still match stops."""
     stream: Annotated[bool, Control("Stream", OUTPUT)] = True
     """Give the reply as it is written. Off gives only the finished one."""
+    logprobs: Annotated[int | None, Field(ge=0, le=100)] = None
+    """Report each token's log-probability, with this many of the likeliest alternatives."""
+
+    @property
+    def constraints(self) -> dict[str, Any]:
+        """Those that are set, by name. An empty schema is one: it allows any JSON."""
+        return {name: value for name in _CONSTRAINTS if (value := getattr(self, name)) not in (None, "", ())}
 
     @property
     def stops(self) -> tuple[str, ...]:
@@ -111,14 +196,19 @@ class Settings(BaseModel):
             if not _is_neutral(value := given.pop(name), UNSUPPORTED[name]):
                 raise InputError(f"{name} is not supported: it can only be {UNSUPPORTED[name]!r}, not {value!r}.")
         try:
-            return cls.model_validate(given)
+            settings = cls.model_validate(given)
         except ValidationError as error:
-            raise InputError(" ".join(map(_explain, error.errors()))) from None
+            problems = {problem["loc"][:1]: problem for problem in reversed(error.errors())}
+            raise InputError(" ".join(map(_explain, reversed(problems.values())))) from None
+        if len(settings.constraints) > 1:
+            raise InputError(f"A reply can have one constraint, not {' and '.join(settings.constraints)}.")
+        return settings
 
     def as_fields(self) -> dict[str, Any]:
         """The values as a user would type them, which is also how extensions expect them."""
-        values = self.model_dump(mode="json")
-        return values | {"custom_stopping_strings": format_stop_field(self.custom_stopping_strings)}
+        quoted = {name: format_stop_field(getattr(self, name)) for name in _QUOTED}
+        listed = {name: ", ".join(map(str, getattr(self, name))) for name in ("sampler_priority", "custom_token_bans")}
+        return self.model_dump(mode="json") | quoted | listed
 
 
 def controls() -> dict[str, Control]:
@@ -146,7 +236,7 @@ def _is_neutral(value: Any, neutral: object) -> bool:
 
 
 def _explain(problem: ErrorDetails) -> str:
-    name = str(problem["loc"][0])
+    name = str(problem["loc"][0]) if problem["loc"] else "A setting's name"
     if problem["type"] == "extra_forbidden":
         hints = "".join(f" Did you mean {match}?" for match in get_close_matches(name, Settings.model_fields, 1))
         return f"{name} is not a setting.{hints}"

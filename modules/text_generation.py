@@ -1,44 +1,28 @@
 """`generate_reply`: the one loop behind every mode, API and back end."""
 
-import time
 import weakref
 from collections import deque
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
 from queue import SimpleQueue
 from typing import Any, Self, cast
 
 from modules.context import Fitted, Prompt, fit_prompt
-from modules.engine.job import FinishReason, Job, Update
-from modules.errors import TokenloomError
+from modules.engine.beam_job import BeamJob
+from modules.engine.draft import Draft
+from modules.engine.job import Job, Update
+from modules.engine.lane import Lane
+from modules.engine.reply_text import ReplyText
+from modules.engine.sampled_job import SampledJob
+from modules.engine.sampler import Sampler
+from modules.errors import InputError, TokenloomError
 from modules.extensions import Hooks
 from modules.extensions.output import ModifiedText
+from modules.filters import Filter
+from modules.filters.constraints import open_gates
 from modules.model import Model
+from modules.reply import Assembly, Reply
 from modules.settings import Settings
 from modules.stopping import Stops
-
-
-@dataclass(frozen=True)
-class Reply:
-    """A reply so far. docs/python.md describes the fields."""
-
-    index: int
-    text: str
-    delta: str
-    raw_text: str
-    finish_reason: FinishReason | None
-    stop_string: str | None
-    seed: int
-    prompt_tokens: int
-    dropped_tokens: int
-    completion_tokens: int
-    prompt_seconds: float
-    completion_seconds: float
-
-    @property
-    def tokens_per_second(self) -> float:
-        """The first token belongs to reading the prompt."""
-        return (self.completion_tokens - 1) / self.completion_seconds if self.completion_seconds else 0.0
 
 
 def generate_reply(
@@ -46,37 +30,35 @@ def generate_reply(
     prompt_or_prompts: Prompt | Sequence[Prompt],
     *,
     extensions: Iterable[object] | Hooks = (),
+    filters: Sequence[Filter] | Sequence[Sequence[Filter] | None] | None = (),
     **settings: Any,
 ) -> "Generation":
     """Start writing, and return an iterator over the reply as it grows. Bad input raises here, before any work."""
     chosen = Settings.parse(settings)
-    prompts = _as_list(prompt_or_prompts)
+    prompts, filter_lists = _pair_up(prompt_or_prompts, filters)
     if isinstance(extensions, Hooks):  # a chat has already run the hooks that shape its prompt
         hooks = extensions
     else:
         hooks = Hooks.of(extensions, chosen)
         chosen = hooks.modify_state()
         prompts = [hooks.modify_input(prompt) if isinstance(prompt, str) else prompt for prompt in prompts]
-    return Generation(model, [fit_prompt(model, prompt, chosen) for prompt in prompts], chosen, hooks)
+    updates: SimpleQueue[Update] = SimpleQueue()
+    assemblies = []
+    for index, (prompt, own) in enumerate(zip(prompts, filter_lists, strict=True)):
+        fitted = fit_prompt(model, prompt, chosen)
+        job = _make_job(model, index, fitted, chosen, [*own, *hooks.filters(fitted.tokens)], updates.put)
+        assemblies.append(Assembly(job, fitted, ModifiedText(hooks, Stops(chosen.stops)), chosen.stream))
+    return Generation(model, assemblies, updates)
 
 
 class Generation:
     """An iterator of Reply. Every prompt gets a final one. Dropping it, as leaving a loop does, cancels its jobs."""
 
-    def __init__(self, model: Model, prompts: list[Fitted], settings: Settings, hooks: Hooks) -> None:
+    def __init__(self, model: Model, assemblies: list[Assembly], updates: SimpleQueue[Update]) -> None:
         self._model = model  # a model that nobody holds closes itself
-        self._stream = settings.stream
-        self._updates: SimpleQueue[Update] = SimpleQueue()
+        self._open, self._updates = dict(enumerate(assemblies)), updates
+        self._jobs = [assembly.job for assembly in assemblies]
         self._error: TokenloomError | None = None
-        self._jobs = [
-            Job(index, prompt.tokens, prompt.budget, settings, model.tokenizer, self._updates.put)
-            for index, prompt in enumerate(prompts)
-        ]
-        stops = Stops(settings.stops)
-        self._open = {
-            index: _Assembly(job, prompt, ModifiedText(hooks, stops))
-            for index, (job, prompt) in enumerate(zip(self._jobs, prompts, strict=True))
-        }
         weakref.finalize(self, _cancel, self._jobs)
         model.engine.submit(self._jobs)
 
@@ -86,13 +68,11 @@ class Generation:
     def __next__(self) -> Reply:
         while self._open:
             update = self._updates.get()
-            if (assembly := self._open.get(update.index)) is None:
-                continue
-            reply = assembly.take(update, self._stream)
-            if reply and reply.finish_reason:
-                del self._open[update.index]
-                self._error = self._error or assembly.error
-            if reply:
+            assembly = self._open.get(update.index)
+            if assembly and (reply := assembly.take(update)):
+                if reply.finish_reason:
+                    del self._open[update.index]
+                    self._error = self._error or assembly.error
                 return reply
         error, self._error = self._error, None
         raise error or StopIteration
@@ -111,59 +91,33 @@ class Generation:
         return deque(self, maxlen=1)[0]
 
 
-class _Assembly:
-    """Builds one job's replies from its updates, in the reader's thread."""
-
-    def __init__(self, job: Job, prompt: Fitted, text: ModifiedText) -> None:
-        self.error: TokenloomError | None = None
-        self._job, self._prompt, self._text = job, prompt, text
-        self._started = time.perf_counter()
-        self._first_token_at: float | None = None
-        self._given = 0
-
-    def take(self, update: Update, stream: bool) -> Reply | None:
-        text = self._text
-        self._first_token_at = self._first_token_at or update.at
-        reason = self._modify(update)
-        if reason:
-            self._job.cancel()
-        elif not stream:
-            return None
-        delta = text.text[self._given :] if reason or not text.revisable else ""
-        self._given += len(delta)
-        return Reply(
-            index=update.index,
-            text=text.text,
-            delta=delta,
-            raw_text=text.raw,
-            finish_reason=reason,
-            stop_string=text.stop or update.stop_string,
-            seed=self._job.sampler.seed,
-            prompt_tokens=len(self._prompt.tokens),
-            dropped_tokens=self._prompt.dropped,
-            completion_tokens=update.written,
-            prompt_seconds=self._first_token_at - self._started,
-            completion_seconds=update.at - self._first_token_at,
-        )
-
-    def _modify(self, update: Update) -> FinishReason | None:
-        text, self.error = self._text, update.error
-        try:
-            text.add(update.text)
-            if text.stop is not None:
-                self._job.cancel()  # before a slow modifier runs on the finished reply
-            if text.stop is not None or update.finish_reason:
-                text.finish()
-        except TokenloomError as error:
-            self.error = self.error or error
-        if self.error:
-            return "error"
-        return "stop" if text.stop is not None else update.finish_reason
+def _make_job(
+    model: Model, index: int, prompt: Fitted, settings: Settings, filters: list[Filter], send: Callable[[Update], None]
+) -> Job:
+    tokenizer, decoder_start = model.tokenizer, model.decoder_start
+    tokens, source = (list(decoder_start), tuple(prompt.tokens)) if decoder_start else (prompt.tokens, ())
+    # A decoder's text follows nothing, and some tokenizers begin every text with a space.
+    leading_space = bool(decoder_start) and tokenizer.piece(tokenizer.encode("a")[0]).startswith(b" ")
+    gates = open_gates(settings, filters, model.vocabulary, leading_space)
+    text = ReplyText(tokenizer, settings, leading_space)
+    draft = Draft(tokenizer, Sampler(settings, tokenizer, tokens), text, gates, prompt.budget)
+    return (BeamJob if settings.num_beams > 1 else SampledJob)(index, Lane(tokens, source), draft, settings, send)
 
 
-def _as_list(prompts: Prompt | Sequence[Prompt]) -> list[Prompt]:
+def _pair_up(prompts: Any, filters: Any) -> tuple[list[Prompt], list[Sequence[Filter]]]:
     several = isinstance(prompts, list | tuple) and not any(isinstance(item, int) for item in prompts[:1])
-    return cast("list[Prompt]", list(prompts) if several else [prompts])
+    prompts = list(prompts) if several else [prompts]
+    if filters is None or (isinstance(filters, list | tuple) and not filters):
+        return prompts, [()] * len(prompts)
+    lists = filters if several else [filters]
+    if not isinstance(lists, list | tuple) or len(lists) != len(prompts) or not all(map(_is_filter_list, lists)):
+        shape = f"one list for each of the {len(prompts)} prompts" if several else "a list"
+        raise InputError(f"filters takes {shape} of modules.filters.Filter objects.")
+    return prompts, [cast(Sequence[Filter], own or ()) for own in lists]
+
+
+def _is_filter_list(value: object) -> bool:
+    return value is None or (isinstance(value, list | tuple) and all(isinstance(item, Filter) for item in value))
 
 
 def _cancel(jobs: Iterable[Job]) -> None:

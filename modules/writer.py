@@ -14,7 +14,15 @@ from modules.store import Store
 from modules.text_generation import Generation
 
 _SAVE_SECONDS: Final = 0.5
-_REPORTED: Final = ("finish_reason", "stop_string", "seed", "dropped_tokens", "completion_tokens", "tokens_per_second")
+_REPORTED: Final = (
+    "finish_reason",
+    "stop_string",
+    "seed",
+    "dropped_tokens",
+    "cached_tokens",
+    "completion_tokens",
+    "tokens_per_second",
+)
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,4 @@
-# Stories and ideas.
+# Stories and ideas, without loops.
 temperature: 1.1
 min_p: 0.06
-repetition_penalty: 1.1
-repetition_penalty_range: 512
+dry_multiplier: 0.8

@@ -5,6 +5,7 @@ import time
 
 import numpy as np
 
+from modules.backends.contract import Backend
 from modules.backends.rwkv_tokenizer import GreedyTokenizer
 from modules.model import Model
 
@@ -15,19 +16,21 @@ class Special(str):
     """A control token."""
 
 
-class ScriptedBackend:
+class ScriptedBackend(Backend):
     """A step is a token id, a row of logits, an exception to raise, or an event to wait for first."""
 
     description = "scripted"
+    budget = 10**9
 
     def __init__(self, steps, width, context_size, delay):
         self.steps, self.width, self.context_size, self.delay = steps, width, context_size, delay
         self.passes = 0
         self.prompts = []
-        self.open_sequences = 0
 
-    def open(self):
-        self.open_sequences += 1
+    def cache_bytes(self, length):
+        return length
+
+    def open(self, source=()):
         self.prompts.append([])
         return {"prompt": self.prompts[-1], "steps": None}
 
@@ -36,8 +39,14 @@ class ScriptedBackend:
         time.sleep(self.delay)
         return [self._logits(*feed) for feed in feeds]
 
+    def fork(self, sequence):
+        return {}
+
+    def rewind(self, sequence, length):
+        return 0
+
     def free(self, sequence):
-        self.open_sequences -= 1
+        pass
 
     def _logits(self, sequence, tokens, count):
         if sequence["steps"] is None:
@@ -73,6 +82,39 @@ def scripted(*script, tokenizer=None, context_size=None, delay=0.0, width=None):
     model = Model("scripted", lambda: (backend, tokenizer))
     model.backend = backend
     return model
+
+
+class OracleBackend(ScriptedBackend):
+    def open(self, source=()):
+        return []
+
+    def fork(self, sequence):
+        return list(sequence)
+
+    def rewind(self, sequence, length):
+        del sequence[length:]
+        return length
+
+    def _logits(self, sequence, tokens, count):
+        sequence += tokens
+        logits = np.full((count, self.width), -1e4, np.float32)
+        for piece, logit in self.steps(b"".join(map(self.tokenizer.piece, sequence)).decode(errors="replace")).items():
+            logits[:, EOS if piece is None else self.tokenizer.encode(piece)[0]] = logit
+        return logits
+
+
+def oracle(next_logits, pieces=()):
+    """A model whose logits are a function of the text so far: a dict by piece, in which None is EOS."""
+    with scripted(*pieces) as source:
+        backend = OracleBackend(next_logits, source.backend.width, None, 0)
+    backend.tokenizer = source.tokenizer
+    model = Model("oracle", lambda: (backend, source.tokenizer))
+    model.backend = backend
+    return model
+
+
+def job_count(model):
+    return sum(not job.finished for job in list(model.engine._jobs))
 
 
 def last_prompt(model):

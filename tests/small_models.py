@@ -3,6 +3,7 @@
 import torch
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+FLAN = "google/flan-t5-small"
 GPT2 = "openai-community/gpt2"
 
 _COMMON = {

@@ -13,9 +13,9 @@ from gradio_client.exceptions import AppError
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
-from modules.engine.engine import CHUNK
+from modules.backends.contract import Backend
 from modules.text_generation import generate_reply
-from tests.scripted import eventually, scripted
+from tests.scripted import eventually, job_count, scripted
 from tests.servers import ROOT, serving
 
 
@@ -97,7 +97,8 @@ def test_a_request_that_arrives_early_waits_for_the_model(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("prompt", "params"), [("a", {}), ("a", {"stream": False}), pytest.param("a" * CHUNK * 2000, {}, id="prefill")]
+    ("prompt", "params"),
+    [("a", {}), ("a", {"stream": False}), pytest.param("a" * Backend.chunk * 2000, {}, id="prefill")],
 )
 def test_a_disconnect_ends_that_request_alone(prompt, params, tmp_path):
     with scripted(*"x" * 5000, delay=0.01) as model, serving(model, tmp_path) as server:
@@ -107,8 +108,8 @@ def test_a_disconnect_ends_that_request_alone(prompt, params, tmp_path):
             event = json.load(response)["event_id"]
         with requesting(server.url, "GET", f"/gradio_api/call/textgen/{event}") as response:
             assert response.readline() == b"event: generating\n"
-            eventually(lambda: model.backend.open_sequences == 2)
-        eventually(lambda: model.backend.open_sequences == 1, 3)
+            eventually(lambda: job_count(model) == 2)
+        eventually(lambda: job_count(model) == 1, 3)
         other.cancel()
         assert other.result().finish_reason == "cancelled"
 
@@ -121,7 +122,7 @@ def test_cancelling_one_of_a_clients_jobs_leaves_the_other(tmp_path):
         cancelled.cancel()
         eventually(kept.done)
         assert kept.outputs()[-1] == "x" * 300
-        eventually(lambda: model.backend.open_sequences == 0, 3)
+        eventually(lambda: job_count(model) == 0, 3)
 
 
 def test_an_error_in_the_model_reaches_the_client(tmp_path):

@@ -9,7 +9,7 @@ from modules.content import Content
 from modules.errors import ExtensionError, InputError
 from modules.extensions import load_extension
 from modules.text_generation import generate_reply
-from tests.scripted import eventually, last_prompt, scripted
+from tests.scripted import eventually, job_count, last_prompt, scripted
 from tests.test_stopping import cut_whole
 
 
@@ -42,7 +42,7 @@ def test_a_modified_stop_cancels_the_job_at_once():
     with scripted("a", "b", *["x"] * 5000, delay=0.005) as model:
         generation = generate_reply(model, "p", extensions=[extension(output_modifier=str.upper)], stop="B")
         assert generation.result().text == "A"
-        eventually(lambda: model.backend.open_sequences == 0, 1)
+        eventually(lambda: job_count(model) == 0, 1)
         assert model.backend.passes < 50
 
 

@@ -4,11 +4,12 @@ import threading
 import numpy as np
 import pytest
 
+from modules.backends.contract import Backend
 from modules.backends.transformers_tokenizer import TransformersTokenizer
-from modules.engine.engine import CHUNK, RUNNING_JOBS
+from modules.engine.scheduler import RUNNING_JOBS
 from modules.errors import InputError, ModelError
 from modules.text_generation import generate_reply
-from tests.scripted import eventually, last_prompt, scripted
+from tests.scripted import eventually, job_count, last_prompt, scripted
 from tests.small_models import sentencepiece_tokenizer
 
 ENDLESS = ["x"] * 5000
@@ -19,7 +20,7 @@ def test_leaving_the_loop_cancels_the_job():
         for reply in generate_reply(model, "a", max_new_tokens=5000):
             if reply.completion_tokens == 3:
                 break
-        eventually(lambda: model.backend.open_sequences == 0, 2)
+        eventually(lambda: job_count(model) == 0, 2)
         assert model.backend.passes < 100
 
 
@@ -42,7 +43,7 @@ def test_cancel_ends_one_job_alone():
 
 def test_cancel_interrupts_a_long_prompt():
     with scripted("a", delay=0.02) as model:
-        generation = generate_reply(model, "p" * CHUNK * 200)
+        generation = generate_reply(model, "p" * Backend.chunk * 200)
         eventually(lambda: model.backend.passes)
         generation.cancel()
         reply = generation.result()
@@ -51,7 +52,7 @@ def test_cancel_interrupts_a_long_prompt():
 
 
 def test_a_queued_job_can_be_cancelled_without_running():
-    with scripted(*ENDLESS, delay=0.001) as model:
+    with scripted(*ENDLESS, delay=0.0001) as model:
         running = generate_reply(model, ["a"] * RUNNING_JOBS, max_new_tokens=5000)
         queued = generate_reply(model, "queued")
         next(running)
@@ -68,7 +69,7 @@ def test_an_error_reaches_the_caller_after_the_partial_reply():
                 replies.append(reply)
         assert (replies[-1].text, replies[-1].finish_reason) == ("ab#", "error")
         assert generate_reply(model, "p", max_new_tokens=1).result().text == "a"
-    assert model.backend.open_sequences == 0
+    assert job_count(model) == 0
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf])

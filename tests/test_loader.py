@@ -33,9 +33,9 @@ def test_models_are_found_by_name_under_the_model_folder(tmp_path):
     random_rwkv(tmp_path / "goose.pth", "7")
     (tmp_path / "alone").mkdir()
     random_rwkv(tmp_path / "alone" / "any name.pth", "7")
-    for name, kind in [("llama", "transformers"), ("goose", "RWKV"), ("goose.pth", "RWKV"), ("alone", "RWKV")]:
+    for name, kind in [("llama", "Llama"), ("goose", "RWKV"), ("goose.pth", "RWKV"), ("alone", "RWKV")]:
         with load_model(name, model_dir=tmp_path, cpu=True) as model:
-            assert model.description.startswith(kind)
+            assert kind in model.description
 
 
 def test_ctx_size_limits_the_context(tmp_path):
@@ -82,7 +82,8 @@ def test_a_cut_off_checkpoint_is_called_damaged(kept, tmp_path):
 def test_missing_weights_are_not_made_up(tmp_path):
     path = random_transformer(tmp_path) / "model.safetensors"
     save_file({name: w.clone() for name, w in load_file(path).items() if "1.mlp.up" not in name}, path)
-    assert "lacks 1 weights" in refusal(tmp_path)
+    assert "such as model.layers.1.mlp.up_proj.weight" in refusal(tmp_path)
+    assert "such as model.layers.1.mlp.up_proj.weight" in refusal(tmp_path, general_path=True)
 
 
 def test_a_missing_tokenizer_is_not_made_up(tmp_path):
@@ -166,7 +167,7 @@ for name in sys.argv[1:]:
         first = load("us/model", "us/model/goose.pth", "us/absent")
         size = sum(path.stat().st_size for path in folder.iterdir() if path.suffix in (".json", ".safetensors"))
         assert f"stage='downloading', done={size}, total={size}" in first
-        assert "tuned CPU kernel" in first
+        assert "tuned Llama" in first
         assert "RWKV-7" in first
         assert "the Hub has no public model us/absent" in first
         assert not any("pytorch_model" in path or "agent" in path for path in asked)

@@ -52,7 +52,7 @@ def test_every_version_matches_the_package_while_all_are_loaded(tmp_path):
         command = [sys.executable, "-c", PACKAGE, bytes(TOKENS).decode(), *(paths[version] for version in versions)]
         subprocess.run(command, env=os.environ | switches, check=True, capture_output=True)
     for version, backend in backends.items():
-        assert backend.description.startswith(f"RWKV-{version} ")
+        assert f"RWKV-{version} " in backend.description
         np.testing.assert_allclose(logits_of(backend), np.load(f"{paths[version]}.npy"), atol=1e-3, err_msg=version)
     assert not torch.backends.cuda.matmul.allow_tf32
 
@@ -67,6 +67,21 @@ def test_a_merged_tuned_state_is_used_and_stays_intact(version, tmp_path):
     first = logits_of(tuned)
     assert np.abs(first - logits_of(plain)).max() > 0.05
     np.testing.assert_allclose(logits_of(tuned), first, atol=1e-5)
+
+
+def test_a_state_file_equals_the_package_with_that_state_merged(tmp_path):
+    states = {f"blocks.{layer}.att.time_state": torch.randn(2, 32, 32) for layer in range(2)}
+    torch.save(states, tmp_path / "state.pth")
+    options = LoadOptions(cpu=True, rwkv_state=tmp_path / "state.pth")
+    merged = random_rwkv(tmp_path / "merged.pth", "6", extra=states)
+    subprocess.run([sys.executable, "-c", PACKAGE, bytes(TOKENS).decode(), merged], check=True, capture_output=True)
+    backend, _ = load_rwkv(random_rwkv(tmp_path / "6.pth", "6"), options)
+    np.testing.assert_allclose(logits_of(backend), np.load(f"{merged}.npy"), atol=1e-3)
+
+    seven, _ = load_rwkv(random_rwkv(tmp_path / "7.pth", "7"), options)
+    assert torch.equal(seven.open().recent[0][4], states["blocks.1.att.time_state"])  # not transposed
+    with pytest.raises(ModelError, match="not a state for this model, which has 3 layers of 2 heads"):
+        load_rwkv(random_rwkv(tmp_path / "other.pth", "7", layers=3), options)
 
 
 def test_a_recurrent_model_has_no_context_limit(rwkv):

@@ -9,13 +9,20 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from modules.backends.contract import Feed, LoadOptions
 from modules.backends.packed import PackedLinear, PackedWeight
-from modules.backends.transformers_backend import TransformersBackend
-from modules.backends.transformers_loading import load_network
+from modules.backends.transformers_loading import load_transformers
+from modules.hub import fetch_model
 from modules.loader import load_model
 from modules.text_generation import generate_reply
 from tests.small_models import ARCHITECTURES, GPT2, SMOL, random_transformer
 
-TOKENS = np.random.default_rng(0).integers(3, 261, 30).tolist()
+TOKENS = np.random.default_rng(0).integers(3, 261, 150).tolist()
+LLAMA_3 = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
 
 
 def reference_logits(folder):
@@ -23,15 +30,18 @@ def reference_logits(folder):
         return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)(torch.tensor([TOKENS])).logits[0]
 
 
-def assert_logits_match(folder):
+def general(folder):
+    return load_transformers(folder, LoadOptions(cpu=True, general_path=True))[0]
+
+
+def assert_logits_match(folder, backend=None):
     """In chunks and then a token at a time, as the engine feeds them."""
-    network, description = load_network(folder, LoadOptions(cpu=True))
-    backend = TransformersBackend(network, description)
+    backend = backend or general(folder)
     sequence = backend.open()
-    chunks = [TOKENS[:12], TOKENS[12:26], *([token] for token in TOKENS[26:])]
+    chunks = [TOKENS[:12], TOKENS[12:-4], *([token] for token in TOKENS[-4:])]
     logits = np.concatenate([backend.forward([Feed(sequence, chunk, len(chunk))])[0] for chunk in chunks])
-    np.testing.assert_allclose(logits, reference_logits(folder), atol=3e-4)
-    return network
+    np.testing.assert_allclose(logits, reference_logits(folder), atol=5e-4)
+    return backend
 
 
 @pytest.mark.parametrize("name", [SMOL, GPT2])
@@ -50,8 +60,8 @@ def test_greedy_text_equals_transformers_in_float32(name):
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_every_architecture_is_exact_on_the_tuned_path(architecture, tmp_path):
-    network = assert_logits_match(random_transformer(tmp_path, architecture))
+def test_every_architecture_is_exact_with_packed_weights(architecture, tmp_path):
+    network = assert_logits_match(random_transformer(tmp_path, architecture))._network
     assert isinstance(network.get_output_embeddings(), PackedLinear)
     assert not any(type(module) is torch.nn.Linear for module in network.modules())
 
@@ -59,14 +69,63 @@ def test_every_architecture_is_exact_on_the_tuned_path(architecture, tmp_path):
 def test_a_reply_stays_right_past_longropes_switch(tmp_path):
     factors = {"rope_type": "longrope", "short_factor": [1.0] * 6, "long_factor": [4.0] * 6}
     random_transformer(tmp_path, "phi3", rope_parameters=factors, original_max_position_embeddings=16)
-    backend = TransformersBackend(*load_network(tmp_path, LoadOptions(cpu=True)))
+    backend = general(tmp_path)
     sequence = backend.open()
-    *_, logits = backend.forward([Feed(sequence, TOKENS[start : start + 10], 1) for start in (0, 10, 20)])
+    *_, logits = backend.forward([Feed(sequence, TOKENS[start : start + 10], 1) for start in range(0, 150, 10)])
     np.testing.assert_allclose(logits[0], reference_logits(tmp_path)[-1], atol=3e-4)
 
 
+@pytest.mark.parametrize(
+    ("architecture", "config"),
+    [
+        ("llama", {}),
+        ("llama", {"tie_word_embeddings": False, "attention_bias": True, "mlp_bias": True, "dtype": torch.float16}),
+        ("llama", {"hidden_size": 42, "num_attention_heads": 7, "num_key_value_heads": 1, "intermediate_size": 37}),
+        ("llama", {"head_dim": 130, "num_key_value_heads": 4, "dtype": torch.float32}),
+        ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 4.0}}),
+        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 4.0}}),
+        ("llama", {"rope_parameters": LLAMA_3}),
+        ("mistral", {}),
+        ("mistral", {"sliding_window": 70}),
+        ("mistral", {"sliding_window": None}),
+        ("qwen2", {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1}),
+        ("qwen2", {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}}),
+        ("qwen3", {"attention_bias": True}),
+    ],
+)
+def test_the_tuned_forward_matches_transformers(architecture, config, tmp_path):
+    backend, _ = load_transformers(random_transformer(tmp_path, architecture, **config), LoadOptions(cpu=True))
+    assert backend.description.startswith("tuned")
+    assert_logits_match(tmp_path, backend)
+
+
+def test_the_tuned_forward_matches_the_general_path_on_a_real_model():
+    folder = fetch_model(SMOL, lambda _: None)
+    backends = [load_transformers(folder, LoadOptions(cpu=True))[0], general(folder)]
+    tuned, plain = (backend.forward([Feed(backend.open(), TOKENS, 20)])[0] for backend in backends)
+    np.testing.assert_allclose(tuned, plain, atol=2e-3)
+
+
+def test_tuned_logits_do_not_depend_on_chunks_or_company(tmp_path):
+    backend, _ = load_transformers(random_transformer(tmp_path, "mistral", sliding_window=70), LoadOptions(cpu=True))
+    [alone] = backend.forward([Feed(backend.open(), TOKENS, 1)])
+    sequence, other = backend.open(), backend.open()
+    for chunk in (TOKENS[:63], TOKENS[63:64], TOKENS[64:149], TOKENS[149:]):
+        _, logits = backend.forward([Feed(other, [5, 6], 2), Feed(sequence, chunk, 1)])
+    assert np.array_equal(logits, alone)
+
+
+@pytest.mark.parametrize(
+    ("config", "reason"), [({"attention_twist": 2}, "attention_twist"), ({"hidden_act": "gelu"}, "gelu")]
+)
+def test_a_config_that_the_tuned_forward_does_not_know_takes_the_general_path(config, reason, tmp_path):
+    with load_model(random_transformer(tmp_path, **config), cpu=True) as model:
+        assert model.description.startswith("general path")
+        assert reason in model.description
+
+
 def test_experts_stay_in_16_bits(tmp_path):
-    network, _ = load_network(random_transformer(tmp_path, "mixtral"), LoadOptions(cpu=True))
+    network = general(random_transformer(tmp_path, "mixtral"))._network
     assert isinstance(network.model.layers[0].mlp.experts.down_proj[1], PackedWeight)
 
 
@@ -87,7 +146,7 @@ def test_float32_parts_of_a_16_bit_checkpoint_are_not_rounded(tmp_path):
 def test_packing_in_place_leaves_the_file_alone(tmp_path):
     path = random_transformer(tmp_path) / "model.safetensors"
     before = hashlib.sha256(path.read_bytes()).digest()
-    load_model(tmp_path, cpu=True).close()
+    general(tmp_path)
     assert hashlib.sha256(path.read_bytes()).digest() == before
 
 

@@ -1,5 +1,7 @@
 """What the engine needs from a back end and from its tokenizer."""
 
+import os
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -17,7 +19,10 @@ class LoadOptions:
     cpu: bool = False
     threads: int | None = None
     ctx_size: int | None = None
+    cache_size: float | None = None
+    general_path: bool = False
     rwkv_strategy: str | None = None
+    rwkv_state: str | os.PathLike[str] | None = None
     trust_remote_code: bool = False
 
 
@@ -29,31 +34,64 @@ class Feed(NamedTuple):
     logits: int
 
 
-class Backend(Protocol):
+class Backend(ABC):
     """Only the engine's thread calls these. A sequence is the back end's own record of the tokens that it has read."""
 
     description: str
-    context_size: int | None
+    budget: int
+    """The bytes that all sequences may take together."""
+    context_size: int | None = None
+    chunk: int = 256
+    """How many prompt tokens to read in a step. A cancel and the other jobs wait that long."""
+    batches: bool = False
+    """Whether several feeds are faster together. If so, a `forward` that fails leaves its sequences as they were."""
+    recurrent: bool = False
+    """Whether `rewind` can only go back to where some `forward` began."""
+    decoder_start: Sequence[int] = ()
+    """In an encoder-decoder model, what the decoder's tokens begin with. The prompt is then the `source`."""
 
-    def open(self) -> Any:
+    @abstractmethod
+    def cache_bytes(self, length: int) -> int:
+        """The most that a sequence of this length takes."""
+
+    @abstractmethod
+    def open(self, source: Sequence[int] = ()) -> Any:
         """An empty sequence."""
 
+    @abstractmethod
     def forward(self, feeds: Sequence[Feed]) -> list[Logits]:
         """Read the new tokens. Each result is [feed.logits, vocabulary], and the caller may change it."""
 
+    @abstractmethod
+    def fork(self, sequence: Any) -> Any:
+        """A copy that goes its own way."""
+
+    @abstractmethod
+    def rewind(self, sequence: Any, length: int) -> int:
+        """Forget all after `length` tokens, or more if it must. Returns the length that it reached."""
+
+    @abstractmethod
     def free(self, sequence: Any) -> None:
         """Give back what the sequence holds."""
+
+    def warm_up(self) -> None:
+        """Compile kernels now, and not during the first reply."""
+        sequence = self.open()
+        self.forward([Feed(sequence, [0], 1)])
+        self.free(sequence)
 
 
 class Tokenizer(Protocol):
     """Text to ids, and ids to bytes. A token need not be a whole character."""
 
-    vocabulary: str
-    """Which kind it is: "transformers", "world", "pile" or "bytes"."""
+    kind: str
+    """One of "transformers", "world", "pile" or "bytes"."""
     ids: NDArray[np.int64]
     """Every id that has text or ends a reply. A model's output is often padded with others."""
     bos: Sequence[int]
     """What a prompt starts with. Often nothing."""
+    eos: Sequence[int]
+    """What an encoder's input ends with."""
     blank: int
     """What stands for an empty prompt, because a model needs one token to begin."""
     ends: frozenset[int]

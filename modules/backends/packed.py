@@ -1,39 +1,21 @@
 """The tuned CPU path for any architecture: 16-bit weights stay as they are, and are multiplied in float32."""
 
 from collections.abc import Callable
-from typing import Any, Final, Self
+from typing import Any, Self
 
+import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
-from modules.kernels import matmul as kernel
-
-# The integer type under which the kernel knows each format.
-_CARRIERS: Final = {torch.bfloat16: torch.uint16} | ({torch.float16: torch.int16} if kernel.WIDENS_FLOAT16 else {})
+from modules.kernels.matmul import CARRIERS, Matrix
 
 
-def can_pack(dtype: torch.dtype) -> bool:
-    return dtype in _CARRIERS
-
-
-class Panels:
-    """One weight matrix in the kernel's layout. Packing uses up the tensor."""
-
-    def __init__(self, weight: torch.Tensor) -> None:
-        self.rows, self.columns = weight.shape
-        self._dtype = weight.dtype
-        self._panels: NDArray[Any] = kernel.pack(weight.detach().view(_CARRIERS[weight.dtype]).numpy())
-
-    def linear(self, inputs: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-        array = inputs.numpy(force=True)
-        outputs = kernel.matmul(self._panels, array.reshape(-1, array.shape[-1]))
-        result = torch.from_numpy(outputs[:, : self.rows].reshape(*array.shape[:-1], self.rows)).contiguous()
-        return result if bias is None else result.add_(bias)
-
-    def gather(self, rows: torch.Tensor) -> torch.Tensor:
-        return torch.from_numpy(kernel.gather(self._panels, rows.numpy())).contiguous().view(self._dtype).float()
+def _linear(matrix: Matrix, inputs: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    array = inputs.numpy(force=True)
+    outputs = matrix.multiply(array.reshape(-1, array.shape[-1]))
+    result = torch.from_numpy(outputs.reshape(*array.shape[:-1], matrix.rows))
+    return result if bias is None else result.add_(bias)
 
 
 class PackedWeight(torch.Tensor):
@@ -43,25 +25,25 @@ class PackedWeight(torch.Tensor):
     operation gets a float32 copy, so the result is right in every architecture.
     """
 
-    matrices: list[Panels]
+    matrices: list[Matrix]
 
     @staticmethod
-    def __new__(cls: type[Self], matrices: list[Panels], stacked: bool) -> Self:
+    def __new__(cls: type[Self], matrices: list[Matrix], stacked: bool) -> Self:
         shape = (len(matrices), matrices[0].rows, matrices[0].columns)
         weight = torch.Tensor._make_wrapper_subclass(cls, shape if stacked else shape[1:], dtype=torch.float32)
         weight.matrices = matrices
         return weight
 
     def unpack(self) -> torch.Tensor:
-        return torch.stack([matrix.gather(torch.arange(matrix.rows)) for matrix in self.matrices]).view(self.shape)
+        return torch.from_numpy(np.stack([m.gather(np.arange(m.rows)) for m in self.matrices])).view(self.shape)
 
     @classmethod
     def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         match args:
             case [inputs, PackedWeight(ndim=2) as weight, *bias] if func is nn.functional.linear:
-                return weight.matrices[0].linear(inputs, *bias, **kwargs or {})
+                return _linear(weight.matrices[0], inputs, *bias, **kwargs or {})
             case [rows, PackedWeight(ndim=2) as weight] if func is nn.functional.embedding:
-                return weight.matrices[0].gather(rows)
+                return torch.from_numpy(weight.matrices[0].gather(rows.numpy()))
             case [PackedWeight() as stack, int() | torch.Tensor(ndim=0) as expert] if (
                 func is torch.Tensor.__getitem__ and stack.ndim == 3
             ):
@@ -82,10 +64,10 @@ class PackedLinear(nn.Module):
         super().__init__()
         self.weight, self.bias = weight, None if bias is None else bias.detach()
         self.out_features, self.in_features = weight.shape
-        self._linear = weight.matrices[0].linear
+        self._matrix = weight.matrices[0]
 
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
-        return self._linear(inputs, self.bias)
+        return _linear(self._matrix, inputs, self.bias)
 
 
 def pack_model(model: nn.Module) -> None:
@@ -93,9 +75,9 @@ def pack_model(model: nn.Module) -> None:
     packed: dict[int, PackedWeight] = {}  # by address, because an embedding and the head may be one tensor
     for module in list(model.modules()):
         for name, weight in list(module.named_parameters(recurse=False)):
-            if can_pack(weight.dtype) and _is_packable(module, weight):
+            if weight.dtype in CARRIERS and _is_packable(module, weight):
                 if weight.data_ptr() not in packed:
-                    matrices = [Panels(matrix) for matrix in weight.detach().view(-1, *weight.shape[-2:])]
+                    matrices = [Matrix([part], in_place=True) for part in weight.detach().view(-1, *weight.shape[-2:])]
                     packed[weight.data_ptr()] = PackedWeight(matrices, weight.ndim == 3)
                 delattr(module, name)
                 setattr(module, name, packed[weight.data_ptr()])

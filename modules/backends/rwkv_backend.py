@@ -16,6 +16,7 @@ import numpy as np
 import torch
 
 from modules.backends.contract import Backend, Feed, LoadOptions, Logits, Tokenizer
+from modules.backends.memory import cache_budget
 from modules.backends.rwkv_checkpoint import RwkvCheckpoint, inspect_checkpoint
 from modules.backends.rwkv_tokenizer import rwkv_tokenizer
 from modules.errors import ModelError
@@ -23,47 +24,85 @@ from modules.errors import ModelError
 _DEVICE_AND_TYPE: Final = r"(cuda(:\d+)?|cpu|mps) (fp32|fp16|bf16)"
 _STAGE: Final = rf"{_DEVICE_AND_TYPE}(i8)?( \*\d+\+?)?"
 _ENVIRONMENT: Final = threading.Lock()
+_RECENT: Final = 16
+_LANDMARKS: Final = 6
+
+
+State = list[torch.Tensor]
 
 
 @dataclass
 class _Sequence:
-    state: list[torch.Tensor] | None
+    """States by length. Their tensors are never written in, so forks share them."""
+
+    recent: dict[int, State]
+    """After the latest single tokens, to go back to before a stop. The last is the present."""
+    landmarks: dict[int, State]
+    """Around prompt chunks: where turns begin and end."""
 
 
-class RwkvBackend:
-    context_size: int | None = None  # a state has no length
+class RwkvBackend(Backend):
+    chunk = 128
+    recurrent = True
 
-    def __init__(self, checkpoint: RwkvCheckpoint, strategy: str) -> None:
-        self.description = f"RWKV-{checkpoint.version} on the rwkv package, {strategy}"
+    def __init__(self, checkpoint: RwkvCheckpoint, strategy: str, options: LoadOptions) -> None:
+        self.description = f"general path: RWKV-{checkpoint.version} on the rwkv package, {strategy}"
         self._model = _load_package_model(checkpoint, strategy)
-        self._initial_state = None
-        if checkpoint.version.startswith("7") and checkpoint.initial_states:  # the package reads them for 5 and 6 only
-            self._initial_state = self._model.generate_zero_state()
-            for layer, tuned in checkpoint.initial_states.items():
-                self._initial_state[3 * layer + 1].copy_(tuned)
+        self._writes_in_place = "cuda" in strategy
+        self.budget = cache_budget(options, on_cuda="cuda" in strategy)
+        _, example = self._model.forward([0], None)
+        self._state_bytes: int = sum(part.nbytes for part in example)
+        self._initial: State = []
+        if tuned := checkpoint.initial_states:
+            self._initial = [torch.zeros_like(part) for part in example]
+            for layer, state in tuned.items():
+                self._initial[3 * layer + 1].copy_(state if checkpoint.version.startswith("7") else state.mT)
 
-    def open(self) -> _Sequence:
-        return _Sequence([part.clone() for part in self._initial_state] if self._initial_state else None)
+    def cache_bytes(self, length: int) -> int:
+        return (_RECENT + _LANDMARKS) * self._state_bytes
+
+    def open(self, source: Sequence[int] = ()) -> _Sequence:
+        return _Sequence({0: self._initial}, {})
 
     def forward(self, feeds: Sequence[Feed]) -> list[Logits]:
         return [self._forward(*feed) for feed in feeds]
 
+    def fork(self, sequence: _Sequence) -> _Sequence:
+        return _Sequence(dict(sequence.recent), dict(sequence.landmarks))
+
+    def rewind(self, sequence: _Sequence, length: int) -> int:
+        known = {0: self._initial} | sequence.landmarks | sequence.recent
+        # One or two tokens before the end may yet be split differently by the text that follows.
+        sequence.recent = {at: known[at] for at in sorted(at for at in known if at <= length)[-3:]}
+        sequence.landmarks = {at: state for at, state in sequence.landmarks.items() if at <= length}
+        return max(sequence.recent)
+
     def free(self, sequence: _Sequence) -> None:
-        sequence.state = None
+        sequence.recent, sequence.landmarks = {}, {}
 
     def _forward(self, sequence: _Sequence, tokens: Sequence[int], count: int) -> Logits:
-        logits, sequence.state = self._model.forward(list(tokens), sequence.state, count > 1)
+        length = max(sequence.recent)
+        before = sequence.recent[length]
+        state = [part.clone() if self._writes_in_place else part for part in before]
+        logits, after = self._model.forward(list(tokens), state or None, count > 1)
+        sequence.recent = _latest(sequence.recent | {length + len(tokens): after}, _RECENT)
+        if len(tokens) > 1 or not count:
+            sequence.landmarks = _latest(sequence.landmarks | {length: before, length + len(tokens): after}, _LANDMARKS)
         rows = np.atleast_2d(logits.float().cpu().numpy())
         return rows[len(rows) - count :]
 
 
+def _latest(states: dict[int, State], count: int) -> dict[int, State]:
+    return dict(sorted(states.items())[-count:])
+
+
 def load_rwkv(path: Path, options: LoadOptions) -> tuple[Backend, Tokenizer]:
-    checkpoint = inspect_checkpoint(path)
+    checkpoint = inspect_checkpoint(path, options.rwkv_state)
     tokenizer = rwkv_tokenizer(checkpoint.vocabulary_size, path)
     default = "cuda fp16" if torch.cuda.is_available() and not options.cpu else "cpu fp32"
     strategy = " ".join((options.rwkv_strategy or default).lower().split())
     _check_strategy(strategy, checkpoint.version)
-    return RwkvBackend(checkpoint, strategy), tokenizer
+    return RwkvBackend(checkpoint, strategy, options), tokenizer
 
 
 def _check_strategy(strategy: str, version: str) -> None:

@@ -1,5 +1,6 @@
 """Recognise an RWKV checkpoint by its keys, and refuse what the `rwkv` package would silently get wrong."""
 
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -44,7 +45,7 @@ class RwkvCheckpoint:
     version: str
     vocabulary_size: int
     initial_states: dict[int, torch.Tensor]
-    """By layer, from state tuning that was merged into the checkpoint."""
+    """By layer, from state tuning: merged into the checkpoint, or in a file of its own."""
 
 
 def read_tensors(path: Path) -> dict[str, Any]:
@@ -57,18 +58,14 @@ def read_tensors(path: Path) -> dict[str, Any]:
     return weights
 
 
-def inspect_checkpoint(path: Path) -> RwkvCheckpoint:
+def inspect_checkpoint(path: Path, state_file: str | os.PathLike[str] | None = None) -> RwkvCheckpoint:
     weights = read_tensors(path)
     if "_strategy" in weights:
         raise ModelError("it was converted for one strategy by the rwkv package. Use the original file.")
     if "emb.weight" not in weights or "blocks.0.att.key.weight" not in weights:
         raise ModelError("it is not an RWKV model: it has no emb.weight or blocks.0.att.key.weight.")
     version = _version(weights)
-    states = {
-        int(match[1]): weights[key].float()
-        for key in weights
-        if version != "4" and (match := re.fullmatch(r"blocks\.(\d+)\.att\.time_state", key))
-    }
+    states = {} if version == "4" else _tuned_states(weights)
     keys = {key.replace("time_faaaa", "time_first") for key in weights}
     keys -= {f"blocks.{layer}.att.time_state" for layer in states}
     layers = len({key.split(".")[1] for key in keys if key.startswith("blocks.")})
@@ -77,7 +74,31 @@ def inspect_checkpoint(path: Path) -> RwkvCheckpoint:
         raise ModelError(f"it has weights that RWKV-{version} does not use, such as {min(unknown)}.")
     if missing := expected - keys - _UNUSED_IN_FIRST_LAYER:
         raise ModelError(f"it lacks weights that RWKV-{version} needs, such as {min(missing)}.")
+    if state_file:
+        states = _read_state_file(Path(state_file).expanduser(), weights, layers, version)
     return RwkvCheckpoint(path, version, len(weights["emb.weight"]), states)
+
+
+def _tuned_states(weights: dict[str, Any]) -> dict[int, torch.Tensor]:
+    matches = (re.fullmatch(r"blocks\.(\d+)\.att\.time_state", key) for key in weights)
+    return {int(match[1]): weights[match[0]].float() for match in matches if match}
+
+
+def _read_state_file(path: Path, weights: dict[str, Any], layers: int, version: str) -> dict[int, torch.Tensor]:
+    if version == "4":
+        raise ModelError("RWKV-4 has no state tuning.")
+    if not path.is_file():
+        raise ModelError(f"there is no state file {path}.")
+    try:
+        states = _tuned_states(read_tensors(path))
+    except Exception as error:
+        raise ModelError(f"the state file {path.name} is not a plain file of tensors.") from error
+    per_head = ("r_k", "time_faaaa", "time_first")
+    heads = next(len(weights[key]) for name in per_head if (key := f"blocks.0.att.{name}") in weights)
+    size = len(weights["blocks.0.att.key.weight"]) // heads
+    if {layer: state.shape for layer, state in states.items()} != dict.fromkeys(range(layers), (heads, size, size)):
+        raise ModelError(f"{path.name} is not a state for this model, which has {layers} layers of {heads} heads.")
+    return states
 
 
 def _version(weights: dict[str, Any]) -> str:

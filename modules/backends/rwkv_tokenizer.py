@@ -10,7 +10,7 @@ from typing import Final
 import numpy as np
 
 from modules.backends.contract import Tokenizer
-from modules.errors import ModelError, describe
+from modules.errors import InputError, ModelError, describe
 from modules.hub import fetch_file
 
 _PILE_FILE: Final = "20B_tokenizer.json"
@@ -21,11 +21,12 @@ class GreedyTokenizer:
     """Always takes the longest token that matches the next bytes."""
 
     bos: Sequence[int] = ()
+    eos: Sequence[int] = ()
     specials: frozenset[int] = frozenset()
     chat_template: str | None = None
 
-    def __init__(self, vocabulary: str, pieces: Mapping[int, bytes], ends: frozenset[int]) -> None:
-        self.vocabulary = vocabulary
+    def __init__(self, kind: str, pieces: Mapping[int, bytes], ends: frozenset[int]) -> None:
+        self.kind = kind
         self.ends = ends
         self.ids = np.array(sorted({*pieces, *ends}), np.int64)
         self._pieces = pieces
@@ -34,7 +35,7 @@ class GreedyTokenizer:
         for piece in self._tokens:
             lengths[piece[:2]].add(len(piece))
         self._lengths = {start: sorted({*found, 1}, reverse=True) for start, found in lengths.items()}
-        self.blank = min(ends, default=self._tokens[b"\n"])
+        self.blank = min(ends) if ends else self._tokens[b"\n"]
 
     def encode(self, text: str) -> list[int]:
         data, tokens, position = text.encode(), [], 0
@@ -44,6 +45,8 @@ class GreedyTokenizer:
                     tokens.append(token)
                     position += length
                     break
+            else:
+                raise InputError(f"The model's vocabulary cannot spell {text!r}.")
         return tokens
 
     def piece(self, token: int) -> bytes:
@@ -84,4 +87,4 @@ def _pile_tokenizer(checkpoint: Path) -> Tokenizer:
         except ModelError as error:
             raise ModelError(f"it needs {_PILE_FILE} beside it, and the download failed: {describe(error)}") from error
     tokenizer = PreTrainedTokenizerFast(tokenizer_file=str(path), eos_token="<|endoftext|>")
-    return TransformersTokenizer(tokenizer, vocabulary="pile")
+    return TransformersTokenizer(tokenizer, kind="pile")

@@ -1,16 +1,20 @@
-"""The general path: any causal architecture through transformers' own modelling code, with one cache a sequence."""
+"""The general path: any architecture through transformers' own modelling code, with one cache a sequence."""
 
+import copy
 import inspect
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Final
 
 import numpy as np
 import torch
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
-from modules.backends.contract import Backend, Feed, LoadOptions, Logits, Tokenizer
-from modules.backends.transformers_loading import load_network, load_tokenizer
+from modules.backends.contract import Backend, Feed, LoadOptions, Logits
+from modules.backends.memory import cache_budget
+from modules.backends.transformers_network import load_network
+from modules.backends.weights import Weights
 
 _CACHE_NAMES: Final = ("cache", "past_key_values", "cache_params", "state")
 _CONTEXT_NAMES: Final = ("max_position_embeddings", "max_seq_len", "seq_length")
@@ -18,37 +22,65 @@ _CONTEXT_NAMES: Final = ("max_position_embeddings", "max_seq_len", "seq_length")
 
 @dataclass
 class _Sequence:
+    source: Sequence[int]
+    encoded: Any = None
     cache: Any = None
     tokens: list[int] = field(default_factory=list)
     cached: int = 0
 
 
-class TransformersBackend:
-    def __init__(self, network: Any, description: str) -> None:
-        self.description = description
-        self._network = network
-        self._device = network.device
+class TransformersBackend(Backend):
+    def __init__(self, network: Any, description: str, budget: int) -> None:
+        self.description, self.budget = description, budget
+        self._network, self._device = network, network.device
+        self.chunk = 256 if self._device.type == "cpu" else 2048
         self._parameters = inspect.signature(network.forward).parameters
         self._cache_name = next((name for name in _CACHE_NAMES if name in self._parameters), None)
         config = network.config.get_text_config()
         sizes = (getattr(config, name, None) for name in _CONTEXT_NAMES)
-        recurrent = self._cache_name == "state"
-        self.context_size: int | None = None if recurrent else next((n for n in sizes if n and n > 0), None)
+        self.context_size = None if self._cache_name == "state" else next((n for n in sizes if n and n > 0), None)
+        self._token_bytes = 0 if self._cache_name in ("state", "cache_params") else _token_bytes(config, network.dtype)
+        if network.config.is_encoder_decoder:
+            starts = (network.generation_config.decoder_start_token_id, network.generation_config.forced_bos_token_id)
+            self.decoder_start = tuple(token for token in starts if token is not None)
         rotary = getattr(config, "rope_parameters", None) or {}
         # Past this length LongRoPE turns every position differently, the cached ones too.
         self._rotary_switch = rotary.get("rope_type") == "longrope" and rotary["original_max_position_embeddings"]
         self._reads_chunks = True
         self._reads_chunks = not getattr(network, "_is_stateful", False) or self._chunks_add_up()
 
-    def open(self) -> _Sequence:
-        return _Sequence()
+    def cache_bytes(self, length: int) -> int:
+        return length * self._token_bytes
+
+    def open(self, source: Sequence[int] = ()) -> _Sequence:
+        return _Sequence(source)
 
     def forward(self, feeds: Sequence[Feed]) -> list[Logits]:
         with torch.inference_mode():
             return [self._forward(*feed) for feed in feeds]
 
+    def fork(self, sequence: _Sequence) -> _Sequence:
+        # Attention layers replace their tensors and never write in them, so a fork shares those.
+        layers = [
+            layer for layer in _layers(sequence.cache) if type(layer) in (DynamicLayer, DynamicSlidingWindowLayer)
+        ]
+        shared = {id(tensor): tensor for layer in layers for tensor in (layer.keys, layer.values)}
+        with torch.inference_mode():
+            return replace(sequence, cache=copy.deepcopy(sequence.cache, shared), tokens=list(sequence.tokens))
+
+    def rewind(self, sequence: _Sequence, length: int) -> int:
+        if length < sequence.cached:
+            layers = _layers(sequence.cache)
+            if layers and all(map(_holds_everything, layers)) and not length <= self._rotary_switch < sequence.cached:
+                sequence.cache.crop(length - sequence.cached)
+            else:
+                sequence.cache, length = None, 0
+            sequence.cached = length
+        del sequence.tokens[length:]
+        return length
+
     def free(self, sequence: _Sequence) -> None:
-        sequence.cache = None
+        sequence.cache = sequence.encoded = None
 
     def _forward(self, sequence: _Sequence, tokens: Sequence[int], count: int) -> Logits:
         sequence.tokens += tokens
@@ -57,28 +89,53 @@ class TransformersBackend:
         crosses_switch = sequence.cached <= self._rotary_switch < len(sequence.tokens)
         if crosses_switch or (not self._reads_chunks and len(sequence.tokens) > sequence.cached + 1):
             sequence.cache, sequence.cached = None, 0
-        arguments: dict[str, Any] = {
-            "input_ids": torch.tensor([sequence.tokens[sequence.cached :]], device=self._device)
-        }
-        if self._cache_name:
-            arguments |= {self._cache_name: sequence.cache, "use_cache": True}
-        if "logits_to_keep" in self._parameters:
-            arguments["logits_to_keep"] = max(count, 1)  # 0 would mean all
-        output = self._network(**arguments)
+        output = self._network(**self._arguments(sequence, count))
         sequence.cache = next((output[name] for name in _CACHE_NAMES if name in output), None)
         sequence.cached = 0 if sequence.cache is None else len(sequence.tokens)
         rows: Logits = output.logits[0, output.logits.shape[1] - count :].float().cpu().numpy()
         return rows
 
+    def _arguments(self, sequence: _Sequence, count: int) -> dict[str, Any]:
+        unread = torch.tensor([sequence.tokens[sequence.cached :]], device=self._device)
+        arguments: dict[str, Any] = {"input_ids": unread}
+        if self.decoder_start:
+            if sequence.encoded is None:
+                sequence.encoded = self._network.get_encoder()(torch.tensor([sequence.source], device=self._device))
+            arguments = {"decoder_input_ids": unread, "encoder_outputs": sequence.encoded}
+        if self._cache_name:
+            arguments |= {self._cache_name: sequence.cache, "use_cache": True}
+        if "logits_to_keep" in self._parameters:
+            arguments["logits_to_keep"] = max(count, 1)  # 0 would mean all
+        return arguments
+
     def _chunks_add_up(self) -> bool:
         """Some recurrent layers, such as Mamba's, forget their state when they get more than one token."""
         tokens, split = list(range(10, 18)), self.open()
-        whole, _, parts = self.forward(
-            [Feed(self.open(), tokens, 4), Feed(split, tokens[:4], 1), Feed(split, tokens[4:], 4)]
-        )
+        feeds = [Feed(self.open(), tokens, 4), Feed(split, tokens[:4], 1), Feed(split, tokens[4:], 4)]
+        whole, _, parts = self.forward(feeds)
         return bool(np.allclose(whole, parts, atol=1e-3))
 
 
-def load_transformers(folder: Path, options: LoadOptions) -> tuple[Backend, Tokenizer]:
-    network, description = load_network(folder, options)
-    return TransformersBackend(network, description), load_tokenizer(folder, network, options)
+def load_general(folder: Path, config: Any, weights: Weights, options: LoadOptions, on_cpu: bool, why: str) -> Backend:
+    network, how = load_network(folder, config, weights, options, on_cpu)
+    budget = cache_budget(options, on_cuda=network.device.type == "cuda")
+    return TransformersBackend(network, f"general path: transformers {how} ({why})", budget)
+
+
+def _layers(cache: Any) -> list[Any]:
+    return list(getattr(getattr(cache, "self_attention_cache", cache), "layers", []))
+
+
+def _holds_everything(layer: Any) -> bool:
+    if type(layer) is DynamicSlidingWindowLayer:
+        return bool(layer.get_seq_length() < layer.sliding_window)
+    return type(layer) is DynamicLayer
+
+
+def _token_bytes(config: Any, dtype: torch.dtype) -> int:
+    """An estimate, from the names that most configs share."""
+    heads, width = getattr(config, "num_attention_heads", None) or 1, getattr(config, "hidden_size", 0)
+    key_width = (getattr(config, "num_key_value_heads", None) or heads) * (
+        getattr(config, "head_dim", 0) or width // heads
+    )
+    return int(2 * getattr(config, "num_hidden_layers", 1) * key_width * dtype.itemsize)

@@ -1,6 +1,7 @@
 """A transformers tokenizer, seen as a table of bytes."""
 
 import re
+import threading
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import takewhile
 from typing import Any, Final
@@ -13,24 +14,28 @@ _BYTE_OF: Final = {character: byte for byte, character in bytes_to_unicode().ite
 
 
 class TransformersTokenizer:
-    def __init__(self, tokenizer: Any, ends: Iterable[int | None] = (), vocabulary: str = "transformers") -> None:
+    def __init__(self, tokenizer: Any, ends: Iterable[int | None] = (), kind: str = "transformers") -> None:
         self._tokenizer = tokenizer
+        self._lock = threading.Lock()  # `encode_chat` flips a switch in the tokenizer while it runs
         self._added = tokenizer.added_tokens_decoder
         self._pieces: dict[int, bytes] = {}
         self._anchor = self.encode("a")
         self._byte_level = self._tokenizer.convert_tokens_to_string(["Ã©"]) == "é"
-        self.vocabulary = vocabulary
+        self.kind = kind
         self.ends = frozenset(end for end in (*ends, tokenizer.eos_token_id) if end is not None)
         self.ids = np.unique(np.array([*tokenizer.get_vocab().values(), *self.ends], np.int64))
         added_specials = [token for token, added in self._added.items() if added.special]
         self.specials = frozenset([*tokenizer.all_special_ids, *added_specials])
-        self.bos: Sequence[int] = tuple(takewhile(lambda token: token not in self._anchor, tokenizer.encode("a")))
+        wrapped = tokenizer.encode("a")
+        self.bos: Sequence[int] = tuple(takewhile(lambda token: token not in self._anchor, wrapped))
+        self.eos: Sequence[int] = tuple(wrapped[len(self.bos) + len(self._anchor) :])
         starts = (tokenizer.bos_token_id, tokenizer.eos_token_id, *self.encode("\n"), 0)
         self.blank: int = next(token for token in starts if token is not None)
         self.chat_template: str | None = tokenizer.get_chat_template() if tokenizer.chat_template else None
 
     def encode(self, text: str) -> list[int]:
-        return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
+        with self._lock:
+            return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
     def piece(self, token: int) -> bytes:
         if token not in self._pieces:
@@ -44,7 +49,8 @@ class TransformersTokenizer:
     def encode_chat(self, messages: Sequence[Mapping[str, str]], **options: Any) -> list[int]:
         """The chat template's ids. A control token that someone typed in a message stays plain text."""
         options |= {"sanitize_control_tokens": True, "return_dict": False, "tokenizer_kwargs": {"verbose": False}}
-        return list(self._tokenizer.apply_chat_template(messages, **options))
+        with self._lock:
+            return list(self._tokenizer.apply_chat_template(messages, **options))
 
     def _spell(self, token: int) -> bytes:
         name = self._tokenizer.convert_ids_to_tokens(token) or ""

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from textwrap import shorten
-from typing import Final
+from typing import Any, Final
 
 from modules.chat.characters import Character, load_character
 from modules.chat.formats import Turn, chat_format
@@ -61,7 +61,7 @@ class Chats:
         hooks, settings = self._prepare_hooks(character, earlier, settings)
         text, shown = (question.text, question.shown) if question else hooks.modify_chat_input(typed or "")
         prompt, dropped, stops = _write_prompt(model, hooks, text, settings)
-        overrides: dict[str, object] = {"stop": (*settings.stop, *stops)}
+        overrides: dict[str, Any] = {"stop": (*settings.stop, *stops)}
         if not isinstance(prompt, str) and settings.truncation_length:  # it fits already, and must not be cut again
             budget = min(settings.max_new_tokens, settings.truncation_length - len(prompt))
             overrides |= {"truncation_length": 0, "max_new_tokens": budget}

@@ -89,13 +89,13 @@ def chat_format(model: Model, user: str, character: str) -> ChatFormat:
     tokenizer, name = model.tokenizer, re.split(r"[/\\]", model.name)[-1].lower()
     if tokenizer.chat_template:
         return TemplateFormat(tokenizer)
-    if tokenizer.vocabulary == "world":
+    if tokenizer.kind == "world":
         return SpeakerFormat(tokenizer, "User", "Assistant", "\n\n", "System: ")
     if "rwkv" in name and "raven" in name:  # the weights of Pile models do not show how they were tuned
         return SpeakerFormat(tokenizer, "Bob", "Alice", "\n\n")
-    if tokenizer.vocabulary == "pile" and "instruct" in name:
+    if tokenizer.kind == "pile" and "instruct" in name:
         return SpeakerFormat(tokenizer, "Q", "A", "\n\n")
-    return SpeakerFormat(tokenizer, user, character, "\n\n" if tokenizer.vocabulary == "pile" else "\n")
+    return SpeakerFormat(tokenizer, user, character, "\n\n" if tokenizer.kind == "pile" else "\n")
 
 
 def _messages(turns: list[Turn]) -> list[dict[str, str]]:

@@ -1,82 +1,99 @@
-"""One reply in the making. It owns its random numbers, its stop state and its cancellation."""
+"""One reply in the making. It owns its random numbers, samplers, filters, stop state and cancellation."""
 
 import time
-from collections.abc import Callable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import NamedTuple
 
-from modules.backends.contract import Logits, Tokenizer
-from modules.engine.reply_text import ReplyText
-from modules.engine.sampling import Sampler
+from modules.engine.draft import Draft, FinishReason
+from modules.engine.lane import Lane
+from modules.engine.logprobs import TokenLogprob
 from modules.errors import ModelError, TokenloomError, describe
-from modules.settings import Settings
 
-FinishReason = Literal["stop", "length", "cancelled", "error"]
+
+class Piece(NamedTuple):
+    """What some tokens added. `text` is certain: it will not be taken back, and cannot become part of a stop."""
+
+    text: str
+    written: int
+    logprobs: tuple[TokenLogprob, ...] = ()
 
 
 @dataclass(frozen=True)
 class Update:
-    """What a token added. `text` is certain: nothing in it can still become a stop."""
-
     index: int
-    text: str
-    written: int
-    at: float
-    finish_reason: FinishReason | None = None
-    stop_string: str | None = None
-    error: TokenloomError | None = None
+    piece: Piece
+    cached_tokens: int
+    prompt_seconds: float
+    completion_seconds: float
+    finish_reason: FinishReason | None
+    stop_string: str | None
+    error: TokenloomError | None
 
 
-class Job:
+class Job(ABC):
     """Any thread may `cancel`. The rest is for the engine's thread."""
 
-    def __init__(
-        self,
-        index: int,
-        prompt: Sequence[int],
-        budget: int,
-        settings: Settings,
-        tokenizer: Tokenizer,
-        send: Callable[[Update], None],
-    ) -> None:
-        self.tokens = list(prompt)
-        self.read = 0
+    def __init__(self, index: int, lane: Lane, draft: Draft, send: Callable[[Update], None]) -> None:
+        self.lanes = [lane]
+        self.seed = draft.sampler.seed
         self.cancelled = False
         self.finished = False
-        self.sampler = Sampler(settings, tokenizer)
-        self._index, self._budget, self._ends, self._send = index, budget, tokenizer.ends, send
-        self._written = 0
-        self._text = ReplyText(tokenizer, settings)
+        self.kept_length = lane.length
+        """The tokens of the prompt and of the reply without its stop."""
+        self._index, self._send, self._budget = index, send, draft.budget
+        self._cached: int | None = None
+        self._submitted_at = time.perf_counter()
+        self._first_token_at: float | None = None
 
     def cancel(self) -> None:
         self.cancelled = True
 
-    def end_if_due(self) -> bool:
-        """Whether the job ends without another token."""
-        if self.cancelled or not self._budget:
-            self._finish("cancelled" if self.cancelled else "length")
-        return self.finished
+    def note_reuse(self, tokens: int) -> None:
+        if self._cached is None:
+            self._cached = min(tokens, self.lanes[0].prompt_length)
 
-    def advance(self, logits: Logits) -> None:
-        token = self.sampler.choose(logits, self.tokens, self._written)
-        self.tokens.append(token)
-        self._written += 1
-        if token not in self._ends:
-            self._text.add(token)
-        if token in self._ends or self._text.stop is not None:
-            self._finish("stop")
-        elif self._written == self._budget:
-            self._finish("length")
-        else:
-            self._send(Update(self._index, self._text.release(), self._written, time.perf_counter()))
+    def prepare(self) -> None:
+        """Before each step, also while the job waits."""
+        if self.cancelled or not self._budget:
+            self._end("cancelled" if self.cancelled else "length")
+
+    def advance(self) -> None:
+        """Every lane has its logits."""
+        self._first_token_at = self._first_token_at or time.perf_counter()
+        self._take_logits()
 
     def fail(self, cause: Exception) -> None:
-        error = cause if isinstance(cause, TokenloomError) else ModelError(f"The model failed: {describe(cause)}")
+        error = cause if isinstance(cause, TokenloomError) else ModelError(_explain(cause))
         if error is not cause:
             error.__cause__ = cause
-        self._finish("error", error)
+        if not self.finished:
+            self._end("error", error)
 
-    def _finish(self, reason: FinishReason, error: TokenloomError | None = None) -> None:
-        self.finished = True
-        text = self._text.release(finished=True)
-        self._send(Update(self._index, text, self._written, time.perf_counter(), reason, self._text.stop, error))
+    @abstractmethod
+    def _take_logits(self) -> None: ...
+
+    @abstractmethod
+    def _end(self, reason: FinishReason, error: TokenloomError | None = None) -> None:
+        """Report what there is, as the final update."""
+
+    def _report(
+        self,
+        piece: Piece,
+        reason: FinishReason | None = None,
+        stop: str | None = None,
+        error: TokenloomError | None = None,
+    ) -> None:
+        now = time.perf_counter()
+        first = self._first_token_at or now
+        self.finished = reason is not None
+        self._send(
+            Update(self._index, piece, self._cached or 0, first - self._submitted_at, now - first, reason, stop, error)
+        )
+
+
+def _explain(cause: Exception) -> str:
+    if isinstance(cause, MemoryError) or "OutOfMemory" in type(cause).__name__ or "allocate memory" in str(cause):
+        return "The model ran out of memory. Use a shorter text, or lower --cache-size or --ctx-size."
+    return f"The model failed: {describe(cause)}"

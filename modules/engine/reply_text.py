@@ -1,6 +1,8 @@
 """From tokens to text that can be given out: whole characters only, and nothing that may yet be part of a stop."""
 
 import codecs
+import copy
+from typing import Self
 
 from modules.backends.contract import Tokenizer
 from modules.settings import Settings
@@ -10,7 +12,9 @@ from modules.stopping import Cut, Stops
 class ReplyText:
     """Stops are matched twice: with the special tokens in the text, and with them hidden, as the user gets it."""
 
-    def __init__(self, tokenizer: Tokenizer, settings: Settings) -> None:
+    def __init__(self, tokenizer: Tokenizer, settings: Settings, leading_space: bool = False) -> None:
+        """With `leading_space`, a space at the very start is the tokenizer's, and is dropped."""
+        self._strip = " " * leading_space
         self._piece = tokenizer.piece
         self._hidden = tokenizer.specials if settings.skip_special_tokens else frozenset()
         self._stops = Stops(settings.stops)
@@ -24,9 +28,21 @@ class ReplyText:
     def stop(self) -> str | None:
         return self._cut.stop
 
+    @property
+    def is_clear(self) -> bool:
+        """Whether nothing is held back."""
+        return not self._shown_tail
+
+    def copy(self) -> Self:
+        twin = copy.copy(self)
+        twin._decoder, twin._is_shown = copy.copy(self._decoder), list(self._is_shown)
+        return twin
+
     def add(self, token: int) -> None:
         shown = token not in self._hidden
         text = self._decoder.decode(self._piece(token)) if shown else self._piece(token).decode(errors="replace")
+        if shown and text:
+            text, self._strip = text.removeprefix(self._strip), ""
         self._full_tail += text
         self._is_shown += [shown] * len(text)
         if shown:

@@ -19,7 +19,6 @@ logger = logging.getLogger(__name__)
 _UNSUPPORTED_HOOKS: Final = (
     "custom_generate_reply",
     "custom_tokenized_length",
-    "logits_processor_modifier",
     "tokenizer_modifier",
 )
 
@@ -41,7 +40,7 @@ class Extension:
 
     def call(self, hook: str, *arguments: object, returns: Any = object, **optional: object) -> Any:
         """Call a hook, with those of the optional keywords that it accepts."""
-        with _blame(self.name, hook):
+        with blame(self.name, hook):
             function = getattr(self.script, hook)
             if optional and not inspect.getfullargspec(function).varkw:
                 optional = {name: value for name, value in optional.items() if name in self._parameters(hook)}
@@ -63,7 +62,7 @@ class Extension:
 def load_extension(name: str, content: Content | None = None, params: Mapping[str, Any] | None = None) -> Extension:
     """Import an extension afresh, override its `params`, and run its `setup`."""
     folder = (content or Content()).find("extension", name)
-    with _blame(folder.name, "script.py"):
+    with blame(folder.name, "script.py"):
         extension = Extension(_import_script(folder), folder.name)
         for key, value in (params or {}).items():
             if key not in extension.params:
@@ -90,7 +89,7 @@ def _import_script(folder: Path) -> ModuleType:
 
 
 @contextmanager
-def _blame(extension: str, hook: str) -> Iterator[None]:
+def blame(extension: str, hook: str) -> Iterator[None]:
     try:
         yield
     except (Exception, SystemExit) as error:

@@ -1,14 +1,19 @@
 """One request's way through the extensions. Hooks chain in the order in which the extensions were named."""
 
-from collections.abc import Iterable
-from typing import Any, Self
+from collections.abc import Iterable, Sequence
+from typing import Any, Final, Self
 
 from modules.errors import ExtensionError, InputError
 from modules.extensions.extension import Extension, load_extension
+from modules.extensions.processors import filters_from
+from modules.filters import Filter
 from modules.settings import Settings, is_setting
 
 History = dict[str, list[list[str]]]
 """`internal` and `visible`, each a list of [user, bot] rows."""
+
+_MODIFIED: Final = ("input", "output", "state", "history", "chat_input", "bot_prefix", "logits_processor")
+_PROTOCOL: Final = ("params", "setup", "ui", "custom_generate_chat_prompt", *(f"{name}_modifier" for name in _MODIFIED))
 
 
 class Hooks:
@@ -22,7 +27,12 @@ class Hooks:
     @classmethod
     def of(cls, extensions: Iterable[object], settings: Settings) -> Self:
         """Each extension is a name, an Extension, or an object with hooks."""
-        given = [extensions] if isinstance(extensions, str) else extensions
+        given = [extensions] if isinstance(extensions, str | Filter) else list(extensions)
+        for item in given:
+            if isinstance(item, Filter):
+                raise InputError(f"{type(item).__name__} is a filter. Pass it in filters, not in extensions.")
+            if not isinstance(item, str | Extension) and not any(hasattr(item, hook) for hook in _PROTOCOL):
+                raise InputError(f"extensions: {type(item).__name__} has none of an extension's hooks.")
         loaded = (load_extension(item) if isinstance(item, str) else item for item in given)
         return cls([item if isinstance(item, Extension) else Extension(item) for item in loaded], settings.as_fields())
 
@@ -77,6 +87,9 @@ class Hooks:
             )
             return prompt
         return None
+
+    def filters(self, prompt: Sequence[int]) -> list[Filter]:
+        return filters_from(self._extensions, prompt)
 
     def chain(self, hook: str, text: str, extensions: Iterable[Extension]) -> str:
         for extension in extensions:

@@ -30,6 +30,8 @@ def describe_ending(details: Mapping[str, Any]) -> str:
         parts.append(_counted(tokens, "token"))
     if speed := details.get("tokens_per_second"):
         parts.append(f"{speed:.1f} tokens/s")
+    if cached := details.get("cached_tokens"):
+        parts.append(f"{cached:,} reused")
     if details.get("seed") is not None:
         parts.append(f"seed {details['seed']}")
     for key, noun in (("dropped_messages", "oldest message"), ("dropped_tokens", "opening token")):

@@ -1,0 +1,49 @@
+"""transformers' own modelling code, ready to run: spread by accelerate on a GPU, and packed on a CPU."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import init_empty_weights
+from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
+
+from modules.backends.contract import LoadOptions
+from modules.backends.packed import pack_model
+from modules.backends.weights import Weights, type_name
+from modules.errors import ModelError
+from modules.kernels.matmul import CARRIERS
+
+
+def load_network(folder: Path, config: Any, weights: Weights, options: LoadOptions, on_cpu: bool) -> tuple[Any, str]:
+    """The model, and a few words on how it runs."""
+    factory = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+    trust = {"trust_remote_code": options.trust_remote_code}
+
+    def load(**arguments: Any) -> Any:
+        network, report = factory.from_pretrained(folder, config=config, output_loading_info=True, **trust, **arguments)
+        if missing := report["missing_keys"]:  # transformers would fill them with random numbers
+            raise ModelError(f"it lacks weights that its config calls for, such as {min(missing)}.")
+        return network.eval().requires_grad_(False)
+
+    if not on_cpu:
+        network = load(dtype="auto", device_map="auto")
+        return network, f"on {network.device.type}, {type_name(network.dtype)}"
+    dtype = weights.dtype or config.dtype
+    if dtype not in CARRIERS or hasattr(config, "quantization_config"):
+        return load(dtype=torch.float32, device_map="cpu"), "on the CPU, float32"
+    network = load(dtype=dtype, device_map="cpu", experts_implementation="eager")
+
+    # Loading in 16 bits also rounds a checkpoint's float32 parts, and constants such as Gemma's embedding scale.
+    loaded = network.state_dict(keep_vars=True)
+    for name, tensor in loaded.items():
+        if weights.types.get(name) == torch.float32 and weights.shapes[name] == tensor.shape:
+            tensor.data = weights.read(name, tuple(tensor.shape))
+    if rounded := {name: b for name, b in network.named_buffers() if name not in loaded and b.dtype in CARRIERS}:
+        with init_empty_weights(include_buffers=False):
+            exact = factory.from_config(network.config, dtype=torch.float32, **trust)
+        for name, buffer in rounded.items():
+            buffer.data = exact.get_buffer(name)
+
+    pack_model(network)
+    network.config.dtype = torch.float32
+    return network, f"with the tuned CPU kernel, {type_name(dtype)} weights"

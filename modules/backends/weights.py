@@ -1,0 +1,52 @@
+"""A folder's safetensors, read one tensor at a time."""
+
+from collections import Counter
+from math import prod
+from pathlib import Path
+from typing import Final
+
+import torch
+from safetensors import safe_open
+
+from modules.errors import ModelError
+from modules.hub import weight_files
+
+_FLOAT_TYPES: Final = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+
+
+class Weights:
+    def __init__(self, folder: Path) -> None:
+        # Not mapped: a mapped file's pages would stay in memory beside the packed copy.
+        paths = [path for path in weight_files(folder) if path.suffix == ".safetensors"]
+        files = [safe_open(path, "pt", backend="pread") for path in paths]
+        self._files = {name: file for file in files for name in list(file.keys())}
+        parts = {name: file.get_slice(name) for name, file in self._files.items()}
+        self.shapes = {name: tuple(part.get_shape()) for name, part in parts.items()}
+        self.types = {name: _FLOAT_TYPES.get(part.get_dtype()) for name, part in parts.items()}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._files
+
+    @property
+    def count(self) -> int:
+        return sum(map(prod, self.shapes.values()))
+
+    @property
+    def dtype(self) -> torch.dtype | None:
+        """The type of most of the weights. The config's word for it is sometimes wrong."""
+        sizes: Counter[torch.dtype | None] = Counter()
+        for name, dtype in self.types.items():
+            sizes[dtype] += prod(self.shapes[name])
+        return max(sizes, key=sizes.__getitem__, default=None)
+
+    def read(self, name: str, shape: tuple[int, ...]) -> torch.Tensor:
+        if name not in self:
+            raise ModelError(f"it lacks weights that its config calls for, such as {name}.")
+        if self.shapes[name] != shape:
+            raise ModelError(f"{name} has the shape {self.shapes[name]}, and its config calls for {shape}.")
+        tensor: torch.Tensor = self._files[name].get_tensor(name)
+        return tensor
+
+
+def type_name(dtype: torch.dtype | None) -> str:
+    return str(dtype).removeprefix("torch.")

@@ -1,0 +1,40 @@
+"""The tokens that are still in the running. Samplers drop some, so those that come later have less to do."""
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from modules.backends.contract import Logits
+
+
+class Candidates:
+    """`ids` ascend, and each has a finite logit."""
+
+    def __init__(self, logits: Logits) -> None:
+        self.ids = np.flatnonzero(logits > -np.inf)
+        self._complete = len(self.ids) == len(logits)
+        self.logits = logits if self._complete else logits[self.ids]
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def probabilities(self) -> Logits:
+        weights: Logits = np.exp(self.logits - self.logits.max())
+        weights /= weights.sum()
+        return weights
+
+    def keep(self, mask: NDArray[np.bool_]) -> None:
+        """The likeliest stays if nothing else would."""
+        places = np.flatnonzero(mask) if mask.any() else [self.logits.argmax()]
+        self.ids, self.logits, self._complete = self.ids[places], self.logits[places], False
+
+    def find(self, tokens: ArrayLike) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
+        """The places of those of the tokens that are here, and which those are."""
+        wanted = np.asarray(tokens, np.int64)
+        places = (wanted if self._complete else np.searchsorted(self.ids, wanted)).clip(max=len(self) - 1)
+        present = self.ids[places] == wanted
+        return places[present], present
+
+    def subtract(self, tokens: ArrayLike, amounts: ArrayLike) -> None:
+        """Each token may be named once."""
+        places, present = self.find(tokens)
+        self.logits[places] -= np.broadcast_to(amounts, present.shape)[present]

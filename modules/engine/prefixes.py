@@ -1,0 +1,50 @@
+"""Sequences that finished jobs left behind, so that a prompt that begins the same way computes only the rest."""
+
+from collections.abc import Sequence
+from typing import Final
+
+from modules.backends.contract import Backend
+from modules.engine.lane import Lane
+
+WARM_SEQUENCES: Final = 16
+_STOP_TOKENS: Final = 16
+
+
+class Prefixes:
+    """Reuse goes by exact tokens, so nothing stale, such as the tokens of a stop, can reach another prompt."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._warm: list[Lane] = []  # the most recently used last
+
+    def start(self, lane: Lane, running: Sequence[Lane]) -> None:
+        """Open a lane as far in as any warm or running one allows. Its last token is always left to read."""
+        offers = [
+            (min(lane.shared_with(other), other.read, lane.length - 1), other) for other in [*self._warm, *running]
+        ]
+        lane.open(self._backend)
+        for length, other in sorted(offers, key=lambda offer: -offer[0]):
+            if length > lane.read:
+                lane.borrow(other, length)
+
+    def keep(self, lane: Lane) -> None:
+        """Take over a lane's sequence. It replaces those that it continues, also if they end in a stop."""
+        if not lane.read:
+            return lane.close()
+        lane.length, lane.logits = lane.read, None
+        for other in list(self._warm):
+            shared = lane.shared_with(other)
+            if shared == lane.length < other.length and not self._backend.recurrent:
+                return lane.close()
+            if shared >= max(min(other.length, other.prompt_length), other.length - _STOP_TOKENS):
+                self._warm.remove(other)
+                other.close()
+        self._warm.append(lane)
+        if len(self._warm) > WARM_SEQUENCES:
+            self._warm.pop(0).close()
+        return None
+
+    def shrink(self, room: int) -> None:
+        """Let the oldest go until the rest fit."""
+        while self._warm and sum(self._backend.cache_bytes(lane.length) for lane in self._warm) > room:
+            self._warm.pop(0).close()

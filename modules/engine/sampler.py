@@ -1,0 +1,87 @@
+"""One job's bans, samplers and random numbers, in float32."""
+
+import copy
+import secrets
+from collections.abc import Sequence
+from typing import Final, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from modules.backends.contract import Logits, Tokenizer
+from modules.engine.candidates import Candidates
+from modules.engine.logprobs import log_softmax
+from modules.engine.ngrams import Ngrams
+from modules.engine.noise import gumbel_max
+from modules.engine.samplers import STAGES, Stage, Step
+from modules.errors import InputError, ModelError
+from modules.settings import Settings
+
+_TEMPERATURES: Final = ("temperature", "dynamic_temperature", "quadratic_sampling")
+_UNORDERED: Final = ("no_repeat_ngram", "encoder_repetition_penalty", "adaptive_p")  # other tools' presets list these
+
+
+class Sampler:
+    def __init__(self, settings: Settings, tokenizer: Tokenizer, prompt: Sequence[int]) -> None:
+        for name in ("logit_bias", "custom_token_bans"):
+            for token in getattr(settings, name):
+                if token > tokenizer.ids[-1]:
+                    raise InputError(f"{name}: the token id {token} is not in the model's vocabulary.")
+        # A drawn seed is small enough to pass through JavaScript and be typed back in.
+        self.seed = secrets.randbits(31) if settings.seed == -1 else settings.seed
+        self._settings, self._tokenizer, self._stages = settings, tokenizer, _stages(settings)
+        size, counted = settings.no_repeat_ngram_size, () if settings.no_repeat_ngram_reply_only else prompt
+        self._ngrams = Ngrams(size, counted) if size else None
+        self._textless: NDArray[np.intp] | None = None
+        self._surprise_limit = 2 * settings.mirostat_tau
+        self._offered: Candidates | None = None
+
+    def copy(self) -> Self:
+        twin = copy.copy(self)
+        twin._ngrams = self._ngrams and self._ngrams.copy()
+        return twin
+
+    def mask_textless(self, logits: Logits) -> None:
+        if self._textless is None:
+            self._textless = np.flatnonzero(~np.isin(np.arange(len(logits)), self._tokenizer.ids))
+        logits[self._textless] = -np.inf
+        if not np.isfinite(logits.max()):
+            raise ModelError("The model's output is not a number. Its weights are damaged, or overflow their type.")
+
+    def bans(self, written: int) -> set[int]:
+        settings, ends = self._settings, self._tokenizer.ends
+        banned = {*settings.custom_token_bans, *(self._ngrams.banned() - ends if self._ngrams else ())}
+        return banned | ends if settings.ban_eos_token or written < settings.min_length else banned
+
+    def shape(self, logits: Logits, tokens: NDArray[np.int64], written: int) -> Candidates:
+        self._offered = candidates = Candidates(logits)
+        if bias := self._settings.logit_bias:
+            candidates.subtract(list(bias), [-amount for amount in bias.values()])
+        step = Step(self._settings, self._tokenizer, tokens, written, self.seed, self._surprise_limit)
+        for stage in self._stages:
+            stage.apply(candidates, step)
+        return candidates
+
+    def choose(self, candidates: Candidates, written: int) -> int:
+        if self._settings.greedy:
+            return int(candidates.ids[candidates.logits.argmax()])
+        return gumbel_max(candidates, self.seed, written)
+
+    def accept(self, token: int) -> None:
+        settings, offered, self._offered = self._settings, self._offered, None
+        if self._ngrams:
+            self._ngrams.accept(token)
+        if settings.mirostat_mode and offered:
+            for logprob in log_softmax(offered.logits)[offered.find([token])[0]].tolist():
+                self._surprise_limit -= settings.mirostat_eta * (-logprob / np.log(2) - settings.mirostat_tau)
+
+
+def _stages(settings: Settings) -> list[Stage]:
+    """Those that are on, in `sampler_priority`'s order. The ones that it leaves out follow in the usual order."""
+    if unknown := [name for name in settings.sampler_priority if name not in (*STAGES, *_UNORDERED)]:
+        raise InputError(f"sampler_priority: {unknown[0]!r} is not a sampler. Choose from: {', '.join(STAGES)}.")
+    names = [name for name in dict.fromkeys((*settings.sampler_priority, *STAGES)) if name in STAGES]
+    if settings.temperature_last:
+        names.sort(key=lambda name: name in _TEMPERATURES)
+    stages = (STAGES[name] for name in names if STAGES[name].when_greedy or not settings.greedy)
+    return [stage for stage in stages if getattr(settings, stage.switch) != Settings.model_fields[stage.switch].default]

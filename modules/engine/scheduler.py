@@ -1,0 +1,113 @@
+"""One step of the engine: choose the jobs, feed the model, and let each job take its logits."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Final, NamedTuple
+
+from modules.backends.contract import Backend, Feed
+from modules.engine.job import Job
+from modules.engine.lane import Lane
+from modules.engine.prefixes import Prefixes
+
+RUNNING_JOBS: Final = 32
+_WORTH_WAITING: Final = 16  # tokens of a prompt that an earlier job is about to read
+
+
+class _Turn(NamedTuple):
+    job: Job
+    lane: Lane
+    feed: Feed
+
+
+class Scheduler:
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._prefixes = Prefixes(backend)
+
+    def step(self, jobs: Sequence[Job]) -> None:
+        for job in jobs:
+            with self._on_behalf_of(job):
+                job.prepare()
+        running = self._admit([job for job in jobs if not job.finished])
+        turns = self._plan(running)
+        for batch in [turns] if self._backend.batches and turns else [[turn] for turn in turns]:
+            self._forward(batch)
+
+    def _admit(self, jobs: list[Job]) -> list[Job]:
+        """The oldest jobs that fit. When replies outgrow the budget, the newest steps back, and reads again later."""
+        running: list[Job] = []
+        room = self._backend.budget
+        for job in jobs[:RUNNING_JOBS]:
+            need = sum(self._backend.cache_bytes(lane.length) for lane in job.lanes)
+            if running and need > room:
+                break
+            running.append(job)
+            room -= need
+        for job in jobs[len(running) :]:
+            for lane in job.lanes:
+                lane.close()
+        earlier: list[Lane] = []
+        for job in running:
+            with self._on_behalf_of(job):
+                for lane in job.lanes:
+                    if not lane.is_open and not _should_wait(lane, earlier):
+                        self._prefixes.start(lane, earlier)
+                        job.note_reuse(lane.read)
+                    earlier.append(lane)
+        self._prefixes.shrink(room)  # only now, because a lane that was just started may share what goes
+        return [job for job in running if not job.finished]
+
+    def _plan(self, running: list[Job]) -> list[_Turn]:
+        """Every reply gets its next token. Prompts share one chunk, the shortest first, so a long one stalls nobody."""
+        lanes = [(job, lane) for job in running for lane in job.lanes if lane.is_open and lane.read < lane.length]
+        turns, room = [], self._backend.chunk
+        for job, lane in sorted(lanes, key=lambda pair: pair[1].length - pair[1].read):
+            if lane.length - lane.read == 1:
+                turns.append(_Turn(job, lane, lane.feed(1)))
+            elif room:
+                turns.append(_Turn(job, lane, lane.feed(room)))
+                room -= len(turns[-1].feed.tokens)
+        return turns
+
+    def _forward(self, turns: list[_Turn]) -> None:
+        if not (turns := [turn for turn in turns if not turn.job.finished and not turn.job.cancelled]):
+            return
+        try:
+            results = self._backend.forward([turn.feed for turn in turns])
+        except Exception as error:
+            for turn in turns:
+                if len(turns) > 1:  # find out whose fault it is
+                    self._forward([turn])
+                else:
+                    self._fail(turn.job, error)
+            return
+        for turn, logits in zip(turns, results, strict=True):
+            turn.lane.record(turn.feed, logits)
+        for job in dict.fromkeys(turn.job for turn in turns):
+            if all(lane.logits is not None for lane in job.lanes):
+                with self._on_behalf_of(job):
+                    job.advance()
+
+    @contextmanager
+    def _on_behalf_of(self, job: Job) -> Iterator[None]:
+        """A job that fails, fails alone. One that ends leaves its sequence warm."""
+        try:
+            yield
+            if job.finished:
+                for lane in job.lanes:
+                    if self._backend.recurrent:  # while the states from before a stop are still at hand
+                        lane.unread(job.kept_length)
+                    self._prefixes.keep(lane)
+        except Exception as error:
+            self._fail(job, error)
+
+    def _fail(self, job: Job, error: Exception) -> None:
+        for lane in job.lanes:  # nobody knows how far it got, so none of it is kept
+            lane.close()
+        job.fail(error)
+
+
+def _should_wait(lane: Lane, earlier: list[Lane]) -> bool:
+    """Whether an earlier job has yet to read a long stretch that this one begins with too."""
+    reading = (other for other in earlier if other.length - other.read > _WORTH_WAITING)
+    return any(lane.shared_with(other) - other.read > _WORTH_WAITING for other in reading)

@@ -1,0 +1,35 @@
+"""A job's filters: those that its settings ask for, and the caller's own."""
+
+from collections.abc import Sequence
+
+from modules.errors import InputError
+from modules.filters.filter import Filter
+from modules.filters.gate import Gate
+from modules.filters.grammars import compile_grammar
+from modules.filters.guided import Guided
+from modules.filters.prefix import ForcedPrefix
+from modules.filters.vocabulary import Vocabulary
+from modules.settings import Settings
+
+
+def open_gates(
+    settings: Settings, filters: Sequence[Filter], vocabulary: Vocabulary, leading_space: bool
+) -> list[Gate]:
+    """With `leading_space`, the reply's first token starts with a space that is not shown."""
+    text = " " * leading_space + settings.forced_prefix
+    prefix = vocabulary.spell(text, specials=True) if settings.forced_prefix else []
+    if not vocabulary.ends.isdisjoint(prefix):
+        raise InputError("forced_prefix holds the token that ends a reply.")
+    gates = []
+    for name, value in settings.constraints.items():
+        trigger = settings.constraint_trigger or None
+        guided = Guided(name, compile_grammar(name, value, leading_space and not trigger), trigger)
+        # A prefix that the constraint could have begun with counts towards it. Any other comes before it.
+        if trigger or not prefix or guided.new_matcher(vocabulary).validate_tokens(prefix) == len(prefix):
+            gates.append(Gate(guided, vocabulary))
+        else:
+            gates.append(Gate(Guided(name, compile_grammar(name, value)), vocabulary, skip=len(prefix)))
+    gates += [Gate(filter, vocabulary) for filter in filters]
+    if prefix:
+        gates.insert(0, Gate(ForcedPrefix(prefix, heal=not gates), vocabulary, tokens=len(prefix)))
+    return gates

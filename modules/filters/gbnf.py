@@ -1,0 +1,83 @@
+"""GBNF to llguidance's Lark, with the same language.
+
+llguidance's own conversion turns rules into lexemes, which match greedily. That loses strings: with `w ::= [a-z]+`,
+`w "a"` would match nothing. Here a grammar is one lexeme if it is regular, and else each character is one.
+"""
+
+import re
+from collections.abc import Mapping
+from typing import Any, Final
+
+from llguidance import gbnf_to_lark as gbnf
+
+from modules.errors import InputError
+
+_WIDE_ESCAPE: Final = re.compile(r"\\(?:u([0-9a-fA-F]{4})|U([0-9a-fA-F]{8})|.)", re.DOTALL)
+_CHARACTER: Final = re.compile(r"\\x[0-9a-fA-F]{2}|\\.|.", re.DOTALL)
+_CONTROLS: Final = {"\\n": "\n", "\\r": "\r", "\\t": "\t"}
+
+
+def gbnf_to_lark(text: str) -> str:
+    try:
+        rules = gbnf.GrammarParser().parse(_WIDE_ESCAPE.sub(_narrow, text) + "\n")
+    except (gbnf.GbnfToLarkError, IndexError, ValueError) as error:
+        raise InputError(str(error)) from None
+    if "root" not in rules:
+        raise InputError("a GBNF grammar needs a rule named root, and a Lark grammar one named start")
+    uses = {name: _references(rule.alternatives) for name, rule in rules.items()}
+    for name, used in uses.items():
+        if undefined := used - rules.keys():
+            raise InputError(f"the rule {name} uses {min(undefined)}, which is not defined")
+    regular: set[str] = set()
+    while grown := {name for name, used in uses.items() if used <= regular} - regular:
+        regular |= grown
+    names = {name: f"R{index}" if regular == rules.keys() else f"r{index}" for index, name in enumerate(rules)}
+    lines = (f"{names[name]}: {_write(rule.alternatives, names)}" for name, rule in rules.items())
+    return "\n".join([f"start: {names['root']}", *lines])
+
+
+def _narrow(escape: re.Match[str]) -> str:
+    """llguidance's parser garbles `\\u` escapes."""
+    if digits := escape[1] or escape[2]:
+        return f"\\x{int(digits, 16):02x}" if int(digits, 16) < 256 else chr(int(digits, 16))
+    return escape[0]
+
+
+def _references(node: Any) -> set[str]:
+    if isinstance(node, gbnf.RuleRefNode):
+        return {node.name}
+    return {name for child in node.children() for name in _references(child)}
+
+
+def _write(node: Any, names: Mapping[str, str]) -> str:
+    match node:
+        case gbnf.RuleRefNode():
+            return names[node.name]
+        case gbnf.LiteralNode():
+            return "(" + (" ".join(f"/{_code(each)}/" for each in _CHARACTER.findall(node.value)) or '""') + ")"
+        case gbnf.RegexNode(rx="."):
+            return "/(?s:.)/"
+        case gbnf.RegexNode():
+            return f"/{_character_class(node.rx)}/"
+        case gbnf.RepetitionNode():
+            return (
+                f"({_write(node.node, names)}){{{node.min_times},{'' if node.max_times is None else node.max_times}}}"
+            )
+    separator = " | " if isinstance(node, gbnf.AlternativeNode) else " "
+    return "(" + (separator.join(_write(child, names) for child in node.children()) or '""') + ")"
+
+
+def _character_class(text: str) -> str:
+    """Every character as its code, because Rust's classes give `&&`, `--` and `~~` a meaning."""
+    negated = text.startswith("[^")
+    characters, parts = _CHARACTER.findall(text[1 + negated : -1]), []
+    while characters:
+        taken = 3 if len(characters) > 2 and characters[1] == "-" else 1
+        parts.append("-".join(map(_code, characters[:taken:2])))
+        del characters[:taken]
+    return f"[{'^' * negated}{''.join(parts)}]"
+
+
+def _code(written: str) -> str:
+    code = int(written[2:], 16) if written.startswith("\\x") else ord(_CONTROLS.get(written, written[-1]))
+    return f"\\x{{{code:x}}}"

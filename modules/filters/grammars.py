@@ -1,0 +1,55 @@
+"""The settings `choices`, `regex`, `json_schema` and `grammar_string` as llguidance grammars."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from llguidance import LLMatcher
+from llguidance.gbnf_to_lark import is_lark_syntax
+
+from modules.errors import InputError
+from modules.filters.gbnf import gbnf_to_lark
+
+
+def compile_grammar(setting: str, value: Any, after_space: bool = False) -> str:
+    """Raises InputError with the place of a mistake. `after_space` is for models that begin each text with a space."""
+    try:
+        grammar = _translate(setting, value)
+        if problem := LLMatcher.validate_grammar(grammar).strip():
+            raise InputError(_locate(value, problem) if setting == "json_schema" else problem)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{setting}: {error}") from None
+    if not after_space:
+        return grammar
+    [inner] = json.loads(grammar)["grammars"] if grammar.startswith("{") else [{"lark_grammar": grammar}]
+    return json.dumps({"grammars": [{"lark_grammar": 'start: " " @inner'}, inner | {"name": "inner"}]})
+
+
+def _translate(setting: str, value: Any) -> str:
+    if setting == "choices":
+        return f"start: CHOICE\nCHOICE: {' | '.join(json.dumps(choice, ensure_ascii=False) for choice in value)}"
+    if setting == "regex":
+        return LLMatcher.grammar_from_regex(value)
+    if setting == "json_schema":
+        # With free whitespace, a small model can pad for ever.
+        layout: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+        return LLMatcher.grammar_from_json_schema(json.dumps(value), defaults=layout)
+    text = value.removeprefix("\ufeff").replace("\r\n", "\n")
+    return LLMatcher.grammar_from_lark(text if is_lark_syntax(text) else gbnf_to_lark(text))
+
+
+def _locate(schema: dict[str, Any], problem: str) -> str:
+    """llguidance names no place in a schema, so find the innermost part that has the same fault by itself."""
+    cause = problem.partition("\n")[0]
+    for path, part in _parts(schema, "#"):
+        if LLMatcher.validate_grammar(_translate("json_schema", part)).partition("\n")[0] == cause:
+            return f"{problem} (at {path})"
+    return problem
+
+
+def _parts(value: Any, path: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    children = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
+    for key, child in children:
+        yield from _parts(child, f"{path}/{key}")
+    if isinstance(value, dict):
+        yield path, value

@@ -1,0 +1,57 @@
+"""A model's tokens as filters see them."""
+
+import threading
+from collections.abc import Callable, Hashable
+from functools import cached_property
+from typing import Any, Self, TypeVar, cast
+
+from modules.backends.contract import Tokenizer
+from modules.backends.rwkv_tokenizer import GreedyTokenizer
+
+_T = TypeVar("_T")
+
+
+class Vocabulary:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._cache: dict[Hashable, Any] = {}
+        self._lock = threading.RLock()
+        self.ends = tokenizer.ends
+        self.specials = tokenizer.specials | tokenizer.ends
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    @cached_property
+    def pieces(self) -> list[bytes]:
+        """The bytes of each id. One that is not used has none."""
+        pieces = [b""] * (int(self._tokenizer.ids[-1]) + 1)
+        for token in self._tokenizer.ids.tolist():
+            pieces[token] = self._tokenizer.piece(token)
+        return pieces
+
+    def spell(self, text: str, specials: bool = False) -> list[int]:
+        """The tokens for exactly this text in the middle of a reply, split as the model is used to where possible."""
+        encode, data = self._tokenizer.encode, text.encode()
+        # Some tokenizers put a space before what they encode.
+        for attempt, skipped in ((text, 0), (text.removeprefix(" "), 0), (f"\n{text}", self._line_break_tokens)):
+            tokens = encode(attempt)[skipped:]
+            if b"".join(map(self._tokenizer.piece, tokens)) == data and (specials or self.specials.isdisjoint(tokens)):
+                return tokens
+        return self._greedy.encode(text)
+
+    def cached(self, key: Hashable, make: Callable[[], _T]) -> _T:
+        """For tables that take a while to build, and serve every job on this model."""
+        with self._lock:
+            if key not in self._cache:
+                self._cache[key] = make()
+            return cast(_T, self._cache[key])
+
+    @cached_property
+    def _line_break_tokens(self) -> int:
+        return len(self._tokenizer.encode("\n"))
+
+    @cached_property
+    def _greedy(self) -> GreedyTokenizer:
+        plain = {token: piece for token, piece in enumerate(self.pieces) if piece and token not in self.specials}
+        return GreedyTokenizer("bytes", plain, self.ends)

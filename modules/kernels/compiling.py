@@ -1,0 +1,41 @@
+"""How kernels are compiled, cached and given threads."""
+
+import threading
+from collections.abc import Callable
+from functools import cache
+from hashlib import sha256
+from pathlib import Path
+from typing import Any, Final
+
+import numba
+
+# Sums may be reordered, so that they vectorise. Infinities and NaN keep their meaning.
+VECTOR_MATH: Final = frozenset({"contract", "reassoc", "nsz"})
+
+# Where OpenMP is missing, as on macOS, Numba's own thread pool aborts if two threads enter it.
+THREAD_POOL: Final = threading.Lock()
+
+
+def compiled(parallel: bool = False, math: frozenset[str] = frozenset()) -> Callable[[Callable[..., Any]], Any]:
+    """`numba.njit`, cached on disk."""
+
+    def compile_lazily(function: Callable[..., Any]) -> Any:
+        # Numba's cache watches only the function's own file, and is named after the function. Ours call each other.
+        function.__qualname__ += f"_{_sources_digest()}"
+        options = {"nogil": True, "cache": True, "error_model": "numpy"}
+        return numba.njit(function, parallel=parallel, fastmath=set(math), **options)
+
+    return compile_lazily
+
+
+def use_threads(count: int) -> int:
+    """Give the calling thread's kernels this many threads, at most one a core that the process may use."""
+    # With OpenMP, Numba and torch share one pool of spinning threads. Two pools would fight over the cores.
+    numba.config.THREADING_LAYER_PRIORITY = ["omp", "tbb", "workqueue"]
+    numba.set_num_threads(min(count, numba.config.NUMBA_NUM_THREADS))
+    return int(numba.get_num_threads())
+
+
+@cache
+def _sources_digest() -> str:
+    return sha256(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))).hexdigest()[:8]

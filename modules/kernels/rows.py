@@ -1,0 +1,64 @@
+"""Ops that work on each row by itself: norms and activations."""
+
+from typing import Any, Final
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+
+from modules.kernels.compiling import VECTOR_MATH, compiled
+
+_F: Final = np.float32
+_LN2_HIGH, _LN2_LOW = _F(0.693359375), _F(-2.12194440e-4)  # the first times a small integer is exact
+
+
+@intrinsic
+def _power_of_two(_: Any, exponent: Any) -> Any:
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: list[ir.Value]) -> Any:
+        word = ir.IntType(32)
+        biased = builder.add(builder.fptosi(arguments[0], word), word(127))
+        return builder.bitcast(builder.shl(biased, word(23)), ir.FloatType())
+
+    return types.float32(types.float32), emit
+
+
+@compiled(math=frozenset({"contract"}))
+def exp(value: Any) -> Any:
+    """To within a rounding error, and exactly 0 far below. A loop over libm's would not vectorise."""
+    bounded = min(max(value, _F(-87)), _F(88))
+    exponent = np.rint(bounded * _F(1.442695041))
+    rest = bounded - exponent * _LN2_HIGH - exponent * _LN2_LOW
+    series = _F(1 / 24) + rest * (_F(1 / 120) + rest * (_F(1 / 720) + rest * _F(1 / 5040)))
+    series = _F(1) + rest * (_F(1) + rest * (_F(1 / 2) + rest * (_F(1 / 6) + rest * series)))
+    return _F(0) if value < _F(-87) else series * _power_of_two(exponent)
+
+
+@compiled(math=VECTOR_MATH)
+def normalise(row: Any, weight: Any, epsilon: float, out: Any) -> None:
+    squares = _F(0)
+    for index in range(len(row)):
+        squares += row[index] * row[index]
+    scale = _F(1 / np.sqrt(squares / len(row) + epsilon))
+    for index in range(len(row)):
+        out[index] = row[index] * scale * weight[index]
+
+
+@compiled()
+def rms_norm(rows: Any, weight: Any, epsilon: float) -> Any:
+    out = np.empty_like(rows)
+    for index in range(len(rows)):
+        normalise(rows[index], weight, epsilon, out[index])
+    return out
+
+
+@compiled()
+def swiglu(rows: Any) -> Any:
+    """Each row is its gates, then its values."""
+    width = rows.shape[1] // 2
+    out = np.empty((len(rows), width), _F)
+    for row in range(len(rows)):
+        gates, values, result = rows[row, :width], rows[row, width:], out[row]
+        for index in range(width):
+            result[index] = gates[index] / (_F(1) + exp(-gates[index])) * values[index]
+    return out

@@ -1,0 +1,59 @@
+"""The forms in which people and clients write lists, maps and schemas among the settings."""
+
+import json
+import re
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field
+
+from modules.errors import InputError
+from modules.stop_field import parse_stop_field
+
+
+def _texts(value: object) -> tuple[str, ...]:
+    if not isinstance(value, list | tuple) or not all(isinstance(text, str) for text in value):
+        raise InputError(f"expected a list of texts, not {value!r}")
+    return tuple(value)
+
+
+def _literal_strings(value: object) -> tuple[str, ...]:
+    return tuple(filter(None, _texts([value] if isinstance(value, str) else value)))
+
+
+def _quoted_strings(value: object) -> tuple[str, ...]:
+    return _literal_strings(parse_stop_field(value) if isinstance(value, str) else value)
+
+
+def _choices(value: object) -> tuple[str, ...]:
+    return _texts(parse_stop_field(value) if isinstance(value, str) else value)
+
+
+def _words(value: object) -> object:
+    return re.findall(r"[^\s,]+", str(value)) if isinstance(value, str | int) else value
+
+
+def _names(value: object) -> tuple[str, ...]:
+    return tuple(name.lower() for name in _texts(_words(value)))
+
+
+def _json_object(value: Any) -> object:
+    if hasattr(value, "model_json_schema"):
+        return value.model_json_schema()
+    if not isinstance(value, str):
+        return value
+    try:
+        return json.loads(value.removeprefix("\ufeff")) if value.strip() else None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"it is not JSON: {error}") from None
+
+
+TokenId = Annotated[int, Field(ge=0)]
+LiteralStrings = Annotated[tuple[str, ...], BeforeValidator(_literal_strings)]
+QuotedStrings = Annotated[tuple[str, ...], BeforeValidator(_quoted_strings)]
+Choices = Annotated[tuple[str, ...], BeforeValidator(_choices)]
+Names = Annotated[tuple[str, ...], BeforeValidator(_names)]
+TokenIds = Annotated[tuple[TokenId, ...], BeforeValidator(_words)]
+Biases = Annotated[
+    dict[TokenId, Annotated[float, Field(ge=-1e6, le=1e6)]], BeforeValidator(lambda value: _json_object(value) or {})
+]
+Schema = Annotated[dict[str, Any] | None, BeforeValidator(_json_object)]

@@ -1,0 +1,45 @@
+"""Our stop matcher, for people who call `transformers.generate` themselves."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from transformers import StoppingCriteria
+
+from modules.backends.transformers_tokenizer import TransformersTokenizer
+from modules.engine.reply_text import ReplyText
+from modules.settings import Settings
+
+
+class StopOnStrings(StoppingCriteria):  # type: ignore[misc]
+    """Each row or beam stops by itself. `prompt_length` counts padding, and for an encoder-decoder is 1."""
+
+    def __init__(self, tokenizer: Any, custom_stopping_strings: str | Sequence[str], prompt_length: int) -> None:
+        self._tokenizer = TransformersTokenizer(tokenizer)
+        self._settings = Settings.parse({"custom_stopping_strings": custom_stopping_strings})
+        self._prompt_length = prompt_length
+        self._texts: dict[tuple[int, ...], ReplyText] = {}  # of the last step's rows, which beams reorder
+
+    def __call__(self, input_ids: torch.Tensor, scores: Any = None, **_: Any) -> torch.Tensor:
+        rows = [tuple(row) for row in input_ids[:, self._prompt_length :].tolist()]
+        texts = {}
+        for row in rows:
+            known = self._texts.get(row[:-1]) if row else None
+            texts[row] = text = known.copy() if known else ReplyText(self._tokenizer, self._settings)
+            self._read(text, row[-1:] if known else row)
+        self._texts = texts
+        return torch.tensor([texts[row].stop is not None for row in rows], device=input_ids.device)
+
+    def text(self, output_ids: torch.Tensor) -> str:
+        """One row of `generate`'s output as the reply's text, without the prompt and cut before its stop."""
+        text = ReplyText(self._tokenizer, self._settings)
+        return self._read(text, output_ids[self._prompt_length :].tolist()) + text.release(finished=True)
+
+    def _read(self, text: ReplyText, tokens: Sequence[int]) -> str:
+        released = []
+        for token in tokens:
+            if text.stop is not None or token in self._tokenizer.ends:
+                break
+            text.add(token)
+            released.append(text.release())
+        return "".join(released)
