@@ -13,6 +13,7 @@ from modules.errors import InputError
 
 SHIPPED: Final = Path(__file__).parent.parent
 DATA_SUFFIXES: Final = (".yaml", ".yml", ".json")
+_QUOTE_ADVICE: Final = "If that value is text, put it all in single quotes."
 
 
 def default_data_dir() -> Path:
@@ -56,7 +57,7 @@ def read_mapping(path: Path, loader: type[yaml.SafeLoader] = yaml.SafeLoader) ->
         raise InputError(f"{path.name} is not UTF-8 text. Save it again as UTF-8.") from None
     except yaml.MarkedYAMLError as error:
         place = f" on line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"{path.name} has a mistake{place}: {error.problem}.") from None
+        raise InputError(f"{path.name} has a mistake{place}: {error.problem}. {_QUOTE_ADVICE}") from None
     except (OSError, ValueError, yaml.YAMLError) as error:
         raise InputError(f"{path.name} cannot be read: {error}") from None
     if not isinstance(data, dict | None):

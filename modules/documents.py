@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 from modules.context import require_text
+from modules.errors import InputError
 from modules.extensions import Extension
 from modules.model import Model
 from modules.settings import Settings
@@ -18,6 +19,11 @@ class View(NamedTuple):
     text: str
     output: str
     details: Mapping[str, Any]
+    head: int | None
+
+
+class ConflictError(InputError):
+    """Saving would hide what was written elsewhere."""
 
 
 class Document:
@@ -36,17 +42,22 @@ class Document:
             return live_text if piece.id == live else piece.shown
 
         branch = self._store.branch(self.id)
+        head = branch[-1].id if branch else None
         if self.kind == "notebook":
-            return View("".join(map(shown, branch)), "", branch[-1].details if branch else {})
+            return View("".join(map(shown, branch)), "", branch[-1].details if branch else {}, head)
         typed = "".join(piece.shown for piece in branch if piece.role == "user")
         reply = self._store.newest(self.id, "assistant")
-        return View(typed, shown(reply), reply.details) if reply else View(typed, "", {})
+        return View(typed, shown(reply), reply.details, head) if reply else View(typed, "", {}, head)
+
+    def require_unchanged(self, head: int | None, text: str) -> None:
+        """`head` is the version that an editor started from."""
+        if (current := self.view()).head != head and current.text != text:
+            raise ConflictError("This text was changed in another tab.")
 
     def save(self, text: str, draft: int | None = None) -> int | None:
         """Make `text` the document. Where it departs from what is stored, it becomes a new branch.
 
-        Returns the piece that was added. Passing that back as `draft` replaces it, so that autosaves do not pile up
-        and one tab never overwrites another's text.
+        Returns the piece that was added. Passing that back as `draft` replaces it, so that autosaves do not pile up.
         """
         self._writer.require_idle(self.id)
         with self._store.transaction():
@@ -63,7 +74,7 @@ class Document:
             self._store.set_head(self.id, parent)
             return None
 
-    def generate(self, text: str, settings: Settings) -> Writing:
+    def generate(self, text: str, settings: Settings, ticket: object = None) -> Writing:
         """Continue the text that was last saved, which is `text`."""
 
         def begin(model: Model) -> Plan:
@@ -71,4 +82,4 @@ class Document:
             message = self._store.add(self.id, self._store.conversation(self.id).head, "assistant", model.name)
             return Plan(generation, message, {"model": model.name})
 
-        return self._writer.start(self.id, begin)
+        return self._writer.start(self.id, begin, ticket)

@@ -120,5 +120,8 @@ def _hub(repository: str) -> Iterator[Any]:
         raise ModelError(f"there is no such file or folder, and the Hub has no public model {repository}.") from error
     except errors.RemoteEntryNotFoundError as error:
         raise ModelError(f"{repository} on the Hub has no such file.") from error
+    except errors.HfHubHTTPError as error:
+        status = error.response.status_code
+        raise ModelError(f"it is not on this machine, and the Hub refused it with status {status}.") from error
     except Exception as error:
         raise ModelError(f"it is not on this machine, and the Hub did not supply it ({describe(error)}).") from error

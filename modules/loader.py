@@ -67,7 +67,9 @@ def _load(path: Path, options: LoadOptions) -> tuple[Backend, Tokenizer]:
     if path.is_file() and path.suffix != ".pth":
         raise ModelError("a single file must be an RWKV checkpoint ending in .pth. Otherwise, name the model's folder.")
     if path.is_dir() and not ((path / "config.json").is_file() and weight_files(path)):
-        raise ModelError("the folder needs config.json and the weights, or exactly one RWKV .pth file.")
+        if checkpoints := sorted(checkpoint.name for checkpoint in path.glob("*.pth")):
+            raise ModelError(f"name one of the checkpoints in it: {', '.join(checkpoints)}.")
+        raise ModelError("the folder needs config.json and the weights, or an RWKV .pth file.")
     _use_threads(options.threads)
     if path.is_file():
         from modules.backends.rwkv_backend import load_rwkv

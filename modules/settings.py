@@ -57,6 +57,8 @@ class Settings(BaseModel):
     r"""The reply ends before any of these. Quote each one: `"\n", "###", "Alice:"`."""
     stop: LiteralStrings = ()
     """More stops, as OpenAI's API takes them: one literal text or a list."""
+    stopping_strings: LiteralStrings = ()
+    """The same as `stop`, under text-generation-webui's name."""
 
     top_k: Annotated[int, Field(ge=0), Control("Top-k", SAMPLING)] = 0
     """Keep this many of the likeliest tokens. 0 keeps all."""
@@ -166,7 +168,7 @@ class Settings(BaseModel):
     add_bos_token: Annotated[bool, Control("Add the start token", PROMPT)] = True
     """Begin the prompt with the model's BOS token, if it uses one."""
 
-    seed: Annotated[int, Field(ge=-1, lt=2**64), Control("Seed", OUTPUT)] = -1
+    seed: Annotated[int, Field(ge=-1, le=2**64 - 1), Control("Seed", OUTPUT)] = -1
     """The same seed and settings give the same reply. -1 draws a new seed."""
     skip_special_tokens: Annotated[bool, Control("Hide special tokens", OUTPUT)] = True
     """Leave control tokens out of the reply. They still match stops."""
@@ -182,7 +184,7 @@ class Settings(BaseModel):
 
     @property
     def stops(self) -> tuple[str, ...]:
-        return self.custom_stopping_strings + self.stop
+        return self.custom_stopping_strings + self.stop + self.stopping_strings
 
     @property
     def greedy(self) -> bool:
@@ -208,7 +210,8 @@ class Settings(BaseModel):
         """The values as a user would type them, which is also how extensions expect them."""
         quoted = {name: format_stop_field(getattr(self, name)) for name in _QUOTED}
         listed = {name: ", ".join(map(str, getattr(self, name))) for name in ("sampler_priority", "custom_token_bans")}
-        return self.model_dump(mode="json") | quoted | listed
+        exact = {"seed": str(self.seed)} if self.seed > 2**53 else {}  # JavaScript would round it
+        return self.model_dump(mode="json") | quoted | listed | exact
 
 
 def controls() -> dict[str, Control]:
@@ -242,4 +245,5 @@ def _explain(problem: ErrorDetails) -> str:
         return f"{name} is not a setting.{hints}"
     if problem["type"] == "value_error":
         return f"{name}: {problem['ctx']['error']}."
-    return f"{problem['msg'].replace('Input', name, 1)}, not {problem['input']!r}."
+    expected = problem["msg"].partition(",")[0].replace("Input", name, 1)
+    return f"{expected if name in expected else f'{name}: {expected}'}, not {problem['input']!r}."

@@ -37,14 +37,16 @@ class Plan:
 
 
 class Writing(Run):
-    def __init__(self, host: ModelHost, store: Store, begin: Callable[[Model], Plan]) -> None:
-        self.plan: Plan | None = None
-        self._store = store
+    def __init__(self, host: ModelHost, store: Store, begin: Callable[[Model], Plan], ticket: object) -> None:
+        self.ticket = ticket
+        self.message: int | None = None
+        self._store, self._trim = store, False
         self._saved_at = time.monotonic()
 
         def begin_plan(model: Model) -> Generation:
-            self.plan = begin(model)
-            return self.plan.generation
+            plan = begin(model)
+            self._details, self._trim, self.message = plan.details, plan.trim, plan.message
+            return plan.generation
 
         super().__init__(host, begin_plan)
 
@@ -53,14 +55,14 @@ class Writing(Run):
         return self._trimmed(self.reply.text) if self.reply else ""
 
     def record(self, finished: bool) -> None:
-        if self.plan and (finished or time.monotonic() > self._saved_at + _SAVE_SECONDS):
+        if self.message and (finished or time.monotonic() > self._saved_at + _SAVE_SECONDS):
             details = {name: getattr(self.reply, name, None) for name in _REPORTED} | {"error": self.error}
             raw = self._trimmed(self.reply.raw_text) if self.reply else ""
-            self._store.write(self.plan.message, raw, self.shown, {**self.plan.details, **details})
+            self._store.write(self.message, raw, self.shown, {**self._details, **details})
             self._saved_at = time.monotonic()
 
     def _trimmed(self, text: str) -> str:
-        return text.strip() if self.plan and self.plan.trim else text
+        return text.strip() if self._trim else text
 
 
 class Writer:
@@ -71,15 +73,18 @@ class Writer:
         self._writings: dict[int, Writing] = {}
         self._lock = threading.Lock()
 
-    def start(self, conversation: int, begin: Callable[[Model], Plan]) -> Writing:
+    def start(self, conversation: int, begin: Callable[[Model], Plan], ticket: object = None) -> Writing:
+        """The `ticket` is the asker's own mark, by which it can know its reply later."""
         with self._lock:
             self.require_idle(conversation)
-            self._writings = {key: writing for key, writing in self._writings.items() if not writing.done}
-            writing = self._writings[conversation] = Writing(self._host, self._store, begin)
+            writing = self._writings[conversation] = Writing(self._host, self._store, begin, ticket)
             return writing
 
+    def latest(self, conversation: int) -> Writing | None:
+        return self._writings.get(conversation)
+
     def writing(self, conversation: int) -> Writing | None:
-        writing = self._writings.get(conversation)
+        writing = self.latest(conversation)
         return writing if writing and not writing.done else None
 
     def require_idle(self, conversation: int) -> None:

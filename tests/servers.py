@@ -66,7 +66,11 @@ def workspace_for(model, data_dir, extensions=()):
 
 @contextmanager
 def serving(model, data_dir, extensions=(), tab="chat", port=0):
+    from gradio.context import Context
+
     from modules.app import Access, Server, build_app
+
+    Context.id = 0  # number the components as a new process would
 
     with workspace_for(model, data_dir, extensions) as workspace, socket.create_server(("127.0.0.1", port)) as listener:
         ready = threading.Event()

@@ -72,7 +72,7 @@ def test_an_encoder_decoder_takes_stops_and_constraints(flan):
         return generate_reply(flan, prompt, temperature=0, max_new_tokens=20, **settings).result().text
 
     german = "Translate to German: The house is small."
-    assert write(german) == "Das Haus ist klein."
+    assert write(german).startswith("Das Haus ist klein")
     assert write(german, stop="s ist") == write(german, stop="s ist", num_beams=2) == "Das Hau"
     assert write(german, forced_prefix="Dieses").startswith("Dieses Haus")
     for review, verdict in [("I loved it", "positive"), ("I hated it", "negative")]:

@@ -124,8 +124,11 @@ def test_the_page_shows_progress_and_an_early_message_waits(page, tmp_path):
         expect(page.locator("#header")).to_contain_text("downloading, 250 of 1,000 MB")
         send(page, "Early")
         expect(page.get_by_text("will be sent when the model is ready")).to_be_visible()
+        page.reload()
+        expect(box(page, "Message")).to_have_value("Early")
         loaded.set()
         expect(last_reply(page).locator(".body")).to_have_text("Hello")
+        expect(box(page, "Message")).to_have_value("")
         expect(page.locator("#header .state")).to_have_text("ready")
 
 
@@ -196,8 +199,8 @@ def test_bad_input_gets_one_message_and_the_text_stays(page, tmp_path):
         for mode, name, keys in [("Chat", "Message", "Enter"), ("Notebook", "Notebook", "Shift+Enter")]:
             tab(page, mode)
             for stops, length, text, cause in [
-                ('"open', "9", "mine", "custom_stopping_strings: the quote at character 1"),
-                ("", "-4", "mine", "max_new_tokens should be greater than or equal to 0"),
+                ('"open', "9", "mine", "Stopping strings (custom_stopping_strings): the quote at character 1"),
+                ("", "-4", "mine", "(max_new_tokens) should be greater than or equal to 0"),
                 ("", "9", "long " * 99, "context of 300"),
             ]:
                 box(page, "Stopping strings").fill(stops)
@@ -207,6 +210,10 @@ def test_bad_input_gets_one_message_and_the_text_stays(page, tmp_path):
                 expect(page.locator(f"#{mode.lower()}").get_by_role("alert")).to_contain_text(cause)
                 expect(box(page, name)).to_have_value(text)
         assert page.locator("article").count() == 0
+        box(page, "Stopping strings").fill('"<b>*a*')
+        expect(page.locator("#custom_stopping_strings.invalid")).to_contain_text("never closed")
+        box(page, "Stopping strings").fill('"a"')
+        expect(page.locator("#custom_stopping_strings.invalid")).to_have_count(0)
 
 
 def test_a_model_that_failed_to_load_is_explained(page, tmp_path):
@@ -226,10 +233,10 @@ def test_text_from_models_and_users_stays_text(page, tmp_path):
     script = ["List<int> a && b <img src=x onerror=alert(1)> ![a](/x.png) [b](javascript:x)", f"\n```\n{code}"]
     with scripted(*script) as model, serving(model, tmp_path) as server:
         visit(page, server.url)
-        send(page, "<script>throw 1</script>")
+        send(page, typed := r"<script>throw 1</script> a*b*c __init__ \\share")
         expect(last_reply(page).locator("pre")).to_have_text(code)
         expect(last_reply(page)).to_contain_text("List<int> a && b <img src=x")
-        expect(page.locator("article.user .body")).to_have_text("<script>throw 1</script>")
+        expect(page.locator("article.user .body")).to_have_text(typed)
         assert page.locator("article :is(img, script, a[href^=javascript])").count() == 0
 
 
@@ -241,15 +248,17 @@ def test_typed_text_and_chats_survive_a_restart(page, tmp_path):
             expect(last_reply(page).locator(".ending")).to_contain_text("Finished")
             tab(page, "Notebook")
             box(page, "Notebook").fill("Only typed")
-            expect(page.locator("#notebook")).to_be_visible()
             eventually(lambda: server.notebook.view().text == "Only typed")
+        box(page, "Notebook").fill("Only typed, also while it was down")
+        expect(page.locator("#notebook").get_by_role("alert")).to_contain_text("Not saved yet")
         with serving(model, tmp_path, port=urlsplit(server.url).port):
+            expect(page.locator("#notebook").get_by_role("alert")).to_be_hidden()
             tab(page, "Chat")
             send(page, "After")
             expect(page.locator("article .body")).to_have_text(["Before", "ok", "After", "ok"])
             page.reload()
             tab(page, "Notebook")
-            expect(box(page, "Notebook")).to_have_value("Only typed")
+            expect(box(page, "Notebook")).to_have_value("Only typed, also while it was down")
 
 
 def test_extensions_add_controls_styles_and_scripts_and_may_fail(page, tmp_path):
@@ -257,7 +266,7 @@ def test_extensions_add_controls_styles_and_scripts_and_may_fail(page, tmp_path)
         params={"is_tab": True, "display_name": "Mine"},
         ui=lambda: gr.Markdown("My own tab"),
         custom_css=lambda: "h1 { letter-spacing: 3px }",
-        custom_js=lambda: "document.body.dataset.mine = 'ran'",
+        custom_js=lambda: "function mine() { return 7 }; document.body.dataset.mine = 'ran'",
     )
     faulty = SimpleNamespace(ui=lambda: 1 / 0, input_modifier=lambda text: text if text != "boom" else 1 / 0)
     extensions = [decorated, Extension(faulty, "faulty"), load_extension("regex_replace")]
@@ -265,6 +274,7 @@ def test_extensions_add_controls_styles_and_scripts_and_may_fail(page, tmp_path)
         visit(page, server.url)
         expect(page.locator("h1")).to_have_css("letter-spacing", "3px")
         expect(page.locator("body")).to_have_attribute("data-mine", "ran")
+        assert page.evaluate("mine()") == 7
         send(page, "boom")
         expect(page.locator("#chat").get_by_role("alert")).to_contain_text("extension faulty failed in input_modifier")
         page.get_by_role("button", name="Regex replacement").click()
@@ -276,6 +286,53 @@ def test_extensions_add_controls_styles_and_scripts_and_may_fail(page, tmp_path)
         expect(last_reply(page).locator(".body")).to_have_text("a good")
         tab(page, "Mine")
         expect(page.get_by_text("My own tab")).to_be_visible()
+
+
+def test_a_message_right_after_another_event_or_a_double_click_gets_its_reply(page, tmp_path):
+    with scripted(*"ok", delay=0.1) as model, serving(model, tmp_path) as server:
+        visit(page, server.url)
+        for turn in range(8):
+            box(page, "Message").fill("Hi")
+            page.locator("#temperature input[type=number]").fill(f"0.{turn}")
+            page.wait_for_timeout(10 * turn)
+            box(page, "Message").press("Enter") if turn else button(page, "Send").dblclick()
+            expect(page.locator(".ending", has_text="Finished")).to_have_count(turn + 1)
+
+
+def test_two_tabs_never_undo_each_other_unasked(page, browser, tmp_path):
+    with scripted() as model, serving(model, tmp_path, tab="notebook") as server, browser.new_page() as other:
+        visit(page, server.url)
+        visit(other, server.url)
+        expect(box(other, "Notebook")).to_be_editable()
+        box(page, "Stopping strings").fill('"kept"')
+        box(page, "Notebook").fill("A chapter")
+        eventually(lambda: server.notebook.view().text == "A chapter")
+        other.get_by_label("Reply length").fill("7")
+        box(other, "Notebook").fill("Stale")
+        expect(other.locator("#notebook").get_by_role("alert")).to_contain_text("changed in another tab")
+        button(other, "Load the other tab's text").click()
+        expect(box(other, "Notebook")).to_have_value("A chapter")
+
+        box(other, "Notebook").fill("Theirs")
+        eventually(lambda: server.notebook.view().text == "Theirs")
+        box(page, "Notebook").fill("Mine")
+        button(page, "Keep this text").click()
+        eventually(lambda: server.notebook.view().text == "Mine")
+        page.reload()
+        expect(box(page, "Stopping strings")).to_have_value('"kept"')
+        expect(page.get_by_label("Reply length")).to_have_value("7")
+
+
+def test_a_presets_settings_apply_even_without_a_control(page, tmp_path):
+    (tmp_path / "presets").mkdir()
+    (tmp_path / "presets" / "Curt.yaml").write_text("stop: [b]\nseed: 12345678901234567")
+    with scripted(*"abc") as model, serving(model, tmp_path) as server:
+        visit(page, server.url)
+        choose(page, "Preset", "Curt")
+        expect(page.locator("#temperature input[type=number]")).to_have_value("1")
+        send(page, "Hi")
+        expect(last_reply(page).locator(".ending")).to_contain_text('Stopped at "b"')
+        expect(last_reply(page).locator(".ending")).to_contain_text("seed 12345678901234567")
 
 
 def test_a_phone_shows_the_text_and_folds_the_sidebars(page, tmp_path):

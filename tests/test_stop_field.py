@@ -73,7 +73,7 @@ def test_any_field_is_parsed_or_refused_cleanly(field):
     assert parse_stop_field(format_stop_field(stops)) == stops
 
 
-@pytest.mark.parametrize("name", ["stop", "custom_stopping_strings"])
+@pytest.mark.parametrize("name", ["stop", "stopping_strings", "custom_stopping_strings"])
 def test_a_stop_is_a_string_a_list_or_nothing(name):
     assert Settings.parse({name: "END"}).stops == Settings.parse({name: ["END"]}).stops == ("END",)
     assert [Settings.parse({name: empty}).stops for empty in (None, [], "", [""])] == [()] * 4

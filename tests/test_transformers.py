@@ -48,7 +48,7 @@ def assert_logits_match(folder, backend=None):
 def test_greedy_text_equals_transformers_in_float32(name):
     prompts = ["The three primary colours are", "def fibonacci(n):\n", "Über den Wolken 🦉 " * 30]
     with load_model(name, cpu=True) as model:
-        assert ("tuned" in model.description) == (name == SMOL)
+        assert model.description.startswith("tuned") == (name == SMOL)
         texts = [generate_reply(model, prompt, temperature=0, max_new_tokens=24).result().text for prompt in prompts]
     tokenizer = AutoTokenizer.from_pretrained(name)
     reference = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)

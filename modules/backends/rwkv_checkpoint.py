@@ -9,7 +9,7 @@ from zipfile import is_zipfile
 
 import torch
 
-from modules.errors import ModelError, describe
+from modules.errors import ModelError
 
 
 def _names(prefix: str, names: str) -> frozenset[str]:
@@ -52,7 +52,7 @@ def read_tensors(path: Path) -> dict[str, Any]:
     try:
         weights = torch.load(path, map_location="cpu", weights_only=True, mmap=is_zipfile(path))
     except (OSError, IndexError, KeyError) as error:  # what torch's readers raise in the middle of garbage
-        raise ModelError(f"it is unreadable, damaged or incomplete ({describe(error)}).") from error
+        raise ModelError("the file is unreadable, damaged or incomplete.") from error
     if not isinstance(weights, dict):
         raise ModelError("it does not hold named weights.")
     return weights

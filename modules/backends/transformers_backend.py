@@ -17,6 +17,7 @@ from modules.backends.transformers_network import load_network
 from modules.backends.weights import Weights
 
 _CACHE_NAMES: Final = ("cache", "past_key_values", "cache_params", "state")
+_ATTENTION_LAYERS: Final = (DynamicLayer, DynamicSlidingWindowLayer)
 _CONTEXT_NAMES: Final = ("max_position_embeddings", "max_seq_len", "seq_length")
 
 
@@ -47,7 +48,7 @@ class TransformersBackend(Backend):
         # Past this length LongRoPE turns every position differently, the cached ones too.
         self._rotary_switch = rotary.get("rope_type") == "longrope" and rotary["original_max_position_embeddings"]
         self._reads_chunks = True
-        self._reads_chunks = not getattr(network, "_is_stateful", False) or self._chunks_add_up()
+        self._reads_chunks = self._chunks_add_up()
 
     def cache_bytes(self, length: int) -> int:
         return length * self._token_bytes
@@ -61,9 +62,7 @@ class TransformersBackend(Backend):
 
     def fork(self, sequence: _Sequence) -> _Sequence:
         # Attention layers replace their tensors and never write in them, so a fork shares those.
-        layers = [
-            layer for layer in _layers(sequence.cache) if type(layer) in (DynamicLayer, DynamicSlidingWindowLayer)
-        ]
+        layers = [layer for layer in _layers(sequence.cache) if type(layer) in _ATTENTION_LAYERS]
         shared = {id(tensor): tensor for layer in layers for tensor in (layer.keys, layer.values)}
         with torch.inference_mode():
             return replace(sequence, cache=copy.deepcopy(sequence.cache, shared), tokens=list(sequence.tokens))
@@ -110,9 +109,11 @@ class TransformersBackend(Backend):
 
     def _chunks_add_up(self) -> bool:
         """Some recurrent layers, such as Mamba's, forget their state when they get more than one token."""
-        tokens, split = list(range(10, 18)), self.open()
-        feeds = [Feed(self.open(), tokens, 4), Feed(split, tokens[:4], 1), Feed(split, tokens[4:], 4)]
-        whole, _, parts = self.forward(feeds)
+        tokens, split = list(range(10, 18)), self.open([10])
+        self.forward([Feed(split, tokens[:4], 1)])
+        if (layers := _layers(split.cache)) and all(type(layer) in _ATTENTION_LAYERS for layer in layers):
+            return True
+        whole, parts = self.forward([Feed(self.open([10]), tokens, 4), Feed(split, tokens[4:], 4)])
         return bool(np.allclose(whole, parts, atol=1e-3))
 
 

@@ -33,15 +33,15 @@ class Chats:
                 self._store.add(chat, None, "assistant", chosen.name, chosen.greeting)
         return chat
 
-    def send(self, chat: int, text: str, user: str, settings: Settings) -> Writing:
+    def send(self, chat: int, text: str, user: str, settings: Settings, ticket: object = None) -> Writing:
         """Nothing is stored until the message is known to fit, so a refused one can stay in its box."""
         if not require_text(text).strip():
             raise InputError("Write a message first.")
-        return self._writer.start(chat, lambda model: self._plan(model, chat, text, user, settings))
+        return self._writer.start(chat, lambda model: self._plan(model, chat, text, user, settings), ticket)
 
-    def regenerate(self, chat: int, user: str, settings: Settings) -> Writing:
+    def regenerate(self, chat: int, user: str, settings: Settings, ticket: object = None) -> Writing:
         """Write another version of the last reply. The earlier one stays, as a branch."""
-        return self._writer.start(chat, lambda model: self._plan(model, chat, None, user, settings))
+        return self._writer.start(chat, lambda model: self._plan(model, chat, None, user, settings), ticket)
 
     def show_version(self, chat: int, message: int) -> None:
         self._writer.require_idle(chat)

@@ -35,9 +35,10 @@ def fit_chat(
     if limit is None:
         return keeping(len(starts))
     if (shortest := len(keeping(1).tokens)) >= limit:
+        advice = "Raise truncation_length" if limit == settings.truncation_length else "Shorten the message"
         raise InputError(
             f"This message and the character's text come to {shortest:,} tokens, and the context of {limit:,} must "
-            "also hold the reply. Shorten the message."
+            f"also hold the reply. {advice}."
         )
     kept = _most_that_fit(len(starts), lambda count: len(keeping(count).tokens) <= prompt_room(limit, settings))
     extra = (kept - len(starts)) % _DROPPED_TOGETHER

@@ -1,39 +1,37 @@
-"""Stream frames to a browser tab while a reply is written. Leaving never stops the reply."""
+"""Follow a reply from the page. The browser asks for each next frame, so it sets the pace and may just leave."""
 
-from collections.abc import AsyncIterator, Callable
 from typing import Any, Final
 
+from modules.host import ModelHost
 from modules.writer import Writing
 
 Frame = dict[str, Any]
 
-_FRAME_SECONDS: Final = 0.05
-_QUIET_SECONDS: Final = 1.0  # Gradio notices a closed tab only when we yield
+_FRAME_SECONDS: Final = 0.07
+_QUIET_SECONDS: Final = 1.0
 
 
-class Followers:
-    """One for each widget. A tab follows one thing at a time: its newest request ends the one before."""
+def progress(writing: Writing | None, host: ModelHost) -> Frame:
+    """Read this before the text, so that a frame which says that a reply is over has all of it.
 
-    def __init__(self) -> None:
-        self._newest: dict[str | None, object] = {}
+    The `ticket` is that of the request that began the reply. It tells a tab what became of its own.
+    """
+    if writing is None:
+        return {"busy": False}
+    busy = not writing.done
+    return {
+        "busy": busy,
+        "version": writing.version,
+        "live": writing.message if busy else None,
+        "waiting": busy and not host.model,
+        "ticket": writing.ticket,
+        "accepted": writing.message is not None,
+        "failure": writing.error,
+    }
 
-    async def follow(
-        self, tab: str | None, writing: Writing | None, draw: Callable[[Writing | None], Frame]
-    ) -> AsyncIterator[Frame | None]:
-        """`draw` gets the writing while it lasts, and None at the end, when the store has everything.
 
-        Gradio sends a stream's last value again when it ends. So one that was replaced ends on None: change nothing.
-        """
-        turn = self._newest[tab] = object()
-        try:
-            while writing and not writing.done:
-                version, has_text = writing.version, bool(writing.shown)
-                yield draw(writing) | {"busy": True, "accepted": writing.plan is not None}
-                await writing.changed(version, earliest=_FRAME_SECONDS if has_text else 0, latest=_QUIET_SECONDS)
-                if self._newest.get(tab) is not turn:
-                    yield None
-                    return
-            yield draw(None) | {"accepted": bool(writing and writing.plan), "error": writing and writing.error}
-        finally:
-            if self._newest.get(tab) is turn:
-                del self._newest[tab]
+async def next_frame(writing: Writing | None, seen: Frame) -> None:
+    """Wait until there is something that the browser has not seen."""
+    if writing:
+        pace = _FRAME_SECONDS if (seen.get("version") or 0) > 1 else 0  # the first token shows at once
+        await writing.changed(seen.get("version") or 0, earliest=pace, latest=_QUIET_SECONDS)

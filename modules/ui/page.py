@@ -1,5 +1,6 @@
 """The page's layout: three tabs, with chats on the left and settings on the right."""
 
+import json
 import logging
 from collections.abc import Iterator
 from typing import Any
@@ -46,7 +47,9 @@ def build_page(workspace: Workspace, tab: str) -> gr.Blocks:
         default.connect(panel)
         page.load(None, None, [chats, settings], js=static("sidebars.js"), **EVENT)
         for script in _contributions(workspace, "custom_js"):
-            page.load(None, js=f"() => {{\n{script}\n}}", **EVENT)
+            # As a script of its own, so that the functions which it declares are global.
+            added = f"Object.assign(document.createElement('script'), {{ text: {json.dumps(script)} }})"
+            page.load(None, js=f"() => {{ document.head.append({added}) }}", **EVENT)
     return page
 
 

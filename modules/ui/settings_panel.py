@@ -1,16 +1,19 @@
 """The settings sidebar, made from the settings model."""
 
+import re
 from collections.abc import Mapping, Sequence
-from html import escape
-from typing import Any
+from functools import partial
+from typing import Any, Final
 
 import gradio as gr
 
-from modules.errors import TokenloomError
+from modules.errors import InputError, TokenloomError
 from modules.presets import load_preset
-from modules.settings import PRESET_TOPICS, Control, Settings, controls
+from modules.settings import PRESET_TOPICS, Settings, controls
 from modules.ui.widgets import EVENT, TYPING
 from modules.workspace import Workspace
+
+_LARGEST_IN_JAVASCRIPT: Final = 2**53
 
 
 class SettingsPanel:
@@ -19,48 +22,76 @@ class SettingsPanel:
     def __init__(self, workspace: Workspace, page: gr.Blocks) -> None:
         self._content, self._store = workspace.content, workspace.store
         self._first_preset = "RWKV" if workspace.host.name.endswith(".pth") else "Balanced"
-        self._preference = f"settings.{self._first_preset}"
-        self._controls = controls()
+        self._controls, self._schemas = controls(), Settings.model_json_schema()["properties"]
         self._fields: dict[str, Any] = {}
         values = self._values()
 
         self._preset = gr.Dropdown(self._presets(), value=values["preset"], label="Preset", filterable=False)
         self._add_fields(values, topic=None)
-        self._problem = gr.HTML(elem_id="settings-problem", apply_default_css=False)
         for topic in dict.fromkeys(control.topic for control in self._controls.values() if not control.prominent):
             with gr.Accordion(topic, open=False):
                 self._add_fields(values, topic)
 
-        self.inputs = list(self._fields.values())
-        page.load(self._restore, None, [self._preset, *self.inputs], **EVENT)
+        self.inputs = [self._preset, *self._fields.values()]
+        page.load(self._restore, None, self.inputs, **EVENT)
         # `select` misses a choice made with the keyboard, and `input` also fires when the focus merely leaves.
-        self._preset.select(self._apply_preset, self._preset, [self._problem, *self.inputs], **EVENT)
-        self._preset.input(self._apply_new_preset, self._preset, [self._problem, *self.inputs], **EVENT)
-        changes = [field.change for field in self.inputs]
-        gr.on(
-            changes,
-            self._remember,
-            [self._preset, *self.inputs],
-            self._problem,
-            **TYPING,
-        )
+        self._preset.select(self._apply_preset, self._preset, self.inputs, **EVENT)
+        self._preset.input(self._apply_new_preset, self._preset, self.inputs, **EVENT)
+        for name, field in self._fields.items():
+            field.change(partial(self._remember, name), field, field, **TYPING)
 
     def read(self, values: Sequence[Any]) -> Settings:
-        """The settings in an event's inputs."""
-        return Settings.parse(dict(zip(self._fields, values, strict=True)))
+        """The settings in an event's inputs. Those that have no control come from the preset."""
+        preset, *fields = values
+        named = load_preset(preset, self._content) if preset in self._presets() else {}
+        return self._parse(named | dict(zip(self._fields, fields, strict=True)))
+
+    def _parse(self, values: Mapping[str, Any]) -> Settings:
+        emptied = {name: None for name, value in values.items() if value == "" and self._is_number(name)}
+        try:
+            return Settings.parse({**values, **emptied})
+        except InputError as error:
+            names = "|".join(name for name in self._controls if name in values)
+            labelled = re.sub(
+                rf"\b({names})(?=:| should)", lambda m: f"{self._controls[m[0]].label} ({m[0]})", str(error)
+            )
+            raise InputError(labelled) from None
 
     def _add_fields(self, values: Mapping[str, Any], topic: str | None) -> None:
         for name, control in self._controls.items():
             if (None if control.prominent else control.topic) == topic:
-                self._fields[name] = _field(name, control, values[name])
+                self._fields[name] = self._field(name, values[name])
+
+    def _field(self, name: str, value: Any) -> Any:
+        schema, control = self._schemas[name], self._controls[name]
+        common = {"value": value, "label": control.label, "info": self._help(name), "elem_id": name}
+        if schema.get("type") == "boolean":
+            return gr.Checkbox(**common)
+        if control.step:
+            return gr.Slider(schema["minimum"], schema["maximum"], step=control.step, buttons=[], **common)
+        if self._is_number(name) and schema.get("maximum", 0) < _LARGEST_IN_JAVASCRIPT:
+            return gr.Number(**common)
+        return gr.Textbox(**common, max_lines=4)
+
+    def _is_number(self, name: str) -> bool:
+        return self._schemas[name].get("type") in ("integer", "number")
+
+    def _help(self, name: str) -> str:
+        return " ".join(self._schemas[name]["description"].split())
 
     def _presets(self) -> list[str]:
         return list(self._content.listing("preset"))
 
+    def _key(self, name: str) -> str:
+        """One for each setting, so that two tabs do not undo each other's changes."""
+        return f"settings.{self._first_preset}.{name}"
+
     def _values(self) -> dict[str, Any]:
-        saved = self._store.preference(self._preference)
-        saved = saved or {"preset": self._first_preset} | self._preset_values(self._first_preset)
-        return Settings().as_fields() | saved | ({} if saved["preset"] in self._presets() else {"preset": None})
+        first = Settings().as_fields() | {"preset": self._first_preset}
+        if self._store.preference(self._key("preset")) is None:
+            first |= self._preset_values(self._first_preset)
+        values = {name: self._store.preference(self._key(name), value) for name, value in first.items()}
+        return values | ({} if values["preset"] in self._presets() else {"preset": None})
 
     def _preset_values(self, preset: str) -> dict[str, Any]:
         """A preset resets the samplers that it leaves out, and keeps other settings, such as the stops."""
@@ -74,37 +105,29 @@ class SettingsPanel:
         return [gr.update(choices=self._presets(), value=values["preset"]), *(values[name] for name in self._fields)]
 
     def _apply_new_preset(self, preset: str) -> dict[Any, Any]:
-        return {self._problem: gr.skip()} if preset == self._values()["preset"] else self._apply_preset(preset)
+        return {self._preset: gr.skip()} if preset == self._values()["preset"] else self._apply_preset(preset)
 
     def _apply_preset(self, preset: str) -> dict[Any, Any]:
         try:
             values = self._preset_values(preset)
-            self._store.prefer(self._preference, self._values() | values | {"preset": preset})
+            with self._store.transaction():
+                for name, value in (values | {"preset": preset}).items():
+                    self._store.prefer(self._key(name), value)
         except TokenloomError as error:
-            return {self._problem: _alert(error)}
-        return {self._problem: ""} | {self._fields[name]: value for name, value in values.items()}
+            return {self._preset: gr.update(value=self._values()["preset"], **_marked(error))}
+        return {self._preset: gr.update(info="", elem_classes=[])} | {
+            self._fields[name]: value for name, value in values.items()
+        }
 
-    def _remember(self, preset: str, *values: Any) -> str:
+    def _remember(self, name: str, value: Any) -> Any:
         try:
-            self.read(values)
-            given = {name: value for name, value in zip(self._fields, values, strict=True) if value is not None}
-            self._store.prefer(self._preference, given | {"preset": preset})
+            self._parse({name: value})
+            self._store.prefer(self._key(name), value)
         except TokenloomError as error:
-            return _alert(error)
-        return ""
+            return gr.update(**_marked(error))
+        return gr.update(info=self._help(name), elem_classes=[])
 
 
-def _field(name: str, control: Control, value: Any) -> Any:
-    schema = Settings.model_json_schema()["properties"][name]
-    common = {"value": value, "label": control.label, "info": " ".join(schema["description"].split()), "elem_id": name}
-    if schema.get("type") == "boolean":
-        return gr.Checkbox(**common)
-    if control.step:
-        return gr.Slider(schema["minimum"], schema["maximum"], step=control.step, buttons=[], **common)
-    if schema.get("type") in ("integer", "number"):
-        return gr.Number(**common)
-    return gr.Textbox(**common, max_lines=4)
-
-
-def _alert(error: TokenloomError) -> str:
-    return f'<p class="problem" role="alert">{escape(str(error))}</p>'
+def _marked(error: TokenloomError) -> dict[str, Any]:
+    """The mistake takes the place of a field's help. Gradio escapes that, but would make a link of `[a](b)`."""
+    return {"info": str(error).replace("](", "] ("), "elem_classes": ["invalid"]}

@@ -1,4 +1,4 @@
-"""Our own `gr.HTML` components. Python sends each a frame, its whole state, and its script sends back intents."""
+"""Our own `gr.HTML` components. Their scripts send intents, and Python answers with frames to draw."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -8,11 +8,12 @@ import gradio as gr
 
 STATIC: Final = Path(__file__).with_name("static")
 
-# We check values ourselves, so that a message can name the setting.
+# We check values ourselves, so that a message can name the setting. And nothing is queued: Gradio's browser client
+# loses the answer to an event that joins the queue just as another one ends.
 EVENT: Final[dict[str, Any]] = {
     "api_visibility": "private",
-    "concurrency_limit": None,
     "preprocess": False,
+    "queue": False,
     "show_progress": "hidden",
     "trigger_mode": "multiple",
 }
@@ -26,7 +27,7 @@ def static(name: str) -> str:
 def widget(markup: str, scripts: Sequence[str], functions: Sequence[Callable[..., Any]], **options: Any) -> gr.HTML:
     """The markup never changes, so Gradio leaves what the script draws alone."""
     return gr.HTML(
-        html_template=static(markup),
+        html_template=markup,
         js_on_load="\n".join(map(static, scripts)),
         server_functions=list(functions),
         apply_default_css=False,

@@ -1,26 +1,32 @@
 const PAGE = 40;
 const DRAFT = "tokenloom.message";
+const SENT = "tokenloom.sent";
 const box = find("textarea");
 const transcript = find(".transcript");
 const list = find(".messages");
 const drawn = new WeakMap();
 let chat = null;
 let count = PAGE;
-let sent = null;
+let sent = JSON.parse(sessionStorage.getItem(SENT));
+let stored = null; // the last frame that had messages
 
-function act(action, more = {}) {
+const place = () => ({ chat, count });
+
+function ask(action, more = {}) {
   if (busy || chat === null) return null;
-  if (action === "send" || action === "regenerate") {
-    setBusy(true);
-    transcript.scrollTop = transcript.scrollHeight;
-  }
-  return request({ action, chat, count, ...more });
+  transcript.scrollTop = transcript.scrollHeight;
+  return requestReply({ action, ...place(), ...more });
+}
+
+function setSent(value) {
+  sent = value;
+  sessionStorage.setItem(SENT, JSON.stringify(value));
 }
 
 function send() {
   const text = box.value;
-  const id = text.trim() && act("send", { text });
-  if (id) sent = { id, text };
+  const ticket = text.trim() && ask("send", { text });
+  if (ticket) setSent({ ticket, text });
 }
 
 function keepDraft() {
@@ -57,11 +63,11 @@ function drawMessage(article, message) {
   part(".ending").textContent = message.ending;
   part(".problem").textContent = message.error ?? "";
   part(".problem").hidden = !message.error;
-  const place = message.versions.indexOf(message.id);
+  const index = message.versions.indexOf(message.id);
   part(".versions").hidden = message.versions.length < 2;
-  part(".place").textContent = `${place + 1}/${message.versions.length}`;
+  part(".place").textContent = `${index + 1}/${message.versions.length}`;
   for (const arrow of article.querySelectorAll("[data-step]")) {
-    arrow.value = message.versions[place + Number(arrow.dataset.step)] ?? "";
+    arrow.value = message.versions[index + Number(arrow.dataset.step)] ?? "";
     arrow.disabled = !arrow.value;
   }
 }
@@ -72,7 +78,7 @@ function drawMessages(frame) {
   for (const [id, article] of articles) if (!wanted.has(id)) article.remove();
   frame.messages.forEach((message, index) => {
     const article = articles.get(message.id) ?? find("template").content.firstElementChild.cloneNode(true);
-    drawMessage(article, message.id === frame.live?.id ? { ...message, ...frame.live, live: true } : message);
+    drawMessage(article, message.id === frame.live ? { ...message, html: frame.html, live: true } : message);
     if (list.children[index] !== article) list.insertBefore(article, list.children[index] ?? null);
   });
   find(".earlier").hidden = !frame.more;
@@ -80,46 +86,54 @@ function drawMessages(frame) {
   find(".empty").textContent = `Write a message to start a chat with ${frame.character}.`;
 }
 
-onFrame((frame) => {
+function draw(frame) {
   // The text leaves its box only once the server has stored it.
-  if (frame.accepted && frame.request === sent?.id) {
+  if (sent && frame.accepted && frame.ticket === sent.ticket) {
     if (box.value.startsWith(sent.text)) box.value = box.value.slice(sent.text.length);
-    sent = null;
+    setSent(null);
     keepDraft();
+    // A chat is listed under its first message.
+    if (frame.messages?.filter((message) => message.role === "user").length === 1) {
+      request({ action: "show", chat: frame.chat, count });
+    }
   }
   find(".waiting").hidden = !frame.waiting;
-  if (!frame.messages) return;
-  if (frame.error && frame.error === frame.messages.at(-1)?.error && frame.accepted) showProblem(null);
-  keepingBottom(transcript, () => drawMessages(frame));
+  if (frame.chat === undefined) return;
+  const [oldest, below] = [list.firstElementChild, transcript.scrollHeight - transcript.scrollTop];
+  if (frame.messages) stored = frame;
+  if (frame.failure && frame.accepted) showProblem(frame.error); // it is shown under its reply
+  keepingBottom(transcript, () => drawMessages({ ...stored, live: frame.live, html: frame.html }));
   if (frame.chat !== chat) {
     [chat, count] = [frame.chat, PAGE];
+    showProblem(frame.error);
     transcript.scrollTop = transcript.scrollHeight;
-  }
-});
+  } else if (oldest?.previousElementSibling) transcript.scrollTop = transcript.scrollHeight - below;
+}
 
 onShortcut((event) => {
   if (event.key === "Escape" && busy) return server.stop(chat);
   if (event.key !== "Enter" || event.shiftKey) return false;
-  if (event.ctrlKey || event.metaKey) act("regenerate");
+  if (event.ctrlKey || event.metaKey) ask("regenerate");
   else if (event.target === box) send();
   else return false;
   return true;
 });
 
-find("form").addEventListener("submit", (event) => {
-  event.preventDefault();
+onClick(".send", () => {
   send();
   box.focus();
 });
-find(".stop").addEventListener("click", () => server.stop(chat));
+onClick(".stop", () => server.stop(chat));
 find(".earlier").addEventListener("click", () => request({ action: "show", chat, count: (count += PAGE) }));
 list.addEventListener("click", ({ target }) => {
-  if (target.matches(".regenerate")) act("regenerate");
-  if (target.matches("[data-step]")) act("version", { message: Number(target.value) });
+  if (target.matches(".regenerate")) ask("regenerate");
+  if (target.matches("[data-step]")) request({ action: "version", ...place(), message: Number(target.value) });
 });
 box.addEventListener("input", keepDraft);
 box.value = sessionStorage.getItem(DRAFT) ?? "";
 keepDraft();
+awaited = sent?.ticket ?? null;
+listen();
 
 // A hidden tab has no height, so it can only go to its newest message when it is shown.
 new IntersectionObserver(([{ isIntersecting }]) => {

@@ -1,21 +1,18 @@
-// Shared by the chat and the documents, and put before their own scripts.
+// Shared by the chat and the documents, and put before their own scripts. Each of those defines `draw(frame)`, and
+// `place()`, which says what it is looking at.
 const find = (selector) => element.querySelector(selector);
 const root = find(".mode");
-const SILENCE_MS = 8000; // a live stream sends a frame at least once a second
+const PATIENCE_MS = 8000;
+const NO_ANSWER = "The server does not answer. Your text is still here: try again when it is back.";
 let busy = false;
-let silence;
+let asked = null; // the newest request: answers to older ones are stale
+let awaited = null; // the request whose reply may yet fail
+let follower = null;
+let patience;
 
 function setBusy(value) {
   busy = value;
   root.classList.toggle("busy", value);
-  for (const box of element.querySelectorAll("[data-locked-while-busy]")) box.readOnly = value;
-  clearTimeout(silence);
-  if (value) silence = setTimeout(giveUp, SILENCE_MS);
-}
-
-function giveUp() {
-  setBusy(false);
-  showProblem("The server does not answer. Your text is still here: try again when it is back.");
 }
 
 function showProblem(message) {
@@ -25,27 +22,60 @@ function showProblem(message) {
 }
 
 function request(intent) {
-  const id = Math.random();
-  showProblem(null);
-  trigger("submit", { ...intent, request: id });
-  return id;
+  asked = Math.random();
+  trigger("submit", { ...intent, request: asked });
+  return asked;
 }
 
-function onFrame(draw) {
-  const receive = () => {
-    const frame = props.value;
-    if (!frame) return;
-    setBusy(Boolean(frame.busy));
-    showProblem(frame.error);
-    draw(frame);
+function requestReply(intent) {
+  setBusy(true);
+  showProblem(null);
+  follower = null;
+  patience = setTimeout(() => receive({ error: NO_ANSWER }), PATIENCE_MS);
+  return (awaited = request(intent));
+}
+
+function receive(frame) {
+  clearTimeout(patience);
+  setBusy(Boolean(frame.busy));
+  if (frame.error) showProblem(frame.error);
+  if (awaited && frame.ticket === awaited && !frame.busy) {
+    showProblem(frame.failure);
+    awaited = null;
+  }
+  draw(frame);
+  follower = null;
+  if (frame.busy) follow(frame);
+}
+
+async function follow({ version, live }) {
+  const mine = (follower = {});
+  for (let tries = 0; follower === mine; tries++) {
+    const frame = await server.follow({ ...place(), version, live }).catch(() => null);
+    if (follower !== mine) return;
+    if (!frame || tries) showProblem(frame ? null : NO_ANSWER);
+    if (frame) return receive(frame);
+    await new Promise((resolve) => setTimeout(resolve, 1000));
+  }
+}
+
+function listen() {
+  const take = () => {
+    if (props.value && (props.value.request ?? asked) === asked) receive(props.value);
   };
-  watch("value", receive);
-  receive();
+  watch("value", take);
+  take();
+}
+
+// One button takes the other's place, so the second half of a double click must not count.
+function onClick(selector, handle) {
+  find(selector).addEventListener("click", (event) => event.detail > 1 || handle());
 }
 
 function onShortcut(handle) {
   document.addEventListener("keydown", (event) => {
-    if (root.offsetParent && !event.isComposing && handle(event)) event.preventDefault();
+    const elsewhere = event.target.closest(".sidebar") && event.target.matches("[role]");
+    if (root.offsetParent && !event.isComposing && !elsewhere && handle(event)) event.preventDefault();
   });
 }
 
