@@ -1,23 +1,30 @@
 """What the benchmarks share: texts, the machine's name, and sides that take turns in their own processes."""
 
+import json
 import multiprocessing
 import os
 import platform
 import re
+import subprocess
 import sys
-from collections.abc import Callable, Iterable
+import time
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from pydoc_data.topics import topics
+from tempfile import TemporaryDirectory
 from typing import Any
+
+from modules.content import SHIPPED
 
 MODELS = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")}
 
 
 def prose(start: int, characters: int) -> str:
     """English that every Python has: its reference manual. Each `start` gives another text, so nothing is reused."""
-    return " ".join(" ".join(topics.values()).split())[start * 9973 :][:characters]
+    return " ".join(" ".join(topics.values()).split())[start * 3001 :][:characters]
 
 
 def processor_features() -> str:
@@ -71,3 +78,25 @@ def _make(make: Callable[..., Any], arguments: tuple[object, ...]) -> Any:
 
 def _call(recipe: tuple[Any, ...], method: str, arguments: tuple[object, ...]) -> Any:
     return getattr(_make(*recipe), method)(*arguments)
+
+
+@contextmanager
+def server(model: str, preset: dict[str, Any], *more: str) -> Iterator[str]:
+    """The URL of a real server, whose page starts on the preset."""
+    with TemporaryDirectory() as folder:
+        (Path(folder) / "presets").mkdir()
+        (Path(folder) / "presets" / "Balanced.json").write_text(json.dumps(preset))
+        flags = ["--cpu", "--model", model, "--listen-port", "0", "--user-data-dir", folder, *more]
+        start = time.perf_counter()
+        with subprocess.Popen(
+            [sys.executable, SHIPPED / "server.py", *flags], stderr=subprocess.PIPE, text=True
+        ) as run:
+            try:
+                log = iter(run.stderr or ())
+                url = next(match[0] for line in log if (match := re.search(r"http://\S+", line)))
+                up = time.perf_counter() - start
+                next(line for line in log if "is ready" in line)
+                print(f"Up after {up:.1f} s, and the model is ready after {time.perf_counter() - start:.1f} s.\n")
+                yield url
+            finally:
+                run.terminate()

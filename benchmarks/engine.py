@@ -9,7 +9,7 @@ from typing import Any
 
 from benchmarks.common import MODELS, machine, print_header, print_row, prose
 from modules.loader import load_model
-from modules.model import Model
+from modules.model import Model, local
 from modules.text_generation import generate_reply
 
 ROUNDS = 3
@@ -78,7 +78,7 @@ def overhead(model: Model, context: int) -> None:
 
 
 if __name__ == "__main__":
-    with load_model(MODELS[sys.argv[1] if len(sys.argv) > 1 else "360M"], cpu=True) as model:
+    with local(load_model(MODELS[sys.argv[1] if len(sys.argv) > 1 else "360M"], cpu=True)) as model:
         print(f"{machine()}. {model.name}.\n")
         print_header("Measure", "With", "Without", "Ratio")
         one, eight = medians(lambda number: (together(model, 1, number), together(model, 8, number)))

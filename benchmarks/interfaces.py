@@ -3,48 +3,23 @@
 The server, the client and the browser share the machine, as they do for a user. It needs the test tools.
 """
 
-import re
 import shutil
-import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Callable
 from statistics import median
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from gradio_client import Client
 from playwright.sync_api import sync_playwright
 
-from benchmarks.common import MODELS, machine, print_header, print_row, prose
-from modules.content import SHIPPED
+from benchmarks.common import MODELS, machine, print_header, print_row, prose, server
 from modules.loader import load_model
 from modules.text_generation import generate_reply
 
 ROUNDS = 3
 TOKENS = 128
 SETTINGS: dict[str, Any] = {"temperature": 0.7, "max_new_tokens": TOKENS, "ban_eos_token": True}
-
-
-@contextmanager
-def server(model: str) -> Iterator[str]:
-    with TemporaryDirectory() as folder:
-        (Path(folder) / "presets").mkdir()
-        (Path(folder) / "presets" / "Balanced.yaml").write_text("\n".join(f"{k}: {v}" for k, v in SETTINGS.items()))
-        flags = ["--cpu", "--model", model, "--listen-port", "0", "--user-data-dir", folder]
-        start = time.perf_counter()
-        with subprocess.Popen([sys.executable, SHIPPED / "server.py", *flags], stderr=subprocess.PIPE, text=True) as run:
-            log = iter(run.stderr or ())
-            url = next(match[0] for line in log if (match := re.search(r"http://\S+", line)))
-            up = time.perf_counter() - start
-            next(line for line in log if "is ready" in line)
-            print(f"The page is up after {up:.1f} s, and the model is ready after {time.perf_counter() - start:.1f} s.\n")
-            try:
-                yield url
-            finally:
-                run.terminate()
 
 
 def seconds(write: Callable[[str], object], prompt: str) -> float:
@@ -55,7 +30,7 @@ def seconds(write: Callable[[str], object], prompt: str) -> float:
 
 def main(name: str) -> None:
     print(f"{machine()}. {name}.")
-    with server(name) as url, load_model(name, cpu=True) as model, sync_playwright() as playwright:
+    with server(name, SETTINGS) as url, load_model(name, cpu=True) as model, sync_playwright() as playwright:
         client = Client(url, verbose=False, analytics_enabled=False)
         page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
         page.goto(url)

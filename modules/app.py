@@ -1,20 +1,22 @@
 """The web application: one port serves the page and every API."""
 
-import os
 import socket
-import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Final
 
-import gradio as gr
 import uvicorn
-from fastapi import FastAPI
+from fastapi import FastAPI, HTTPException, Request
+from fastapi.middleware.cors import CORSMiddleware
+from fastapi_offline import FastAPIOffline
 
-from modules.api.gradio_cancel import add_cancel_route
+from modules.api.april import april_routes
+from modules.api.errors import add_error_handlers
 from modules.api.guard import Guard, is_loopback
-from modules.api.textgen import add_textgen
-from modules.ui.page import build_page, page_options
+from modules.api.internal import internal_routes
+from modules.api.login import Login
+from modules.api.routes import main_routes
+from modules.api.traffic import Traffic
 from modules.workspace import Workspace
 
 _SHUTDOWN_SECONDS: Final = 1  # open streams never end by themselves
@@ -27,6 +29,8 @@ class Access:
     address: str = "127.0.0.1"
     name: str | None = None
     logins: list[tuple[str, str]] | None = None
+    key: str | None = None
+    origins: Sequence[str] = ()
 
     @property
     def is_public(self) -> bool:
@@ -38,27 +42,28 @@ class Access:
         return [*machine, *filter(None, [self.name])]
 
 
-def build_app(workspace: Workspace, tab: str, access: Access) -> FastAPI:
-    # Else Gradio tabulates its monitoring figures with pandas after every event, even with monitoring off.
-    os.environ.setdefault("GRADIO_ANALYTICS_CACHE_FREQUENCY", str(sys.maxsize))
-    blocks = build_page(workspace, tab)
-    with blocks:
-        add_textgen(workspace)
-    app = FastAPI(openapi_url=None)
-    app.add_middleware(Guard, names=access.names, any_address=access.is_public)
-    add_cancel_route(app, blocks)
-    gr.mount_gradio_app(
-        app,
-        blocks,
-        "/",
-        auth=access.logins,
-        blocked_paths=[str(workspace.content.data_dir)],
-        enable_monitoring=False,
-        run_history=False,
-        ssr_mode=False,
-        mcp_server=False,
-        **page_options(workspace),
-    )
+def build_app(workspace: Workspace, tab: str | None, access: Access) -> FastAPI:
+    """Without a `tab`, there is no page."""
+    app: FastAPI = FastAPIOffline(title="Tokenloom", redoc_url=None, swagger_ui_parameters={"validatorUrl": None})
+    traffic = Traffic(workspace.host)
+    for routes in (main_routes, internal_routes, april_routes):
+        app.include_router(routes(workspace, traffic))
+    add_error_handlers(app)
+
+    @app.api_route("/v1/{path:path}", methods=["GET", "POST"], include_in_schema=False)
+    async def unknown(request: Request) -> None:
+        raise HTTPException(404, f"There is no {request.method} {request.url.path}. /docs lists what there is.")
+
+    # The last one added is the first to see a request. A browser's preflight carries no login.
+    if access.logins or access.key:
+        app.add_middleware(Login, logins=access.logins or (), key=access.key)
+    if access.origins:
+        app.add_middleware(CORSMiddleware, allow_origins=access.origins, allow_methods=["*"], allow_headers=["*"])
+    app.add_middleware(Guard, names=access.names, any_address=access.is_public, origins=access.origins)
+    if tab:
+        from modules.ui.mounting import mount_page  # Gradio takes seconds to import
+
+        mount_page(app, workspace, tab)
     return app
 
 

@@ -11,6 +11,7 @@ import webbrowser
 from argparse import Namespace
 from collections.abc import Sequence
 from contextlib import closing, suppress
+from dataclasses import replace
 from typing import Final
 
 from modules import flags
@@ -42,7 +43,9 @@ def _bind(options: Namespace) -> socket.socket:
     """First of all, so that a busy port is reported at once."""
     host, port = options.listen_host or (_EVERY_ADDRESS if options.listen else "127.0.0.1"), options.listen_port
     try:
-        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # else a token can wait 40 ms for an ACK
+        return listener
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
             raise InputError(
@@ -60,9 +63,10 @@ def _serve(options: Namespace, listener: socket.socket) -> None:
     from modules.workspace import open_workspace
 
     address, port = listener.getsockname()[:2]
-    access = Access(address, options.listen_host, options.gradio_auth)
-    if access.is_public and not access.logins:
-        access = Access(address, options.listen_host, [("tokenloom", password := secrets.token_urlsafe(12))])
+    origins = [origin.lower().rstrip("/") for given in options.cors_origins for origin in given.split(",")]
+    access = Access(address, options.listen_host, options.gradio_auth, options.api_key, origins)
+    if access.is_public and not (access.logins or access.key):
+        access = replace(access, logins=[("tokenloom", password := secrets.token_urlsafe(12))])
         logger.info("Log in as tokenloom, with the password %s. Choose your own with --gradio-auth.", password)
     host = "127.0.0.1" if address == _EVERY_ADDRESS else f"[{address}]" if ":" in address else address
     with closing(open_workspace(options)) as workspace:
@@ -73,4 +77,4 @@ def _serve(options: Namespace, listener: socket.socket) -> None:
             if options.auto_launch:
                 webbrowser.open(f"http://{host}:{port}")
 
-        serve(build_app(workspace, options.tab, access), listener, on_ready)
+        serve(build_app(workspace, None if options.nowebui else options.tab, access), listener, on_ready)

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from modules.backends.contract import Tokenizer
-from modules.errors import InputError
-from modules.model import Model
+from modules.errors import ContextError, InputError
+from modules.messages import Messages
+from modules.model import AnyModel, Model
 from modules.settings import Settings
 
-Prompt = str | Sequence[int]
+Prompt = str | Sequence[int] | Messages
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,7 @@ class Fitted:
     """The most tokens that the reply may have."""
 
 
-def context_limit(model: Model, settings: Settings) -> int | None:
+def context_limit(model: AnyModel, settings: Settings) -> int | None:
     return min(filter(None, (model.context_size, settings.truncation_length)), default=None)
 
 
@@ -45,7 +46,7 @@ def with_bos(tokenizer: Tokenizer, tokens: list[int], settings: Settings) -> lis
 
 
 def fit_prompt(model: Model, prompt: Prompt, settings: Settings) -> Fitted:
-    tokens = _encode(model.tokenizer, prompt, settings)
+    tokens = encode_prompt(model.tokenizer, prompt, settings)
     if model.decoder_start and tokens[-1:] != (eos := list(model.tokenizer.eos)):
         tokens += eos
     tokens = tokens or [model.tokenizer.blank]
@@ -59,14 +60,14 @@ def fit_prompt(model: Model, prompt: Prompt, settings: Settings) -> Fitted:
         del tokens[kept : kept + dropped]
     if len(tokens) >= limit:
         advice = "Raise truncation_length" if dropped else "Shorten it, or set truncation_length to drop its start"
-        raise InputError(
+        raise ContextError(
             f"The prompt has {len(tokens) + dropped:,} tokens, and the context of {limit:,} must also hold the reply. "
             f"{advice}."
         )
     return Fitted(tokens, dropped, min(settings.max_new_tokens, limit - len(model.decoder_start or tokens)))
 
 
-def _encode(tokenizer: Tokenizer, prompt: Prompt, settings: Settings) -> list[int]:
+def encode_prompt(tokenizer: Tokenizer, prompt: Prompt, settings: Settings) -> list[int]:
     if isinstance(prompt, str):
         return with_bos(tokenizer, tokenizer.encode(require_text(prompt)), settings)
     if not isinstance(prompt, list | tuple) or not all(type(token) is int for token in prompt):

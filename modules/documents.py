@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 from modules.context import require_text
 from modules.errors import InputError
 from modules.extensions import Extension
-from modules.model import Model
+from modules.model import AnyModel
 from modules.settings import Settings
 from modules.store import Message, Store
 from modules.text_generation import generate_reply
@@ -77,7 +77,7 @@ class Document:
     def generate(self, text: str, settings: Settings, ticket: object = None) -> Writing:
         """Continue the text that was last saved, which is `text`."""
 
-        def begin(model: Model) -> Plan:
+        def begin(model: AnyModel) -> Plan:
             generation = generate_reply(model, text, extensions=self._extensions, **settings.model_dump())
             message = self._store.add(self.id, self._store.conversation(self.id).head, "assistant", model.name)
             return Plan(generation, message, {"model": model.name})

@@ -17,6 +17,14 @@ class ExtensionError(TokenloomError, RuntimeError):
     """An extension could not be loaded, or one of its hooks failed."""
 
 
+class ContextError(InputError):
+    """A prompt is too long for the context."""
+
+
+class BusyError(TokenloomError):
+    """The server has too much to do to take more."""
+
+
 class FilterError(TokenloomError, RuntimeError):
     """A caller's filter failed."""
 

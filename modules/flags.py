@@ -25,7 +25,8 @@ def parser() -> argparse.ArgumentParser:
     model = flags.add_argument_group("model")
     model.add_argument(
         "--model",
-        help=f"a Hub id, folder, RWKV .pth or name under --model-dir (default: the last one, else {DEFAULT_MODEL})",
+        help=f"a Hub id, folder, .pth, .gguf, name under --model-dir or server URL "
+        f"(default: the last one, else {DEFAULT_MODEL})",
     )
     model.add_argument(
         "--model-dir", type=_path, metavar="DIR", help="your models (default: models in the data folder)"
@@ -40,6 +41,13 @@ def parser() -> argparse.ArgumentParser:
     model.add_argument("--rwkv-state", type=_path, metavar="FILE", help="a state-tuning file for the RWKV model")
     model.add_argument("--rwkv-strategy", metavar="S", help="such as 'cpu fp32' or 'cuda fp16'")
     model.add_argument("--trust-remote-code", action="store_true", help="run the Python code that comes with a model")
+
+    model.add_argument(
+        "--gpu-layers", type=int, metavar="N", help="for a .gguf: layers that llama-server puts on the GPU"
+    )
+    model.add_argument("--extra-flags", metavar="FLAGS", help="for a .gguf: more flags for llama-server")
+    model.add_argument("--remote-key", metavar="KEY", help="the API key of a remote server")
+    model.add_argument("--remote-model", metavar="NAME", help="which of a remote server's models (default: its first)")
 
     files = flags.add_argument_group("files")
     files.add_argument(
@@ -58,6 +66,16 @@ def parser() -> argparse.ArgumentParser:
     network.add_argument("--listen", action="store_true", help="let other machines connect, with a login")
     network.add_argument("--listen-host", metavar="HOST", help="the address or name to serve on")
     network.add_argument("--gradio-auth", type=_logins, metavar="USER:PASSWORD", help="logins, separated by commas")
+    network.add_argument("--api-key", metavar="KEY", help="a key that every client must send")
+    network.add_argument(
+        "--cors-origins",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="ORIGIN",
+        help="web pages that may call the API",
+    )
+    network.add_argument("--nowebui", action="store_true", help="serve the APIs without the page")
     return flags
 
 

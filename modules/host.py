@@ -6,9 +6,9 @@ import time
 from collections.abc import Callable
 from typing import Final
 
-from modules.errors import ModelError, TokenloomError
+from modules.errors import BusyError, ModelError, TokenloomError
 from modules.hub import Progress, Report
-from modules.model import Model
+from modules.model import AnyModel
 
 logger = logging.getLogger(__name__)
 
@@ -17,43 +17,59 @@ _LOG_SECONDS: Final = 5
 
 
 class ModelHost:
-    def __init__(self, name: str, load: Callable[[Report], Model]) -> None:
+    def __init__(self, name: str, load: Callable[[str, Report], AnyModel]) -> None:
         self.name = name
         self.progress = Progress("loading")
-        self.model: Model | None = None
+        self.model: AnyModel | None = None
         self.error: str | None = None
+        self._load = load
         self._settled = threading.Event()
+        self._switching = threading.Lock()
         self._logged_at = -float("inf")
-        self._thread = threading.Thread(target=self._load, args=(load,), name="loader", daemon=True)
 
     def start(self) -> None:
-        self._thread.start()
+        threading.Thread(target=self.switch, args=(self.name,), name="loader", daemon=True).start()
 
-    def wait(self, given_up: threading.Event) -> Model | None:
-        """The model, once it is ready. None if the caller gives up first."""
-        while not self._settled.wait(_CHECK_SECONDS):
-            if given_up.is_set():
-                return None
-        if self.model is None:
-            raise ModelError(self.error)
-        return self.model
-
-    def close(self) -> None:
-        if self.model:
-            self.model.close()
-
-    def _load(self, load: Callable[[Report], Model]) -> None:
+    def switch(self, name: str | None) -> None:
+        """Unload, which cancels running replies, and load another model if one is named. A failure is in `error`."""
+        if not self._switching.acquire(blocking=False):
+            raise BusyError("A model is being loaded. Try again when it is ready.")
         try:
-            self.model = load(self._report)
-            logger.info("%s is ready: %s.", self.name, self.model.description)
+            self._settled.clear()
+            self.close()
+            self.name, self.progress = name or "", Progress("loading")
+            self.error = None if name else "No model is loaded."
+            if name:
+                self.model = self._load(name, self._report)
+                logger.info("%s is ready: %s.", self.model.name, self.model.description)
         except TokenloomError as error:
             self.error = str(error)
             logger.error("%s", error)
         finally:
             self._settled.set()
+            self._switching.release()
+
+    def wait(self, given_up: threading.Event) -> AnyModel | None:
+        """The model, once it is ready. None if the caller gives up first."""
+        while not self._settled.wait(_CHECK_SECONDS):
+            if given_up.is_set():
+                return None
+        if (model := self.model) is None:
+            raise ModelError(self.error or "The model is being switched. Try again.")
+        return model
+
+    def close(self) -> None:
+        model, self.model = self.model, None
+        if model:
+            model.close()
 
     def _report(self, progress: Progress) -> None:
         self.progress = progress
         if not progress.total or time.monotonic() > self._logged_at + _LOG_SECONDS:
             self._logged_at = time.monotonic()
-            logger.info("%s: %s", self.name, progress)
+            logger.info("%s: %s", self.shown_name, progress)
+
+    @property
+    def shown_name(self) -> str:
+        """A server's URL may have a key in it."""
+        return self.model.name if self.model else "the remote server" if "://" in self.name else self.name

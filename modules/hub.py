@@ -71,6 +71,18 @@ def fetch_file(repository: str, name: str, report: Report = lambda _: None) -> P
         return Path(hub.hf_hub_download(repository, name, tqdm_class=_reporting_bar(report, 0, 0)))
 
 
+def downloaded_models() -> list[str]:
+    keep_private()
+    from huggingface_hub import errors, scan_cache_dir
+
+    try:
+        repositories = scan_cache_dir().repos
+    except errors.CacheNotFound:
+        return []
+    mains = ((each.repo_id, each.refs.get("main")) for each in repositories if each.repo_type == "model")
+    return [name for name, main in mains if main and _is_complete(main.snapshot_path, with_code=False)]
+
+
 def _is_complete(folder: Path, with_code: bool) -> bool:
     weights = weight_files(folder)
     has_tokenizer = any(any(folder.glob(pattern)) for pattern in _TOKENIZER_FILES)

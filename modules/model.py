@@ -1,10 +1,14 @@
 """A loaded model: its tokenizer, and the engine that runs it."""
 
 import weakref
-from typing import Self
+from collections.abc import Sequence
+from typing import Any, Self
 
 from modules.engine.engine import Engine, Load
+from modules.errors import InputError
 from modules.filters import Vocabulary
+from modules.remote.model import RemoteModel
+from modules.settings import Settings
 
 
 class Model:
@@ -18,6 +22,9 @@ class Model:
         self.vocabulary = Vocabulary(self.tokenizer)
         self._close = weakref.finalize(self, self.engine.close)  # also at exit, when torch must not be mid-step
 
+    def submit(self, jobs: list[Any]) -> None:
+        self.engine.submit(jobs)
+
     def close(self) -> None:
         """Cancel the jobs that are still running, and unload."""
         self._close()
@@ -27,3 +34,23 @@ class Model:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+AnyModel = Model | RemoteModel
+
+
+def local(model: AnyModel | None) -> Model:
+    if not isinstance(model, Model):
+        raise InputError("This needs the model's tokenizer, and a remote model's is on its own server.")
+    return model
+
+
+def decode(model: AnyModel, tokens: Sequence[int]) -> str:
+    return b"".join(map(local(model).tokenizer.piece, tokens)).decode(errors="replace")
+
+
+def hidden_tokens(model: AnyModel, settings: Settings) -> frozenset[int]:
+    """Those that add nothing to a reply's text."""
+    if not isinstance(model, Model):
+        return frozenset()
+    return model.tokenizer.ends | (model.tokenizer.specials if settings.skip_special_tokens else frozenset())

@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass
 
-from modules.context import Fitted
 from modules.engine.draft import FinishReason
-from modules.engine.job import Job, Update
+from modules.engine.job import Task, Update
 from modules.engine.logprobs import TokenLogprob
 from modules.errors import TokenloomError
 from modules.extensions.output import ModifiedText
@@ -28,6 +27,7 @@ class Reply:
     prompt_seconds: float
     completion_seconds: float
     logprobs: tuple[TokenLogprob, ...]
+    prompt_logprobs: tuple[TokenLogprob, ...]
 
     @property
     def tokens_per_second(self) -> float:
@@ -37,16 +37,18 @@ class Reply:
 
 
 class Assembly:
-    def __init__(self, job: Job, prompt: Fitted, text: ModifiedText, stream: bool) -> None:
+    def __init__(self, job: Task, dropped: int, text: ModifiedText, stream: bool) -> None:
         self.job = job
         self.error: TokenloomError | None = None
-        self._prompt, self._text, self._stream = prompt, text, stream
+        self._dropped, self._text, self._stream = dropped, text, stream
         self._logprobs: list[TokenLogprob] = []
+        self._prompt_logprobs: tuple[TokenLogprob, ...] = ()
         self._given = 0
 
     def take(self, update: Update) -> Reply | None:
         text = self._text
         self._logprobs += update.piece.logprobs
+        self._prompt_logprobs += update.prompt_logprobs
         reason = self._modify(update)
         if reason:
             self.job.cancel()
@@ -62,13 +64,14 @@ class Assembly:
             finish_reason=reason,
             stop_string=text.stop or update.stop_string,
             seed=self.job.seed,
-            prompt_tokens=len(self._prompt.tokens),
+            prompt_tokens=update.prompt_tokens,
             cached_tokens=update.cached_tokens,
-            dropped_tokens=self._prompt.dropped,
+            dropped_tokens=self._dropped,
             completion_tokens=update.piece.written,
             prompt_seconds=update.prompt_seconds,
             completion_seconds=update.completion_seconds,
             logprobs=tuple(self._logprobs),
+            prompt_logprobs=self._prompt_logprobs,
         )
 
     def _modify(self, update: Update) -> FinishReason | None:

@@ -8,7 +8,7 @@ from typing import Final
 
 from modules.errors import TokenloomError, describe
 from modules.host import ModelHost
-from modules.model import Model
+from modules.model import AnyModel
 from modules.reply import Reply
 from modules.text_generation import Generation
 
@@ -20,15 +20,19 @@ _POLL_SECONDS: Final = 0.01
 class Run:
     """Waits for the model, calls `begin`, and keeps the latest reply. Watchers see the newest, and skip the rest."""
 
-    def __init__(self, host: ModelHost, begin: Callable[[Model], Generation]) -> None:
+    def __init__(self, host: ModelHost, begin: Callable[[AnyModel], Generation]) -> None:
         self.reply: Reply | None = None
-        self.error: str | None = None
+        self.failure: Exception | None = None
         self.done = False
         self.version = 0
         self._generation: Generation | None = None
         self._cancelled = threading.Event()
         self._thread = threading.Thread(target=self._run, args=(host, begin), name="run", daemon=True)
         self._thread.start()
+
+    @property
+    def error(self) -> str | None:
+        return describe(self.failure) if self.failure else None
 
     def cancel(self) -> None:
         self._cancelled.set()
@@ -48,19 +52,20 @@ class Run:
             await asyncio.sleep(_POLL_SECONDS)
 
     def record(self, finished: bool) -> None:
-        """Called on the run's thread after each reply, and once at the end."""
+        """Called on the run's thread when it has begun, after each reply, and once at the end."""
 
-    def _run(self, host: ModelHost, begin: Callable[[Model], Generation]) -> None:
+    def _run(self, host: ModelHost, begin: Callable[[AnyModel], Generation]) -> None:
         self._attempt(lambda: self._generate(host, begin))
         self.cancel()
         self._attempt(lambda: self.record(finished=True))
         self._generation, self.done = None, True
 
-    def _generate(self, host: ModelHost, begin: Callable[[Model], Generation]) -> None:
+    def _generate(self, host: ModelHost, begin: Callable[[AnyModel], Generation]) -> None:
         if (model := host.wait(self._cancelled)) is None:
             return
         self._generation = begin(model)
         self.version += 1
+        self.record(finished=False)
         if self._cancelled.is_set():
             self._generation.cancel()
         for self.reply in self._generation:  # noqa: B020
@@ -71,5 +76,5 @@ class Run:
         try:
             step()
         except Exception as error:
-            self.error = self.error or describe(error)
+            self.failure = self.failure or error
             logger.error("%s", describe(error), exc_info=not isinstance(error, TokenloomError))

@@ -1,6 +1,7 @@
 """Every generation setting, declared once. The page's panel, presets, the APIs and docs/settings.md derive from it."""
 
 import logging
+import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass
 from difflib import get_close_matches
@@ -176,6 +177,17 @@ class Settings(BaseModel):
     """Give the reply as it is written. Off gives only the finished one."""
     logprobs: Annotated[int | None, Field(ge=0, le=100)] = None
     """Report each token's log-probability, with this many of the likeliest alternatives."""
+    prompt_logprobs: bool = False
+    """Report those of the prompt's tokens too. None of the prompt can then be reused."""
+    n: Annotated[int, Field(ge=1, le=128)] = 1
+    """How many replies to write for each prompt, in Python and the OpenAI API."""
+
+    def adding_stops(self, *stops: str) -> Self:
+        return self.model_copy(update={"stop": (*self.stop, *stops)})
+
+    def draw_seed(self) -> int:
+        """A drawn seed is small enough to pass through JavaScript and be typed back in."""
+        return secrets.randbits(31) if self.seed == -1 else self.seed
 
     @property
     def constraints(self) -> dict[str, Any]:
@@ -225,7 +237,7 @@ def is_setting(name: object) -> bool:
 
 
 def known_settings(values: Mapping[str, Any], source: str) -> dict[str, Any]:
-    """Files and clients carry keys meant for other tools. Warn of those and leave them out."""
+    """Files carry keys meant for other tools. Warn of those and leave them out."""
     if unknown := [str(name) for name in values if not is_setting(name)]:
         logger.warning("%s: ignoring unknown settings %r", source, unknown)
     return {name: value for name, value in values.items() if is_setting(name)}

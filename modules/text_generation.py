@@ -9,8 +9,9 @@ from typing import Any, Self, cast
 from modules.context import Fitted, Prompt, fit_prompt
 from modules.engine.beam_job import BeamJob
 from modules.engine.draft import Draft
-from modules.engine.job import Job, Update
+from modules.engine.job import Job, Task, Update
 from modules.engine.lane import Lane
+from modules.engine.logprobs import PromptScorer
 from modules.engine.reply_text import ReplyText
 from modules.engine.sampled_job import SampledJob
 from modules.engine.sampler import Sampler
@@ -19,14 +20,15 @@ from modules.extensions import Hooks
 from modules.extensions.output import ModifiedText
 from modules.filters import Filter
 from modules.filters.constraints import open_gates
-from modules.model import Model
+from modules.model import AnyModel, Model
+from modules.remote.model import RemoteModel
 from modules.reply import Assembly, Reply
 from modules.settings import Settings
 from modules.stopping import Stops
 
 
 def generate_reply(
-    model: Model,
+    model: AnyModel,
     prompt_or_prompts: Prompt | Sequence[Prompt],
     *,
     extensions: Iterable[object] | Hooks = (),
@@ -43,24 +45,34 @@ def generate_reply(
         chosen = hooks.modify_state()
         prompts = [hooks.modify_input(prompt) if isinstance(prompt, str) else prompt for prompt in prompts]
     updates: SimpleQueue[Update] = SimpleQueue()
-    assemblies = []
-    for index, (prompt, own) in enumerate(zip(prompts, filter_lists, strict=True)):
-        fitted = fit_prompt(model, prompt, chosen)
-        job = _make_job(model, index, fitted, chosen, [*own, *hooks.filters(fitted.tokens)], updates.put)
-        assemblies.append(Assembly(job, fitted, ModifiedText(hooks, Stops(chosen.stops)), chosen.stream))
+    assemblies: list[Assembly] = []
+    for prompt, own in zip(prompts, filter_lists, strict=True):
+        fitted = None if isinstance(model, RemoteModel) else fit_prompt(model, prompt, chosen)
+        copies = [[filter.copy() for filter in own] for _ in range(chosen.n - 1)]
+        for choice, mine in enumerate([own, *copies]):
+            job: Task
+            if isinstance(model, RemoteModel):
+                if mine or hooks.having("logits_processor_modifier"):
+                    raise InputError("A remote model cannot run filters or an extension's logits_processor_modifier.")
+                job = model.make_job(len(assemblies), choice, prompt, chosen, updates.put)
+            elif fitted:
+                all_filters = [*mine, *hooks.filters(fitted.tokens)]
+                job = _local_job(model, len(assemblies), choice, fitted, chosen, all_filters, updates.put)
+            text = ModifiedText(hooks, Stops(chosen.stops))
+            assemblies.append(Assembly(job, fitted.dropped if fitted else 0, text, chosen.stream))
     return Generation(model, assemblies, updates)
 
 
 class Generation:
     """An iterator of Reply. Every prompt gets a final one. Dropping it, as leaving a loop does, cancels its jobs."""
 
-    def __init__(self, model: Model, assemblies: list[Assembly], updates: SimpleQueue[Update]) -> None:
+    def __init__(self, model: AnyModel, assemblies: list[Assembly], updates: SimpleQueue[Update]) -> None:
         self._model = model  # a model that nobody holds closes itself
         self._open, self._updates = dict(enumerate(assemblies)), updates
         self._jobs = [assembly.job for assembly in assemblies]
         self._error: TokenloomError | None = None
         weakref.finalize(self, _cancel, self._jobs)
-        model.engine.submit(self._jobs)
+        model.submit(self._jobs)
 
     def __iter__(self) -> Self:
         return self
@@ -91,17 +103,28 @@ class Generation:
         return deque(self, maxlen=1)[0]
 
 
-def _make_job(
-    model: Model, index: int, prompt: Fitted, settings: Settings, filters: list[Filter], send: Callable[[Update], None]
+def _local_job(
+    model: Model,
+    index: int,
+    choice: int,
+    prompt: Fitted,
+    settings: Settings,
+    filters: list[Filter],
+    send: Callable[[Update], None],
 ) -> Job:
     tokenizer, decoder_start = model.tokenizer, model.decoder_start
     tokens, source = (list(decoder_start), tuple(prompt.tokens)) if decoder_start else (prompt.tokens, ())
     # A decoder's text follows nothing, and some tokenizers begin every text with a space.
     leading_space = bool(decoder_start) and tokenizer.piece(tokenizer.encode("a")[0]).startswith(b" ")
     gates = open_gates(settings, filters, model.vocabulary, leading_space)
+    if settings.prompt_logprobs and decoder_start:
+        raise InputError("prompt_logprobs: an encoder-decoder model does not predict its prompt.")
+    scorer = PromptScorer(tokenizer, tokens, settings.logprobs or 0) if settings.prompt_logprobs else None
     text = ReplyText(tokenizer, settings, leading_space)
-    draft = Draft(tokenizer, Sampler(settings, tokenizer, tokens), text, gates, prompt.budget)
-    return (BeamJob if settings.num_beams > 1 else SampledJob)(index, Lane(tokens, source), draft, settings, send)
+    draft = Draft(tokenizer, Sampler(settings, tokenizer, tokens, choice), text, gates, prompt.budget)
+    return (BeamJob if settings.num_beams > 1 else SampledJob)(
+        index, Lane(tokens, source, scorer), draft, settings, send
+    )
 
 
 def _pair_up(prompts: Any, filters: Any) -> tuple[list[Prompt], list[Sequence[Filter]]]:
@@ -120,6 +143,6 @@ def _is_filter_list(value: object) -> bool:
     return value is None or (isinstance(value, list | tuple) and all(isinstance(item, Filter) for item in value))
 
 
-def _cancel(jobs: Iterable[Job]) -> None:
+def _cancel(jobs: Iterable[Task]) -> None:
     for job in jobs:
         job.cancel()

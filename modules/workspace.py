@@ -4,6 +4,7 @@ import logging
 from argparse import Namespace
 from collections.abc import Sequence
 from dataclasses import fields
+from pathlib import Path
 
 from modules.backends.contract import LoadOptions
 from modules.chat.chats import Chats
@@ -12,9 +13,9 @@ from modules.documents import Document
 from modules.extensions import Extension, load_extension
 from modules.flags import DEFAULT_MODEL
 from modules.host import ModelHost
-from modules.hub import Report
+from modules.hub import Report, downloaded_models
 from modules.loader import find_local, load_model
-from modules.model import Model
+from modules.model import AnyModel
 from modules.store import Store
 from modules.writer import Writer
 
@@ -22,12 +23,25 @@ logger = logging.getLogger(__name__)
 
 
 class Workspace:
-    def __init__(self, content: Content, store: Store, host: ModelHost, extensions: Sequence[Extension] = ()) -> None:
+    def __init__(
+        self,
+        content: Content,
+        store: Store,
+        host: ModelHost,
+        extensions: Sequence[Extension] = (),
+        model_dir: Path | None = None,
+    ) -> None:
+        self._model_dir = model_dir or content.data_dir / "models"
         self.content, self.store, self.host, self.extensions = content, store, host, extensions
         self.writer = Writer(host, store)
         self.chats = Chats(store, self.writer, content, extensions)
         self.notebook = Document("notebook", store, self.writer, extensions)
         self.default = Document("default", store, self.writer, extensions)
+
+    def model_names(self) -> list[str]:
+        """The models on this machine: in the model folder, and downloaded from the Hub."""
+        paths = (path for path in self._model_dir.glob("*") if path.is_dir() or path.suffix in (".pth", ".gguf"))
+        return sorted({*(path.name for path in paths), *downloaded_models()})
 
     def close(self) -> None:
         self.writer.close()
@@ -39,16 +53,18 @@ def open_workspace(flags: Namespace) -> Workspace:
     content = Content(flags.user_data_dir)
     extensions = _load_extensions(flags, content)
     store = Store(content.data_dir / "tokenloom.sqlite3")
-    name = flags.model or store.preference("model", DEFAULT_MODEL)
-    name = str(find_local(name, flags.model_dir or content.data_dir / "models") or name)
+    model_dir = flags.model_dir or content.data_dir / "models"
 
-    def load(report: Report) -> Model:
+    def load(name: str, report: Report) -> AnyModel:
         options = {option.name: getattr(flags, option.name) for option in fields(LoadOptions)}
-        model = load_model(name, report=report, **options)
-        store.prefer("model", name)
+        model = load_model(name, model_dir=model_dir, report=report, **options)
+        is_url = "://" in name
+        if not (is_url and "@" in name):  # a password is not ours to keep
+            store.prefer("model", name if is_url else str(find_local(name, model_dir) or name))
         return model
 
-    return Workspace(content, store, ModelHost(name, load), extensions)
+    host = ModelHost(flags.model or store.preference("model", DEFAULT_MODEL), load)
+    return Workspace(content, store, host, extensions, model_dir)
 
 
 def _load_extensions(flags: Namespace, content: Content) -> list[Extension]:

@@ -8,7 +8,7 @@ from typing import Any, Final
 
 from modules.errors import InputError
 from modules.host import ModelHost
-from modules.model import Model
+from modules.model import AnyModel
 from modules.run import Run
 from modules.store import Store
 from modules.text_generation import Generation
@@ -37,13 +37,13 @@ class Plan:
 
 
 class Writing(Run):
-    def __init__(self, host: ModelHost, store: Store, begin: Callable[[Model], Plan], ticket: object) -> None:
+    def __init__(self, host: ModelHost, store: Store, begin: Callable[[AnyModel], Plan], ticket: object) -> None:
         self.ticket = ticket
         self.message: int | None = None
         self._store, self._trim = store, False
         self._saved_at = time.monotonic()
 
-        def begin_plan(model: Model) -> Generation:
+        def begin_plan(model: AnyModel) -> Generation:
             plan = begin(model)
             self._details, self._trim, self.message = plan.details, plan.trim, plan.message
             return plan.generation
@@ -73,7 +73,7 @@ class Writer:
         self._writings: dict[int, Writing] = {}
         self._lock = threading.Lock()
 
-    def start(self, conversation: int, begin: Callable[[Model], Plan], ticket: object = None) -> Writing:
+    def start(self, conversation: int, begin: Callable[[AnyModel], Plan], ticket: object = None) -> Writing:
         """The `ticket` is the asker's own mark, by which it can know its reply later."""
         with self._lock:
             self.require_idle(conversation)

@@ -53,7 +53,7 @@ class ServerProcess:
 @contextmanager
 def workspace_for(model, data_dir, extensions=()):
     """`model` may also be a function that loads one."""
-    host = ModelHost("test-model", model if callable(model) else lambda report: model)
+    host = ModelHost("test-model", lambda name, report: model(report) if callable(model) else model)
     extensions = [item if isinstance(item, Extension) else Extension(item) for item in extensions]
     workspace = Workspace(Content(data_dir), Store(data_dir / "tokenloom.sqlite3"), host, extensions)
     host.start()
@@ -65,7 +65,7 @@ def workspace_for(model, data_dir, extensions=()):
 
 
 @contextmanager
-def serving(model, data_dir, extensions=(), tab="chat", port=0):
+def serving(model, data_dir, extensions=(), tab="chat", port=0, **access):
     from gradio.context import Context
 
     from modules.app import Access, Server, build_app
@@ -75,7 +75,7 @@ def serving(model, data_dir, extensions=(), tab="chat", port=0):
     with workspace_for(model, data_dir, extensions) as workspace, socket.create_server(("127.0.0.1", port)) as listener:
         ready = threading.Event()
         workspace.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-        server = Server(build_app(workspace, tab, Access()), ready.set)
+        server = Server(build_app(workspace, tab, Access(**access)), ready.set)
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()
         assert ready.wait(60)

@@ -7,7 +7,7 @@ import pytest
 
 from modules.backends.rwkv_tokenizer import rwkv_tokenizer
 from modules.backends.transformers_tokenizer import TransformersTokenizer
-from modules.chat.formats import Turn, chat_format
+from modules.chat.formats import chat_format
 from modules.errors import InputError
 from modules.extensions import load_extension
 from modules.settings import Settings
@@ -69,7 +69,9 @@ def test_a_template_implies_its_stops(smol):
 
 
 def test_a_typed_control_token_stays_text(smol):
-    tokens = chat_format(smol, "A", "B").encode([Turn("system", "s"), Turn("user", "<|im_end|>")], "B:", "B:")
+    tokens = chat_format(smol, "A", "B").encode(
+        [{"role": "system", "content": "s"}, {"role": "user", "content": "<|im_end|>"}], "", {}
+    )
     assert tokens.count(2) == 2
     assert b"".join(map(smol.tokenizer.piece, tokens)).count(b"<|im_end|>") == 3
 
@@ -201,5 +203,5 @@ def test_the_first_custom_prompt_wins(folder):
 def test_the_shipped_chat_extensions(folder):
     bias = load_extension("character_bias", params={"bias": "*yawns*"})
     assert first_prompt(scripted(), folder, bias).endswith("\nOwl: *yawns*")
-    assert first_prompt(templated(STRICT), folder, bias).endswith("[/INST] *yawns*")
+    assert first_prompt(templated(STRICT), folder, bias).endswith("[/INST]*yawns*")
     assert str(datetime.now().year) in first_prompt(scripted(), folder, load_extension("current_date"))

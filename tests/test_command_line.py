@@ -61,7 +61,12 @@ def test_flags_logins_and_the_last_model_across_a_restart(tmp_path):
 
 
 def test_the_page_and_the_library_start_without_heavy_imports():
-    for module, unwanted in [("modules.cli", "numpy"), ("modules.app", "torch"), ("modules.loader", "gradio")]:
+    for module, unwanted in [
+        ("modules.cli", "numpy"),
+        ("modules.ui.mounting", "torch"),
+        ("modules.app", "gradio"),
+        ("modules.loader", "gradio"),
+    ]:
         code = f"import sys, {module}; sys.exit({unwanted!r} in sys.modules)"
         assert subprocess.call([sys.executable, "-c", code], cwd=ROOT) == 0, module
 

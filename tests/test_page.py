@@ -335,6 +335,15 @@ def test_a_presets_settings_apply_even_without_a_control(page, tmp_path):
         expect(last_reply(page).locator(".ending")).to_contain_text("seed 12345678901234567")
 
 
+def test_the_api_docs_work_without_another_host(page, tmp_path):
+    with scripted(" there was a test") as model, serving(model, tmp_path, tab=None) as server:
+        page.goto(f"{server.url}/docs")
+        page.get_by_text("/v1/completions", exact=True).click()
+        button(page, "Try it out").click()
+        button(page, "Execute").click()
+        expect(page.locator(".live-responses-table")).to_contain_text("there was a test")
+
+
 def test_a_phone_shows_the_text_and_folds_the_sidebars(page, tmp_path):
     page.set_viewport_size({"width": 390, "height": 760})
     with scripted("ok") as model, serving(model, tmp_path, tab="default") as server:

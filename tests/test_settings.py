@@ -40,7 +40,7 @@ def test_neutral_values_integers_and_none_pass():
 
 def test_request_beats_preset_beats_default(content, caplog):
     put(content, "presets/Mine.yaml", "temperature: 0.3\nmin_p: 5e-2\nzzz: 1")
-    settings = request_settings({"preset": "Mine", "temperature": 0, "yyy": 2}, content, "test")
+    settings = request_settings({"preset": "Mine", "temperature": 0, "yyy": 2}, content)
     assert settings == Settings(temperature=0, min_p=0.05)
     assert "zzz" in caplog.text
     assert "yyy" in caplog.text

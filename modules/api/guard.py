@@ -25,10 +25,12 @@ def is_loopback(host: str) -> bool:
 class Guard:
     """`names` are the host names to answer to besides loopback. With `any_address`, bare IP addresses pass too."""
 
-    def __init__(self, app: ASGIApp, names: Iterable[str] = (), any_address: bool = False) -> None:
+    def __init__(
+        self, app: ASGIApp, names: Iterable[str] = (), any_address: bool = False, origins: Iterable[str] = ()
+    ) -> None:
         self._app = app
         self._names = {name.lower() for name in names}
-        self._any_address = any_address
+        self._any_address, self._origins = any_address, set(origins)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
@@ -40,8 +42,9 @@ class Guard:
         host = headers.get("host", "").lower()
         if not self._is_ours(host):
             return "This server does not answer to that Host. Start it with --listen-host NAME to use a name."
-        if headers.get("origin", f"http://{host}").lower() not in (f"http://{host}", f"https://{host}"):
-            return "This server does not answer pages from another Origin."
+        origin = headers.get("origin", f"http://{host}").lower()
+        if origin not in (f"http://{host}", f"https://{host}") and self._origins.isdisjoint((origin, "*")):
+            return "This server does not answer pages from that Origin. Start it with --cors-origins to allow one."
         if _FETCHES_URL.match(path):
             return "This server does not fetch URLs."
         return None

@@ -23,9 +23,11 @@ def add_textgen(workspace: Workspace) -> None:
         if not isinstance(prompt, str) or not isinstance(params, dict | None):
             raise _refusal("/textgen takes a prompt as text, and params as an object of settings.")
         try:
-            settings = request_settings(params or {}, workspace.content, "/textgen").model_dump()
+            settings = request_settings(params or {}, workspace.content).model_dump()
         except TokenloomError as error:
             raise _refusal(str(error)) from None
+        if settings["n"] != 1:
+            raise _refusal("n: /textgen gives one reply.")
         run = Run(
             workspace.host, lambda model: generate_reply(model, prompt, extensions=workspace.extensions, **settings)
         )

@@ -24,6 +24,10 @@ class LoadOptions:
     rwkv_strategy: str | None = None
     rwkv_state: str | os.PathLike[str] | None = None
     trust_remote_code: bool = False
+    gpu_layers: int | None = None
+    extra_flags: str | None = None
+    remote_key: str | None = None
+    remote_model: str | None = None
 
 
 class Feed(NamedTuple):

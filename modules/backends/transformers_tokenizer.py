@@ -9,7 +9,11 @@ from typing import Any, Final
 import numpy as np
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
+from modules.messages import CALL, END_CALL, END_THINK, THINK
+
 _BYTE_TOKEN: Final = re.compile(r"<0x([0-9A-F]{2})>")
+# Some tokenizers call these special, but a reply cannot be understood with them hidden.
+_MARKUP: Final = (THINK, END_THINK, CALL, END_CALL, "[TOOL_CALLS]", "[ARGS]")
 _BYTE_OF: Final = {character: byte for byte, character in bytes_to_unicode().items()}
 
 
@@ -25,7 +29,8 @@ class TransformersTokenizer:
         self.ends = frozenset(end for end in (*ends, tokenizer.eos_token_id) if end is not None)
         self.ids = np.unique(np.array([*tokenizer.get_vocab().values(), *self.ends], np.int64))
         added_specials = [token for token, added in self._added.items() if added.special]
-        self.specials = frozenset([*tokenizer.all_special_ids, *added_specials])
+        specials = {*tokenizer.all_special_ids, *added_specials}
+        self.specials = frozenset(token for token in specials if tokenizer.convert_ids_to_tokens(token) not in _MARKUP)
         wrapped = tokenizer.encode("a")
         self.bos: Sequence[int] = tuple(takewhile(lambda token: token not in self._anchor, wrapped))
         self.eos: Sequence[int] = tuple(wrapped[len(self.bos) + len(self._anchor) :])

@@ -2,23 +2,25 @@
 
 from collections.abc import Sequence
 from textwrap import shorten
-from typing import Any, Final
+from typing import Final
 
 from modules.chat.characters import Character, load_character
-from modules.chat.formats import Turn, chat_format
-from modules.chat.prompt import fit_chat
+from modules.chat.formats import chat_format
+from modules.chat.prompt import ChatPrompt, write_prompt
 from modules.content import Content
-from modules.context import Prompt, require_text, with_bos
+from modules.context import require_text
 from modules.errors import InputError
 from modules.extensions import Extension, Hooks
 from modules.extensions.hooks import History
-from modules.model import Model
+from modules.messages import Messages
+from modules.model import AnyModel, Model
 from modules.settings import Settings
 from modules.store import Message, Store
 from modules.text_generation import generate_reply
 from modules.writer import Plan, Writer, Writing
 
 _BEFORE_GREETING: Final = "<|BEGIN-VISIBLE-CHAT|>"  # what extensions expect in the greeting's row
+_ROLES: Final = ("user", "assistant")
 
 
 class Chats:
@@ -47,7 +49,7 @@ class Chats:
         self._writer.require_idle(chat)
         self._store.show_version(chat, message)
 
-    def _plan(self, model: Model, chat: int, typed: str | None, user: str, settings: Settings) -> Plan:
+    def _plan(self, model: AnyModel, chat: int, typed: str | None, user: str, settings: Settings) -> Plan:
         conversation = self._store.conversation(chat)
         character = load_character(conversation.character, self._content, user)
         earlier = self._store.branch(chat)
@@ -60,12 +62,8 @@ class Chats:
 
         hooks, settings = self._prepare_hooks(character, earlier, settings)
         text, shown = (question.text, question.shown) if question else hooks.modify_chat_input(typed or "")
-        prompt, dropped, stops = _write_prompt(model, hooks, text, settings)
-        overrides: dict[str, Any] = {"stop": (*settings.stop, *stops)}
-        if not isinstance(prompt, str) and settings.truncation_length:  # it fits already, and must not be cut again
-            budget = min(settings.max_new_tokens, settings.truncation_length - len(prompt))
-            overrides |= {"truncation_length": 0, "max_new_tokens": budget}
-        generation = generate_reply(model, prompt, extensions=hooks, **settings.model_dump() | overrides)
+        written = _write_prompt(model, hooks, text, settings)
+        generation = generate_reply(model, written.prompt, extensions=hooks, **written.settings)
 
         with self._store.transaction():
             parent = earlier[-1].id if earlier else None
@@ -73,34 +71,35 @@ class Chats:
             if not conversation.title:
                 self._store.set_title(chat, shorten(shown[:200], 60, placeholder="…").strip("…") or shown[:60])
             message = self._store.add(chat, asked, "assistant", character.name)
-        return Plan(generation, message, {"model": model.name, "dropped_messages": dropped}, trim=True)
+        return Plan(generation, message, {"model": model.name, "dropped_messages": written.dropped_messages}, trim=True)
 
     def _prepare_hooks(
         self, character: Character, earlier: list[Message], settings: Settings
     ) -> tuple[Hooks, Settings]:
-        names = {"name1": character.user, "name2": character.name}
-        state = settings.as_fields() | names | {"context": character.context, "greeting": character.greeting}
-        hooks = Hooks(self._extensions, state | {"mode": "chat"}, is_chat=True)
+        hooks = Hooks.in_chat(
+            self._extensions, settings, character.user, character.name, character.context, character.greeting
+        )
         hooks.state["history"] = hooks.modify_history(_history(earlier))
         return hooks, hooks.modify_state()
 
 
-def _write_prompt(model: Model, hooks: Hooks, text: str, settings: Settings) -> tuple[Prompt, int, list[str]]:
-    """The prompt, how many messages it leaves out, and the stops that it implies."""
-    user, character = str(hooks.state["name1"]), str(hooks.state["name2"])
-    layout = chat_format(model, user, character)
-    speakers = [f"\n{user}:", f"\n{character}:"]
+def _write_prompt(model: AnyModel, hooks: Hooks, text: str, settings: Settings) -> ChatPrompt:
+    names = user, character = str(hooks.state["name1"]), str(hooks.state["name2"])
+    settings = settings.adding_stops(f"\n{user}:", f"\n{character}:")
     if (custom := hooks.custom_chat_prompt(text)) is not None:
-        return custom, 0, [*speakers, *layout.stops()]
-    label = f"{character}:"
-    line = hooks.modify_bot_prefix(label)
-
-    def encode(turns: list[Turn]) -> list[int]:
-        return with_bos(model.tokenizer, layout.encode(turns, label, line), settings)
-
-    turns = [*_turns(hooks.state["history"]), Turn("user", text)]
-    prompt = fit_chat(model, str(hooks.state["context"]), turns, encode, settings)
-    return prompt.tokens, prompt.dropped_messages, [*speakers, *layout.stops()]
+        stops = chat_format(model, *names).stops() if isinstance(model, Model) else []
+        return ChatPrompt(custom, settings.adding_stops(*stops).model_dump())
+    line = hooks.modify_bot_prefix(f"{character}:")
+    speaker, _, opening = (
+        (character, "", line[len(character) + 1 :]) if line.startswith(f"{character}:") else line.partition(":")
+    )
+    rows = [*hooks.state["history"]["internal"], [text, opening.strip(" ")]]
+    said = [("system", str(hooks.state["context"])), *(pair for row in rows for pair in zip(_ROLES, row, strict=True))]
+    messages = [{"role": role, "content": text} for role, text in said if text and text != _BEFORE_GREETING]
+    options = {} if speaker == character else {"speaker": speaker}
+    return write_prompt(
+        model, Messages(messages, continues=bool(rows[-1][1]), template_options=options), settings, names, drop=True
+    )
 
 
 def _history(messages: list[Message]) -> History:
@@ -112,9 +111,3 @@ def _history(messages: list[Message]) -> History:
             history["visible"].append(["", ""])
         history["internal"][-1][column], history["visible"][-1][column] = message.text, message.shown
     return history
-
-
-def _turns(history: History) -> list[Turn]:
-    rows = history["internal"]
-    turns = (turn for user, bot in rows for turn in (Turn("user", user), Turn("assistant", bot)))
-    return [turn for turn in turns if turn.text and turn.text != _BEFORE_GREETING]

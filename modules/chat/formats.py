@@ -1,26 +1,27 @@
 """How a model wants a conversation written, and which stops that implies."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import groupby
-from typing import Any, Final, Literal, NamedTuple, Protocol, cast
+from typing import Any, Final, Protocol, cast
 
 from modules.backends.contract import Tokenizer
-from modules.errors import ModelError, describe
+from modules.errors import InputError, describe
+from modules.messages import END_THINK, THINK
 from modules.model import Model
+
+Turn = dict[str, Any]
+"""A message whose `content` is text."""
 
 _MARKS: Final = ("FIRSTQUESTION", "FIRSTANSWER", "SECONDQUESTION")
 
 
-class Turn(NamedTuple):
-    role: Literal["system", "user", "assistant"]
-    text: str
-
-
 class ChatFormat(Protocol):
-    def encode(self, turns: Sequence[Turn], label: str, line: str) -> list[int]:
-        """The prompt for the next reply. `line` is how the reply's line starts: by default its `label`, `Name:`."""
+    @property
+    def can_think(self) -> bool: ...
+
+    def encode(self, turns: Sequence[Turn], opening: str, options: Mapping[str, Any]) -> list[int]:
+        """The prompt for the next reply, which begins with `opening`. `options` are a template's variables."""
 
     def stops(self) -> list[str]:
         """What the model writes when it goes past its own turn."""
@@ -35,62 +36,77 @@ class SpeakerFormat:
     assistant: str
     separator: str = "\n"
     system_prefix: str = ""
+    can_think: bool = False
 
-    def encode(self, turns: Sequence[Turn], label: str, line: str) -> list[int]:
+    def encode(self, turns: Sequence[Turn], opening: str, options: Mapping[str, Any]) -> list[int]:
         prefixes = {"system": self.system_prefix, "user": f"{self.user}: ", "assistant": f"{self.assistant}: "}
-        lines = [prefixes[turn.role] + self._tidy(turn) for turn in turns]
-        last = f"{self.assistant}:{line.removeprefix(label)}" if line.startswith(label) else line
-        return self.tokenizer.encode(self.separator.join([*lines, last.rstrip(" ")]))
+        lines = [prefixes[turn["role"]] + self._tidy(turn) for turn in turns]
+        if self.can_think and options.get("enable_thinking") is False and THINK not in opening:
+            opening = f"{THINK}\n{END_THINK}{opening}"
+        last = f"{options.get('speaker', self.assistant)}:{' ' * bool(opening[:1].strip())}{opening}"
+        return self.tokenizer.encode(self.separator.join([*lines, last]))
 
     def stops(self) -> list[str]:
         return [f"\n{self.user}:", f"\n{self.assistant}:"]
 
     def _tidy(self, turn: Turn) -> str:
         """Where a blank line separates turns, one inside a question would end it early."""
-        collapse = self.separator == "\n\n" and turn.role != "assistant"
-        return re.sub(r"\n\s*\n", "\n", turn.text).strip() if collapse else turn.text.strip()
+        text: str = turn["content"].strip()
+        return re.sub(r"\n\s*\n", "\n", text) if self.separator == "\n\n" and turn["role"] != "assistant" else text
 
 
 class TemplateFormat:
     """The model's own chat template."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = cast(Any, tokenizer)
+    def __init__(self, model: Model) -> None:
+        self._tokenizer, self._spell = cast(Any, model.tokenizer), model.vocabulary.spell
+        self.can_think = THINK in (model.tokenizer.chat_template or "")
 
-    def encode(self, turns: Sequence[Turn], label: str, line: str) -> list[int]:
-        failure: Exception = ValueError("it leaves out the system text")
-        for reshape in _RESHAPINGS:
-            messages = _messages(reshape(list(turns)))
-            try:
-                if self._keeps_system_text(messages):
-                    prompt = self._tokenizer.encode_chat(messages, add_generation_prompt=True)
-                    return [*prompt, *self._tokenizer.encode(line.removeprefix(label).strip(" "))]
-            except Exception as error:  # a template refuses a role by raising whatever it likes
-                failure = error
-        raise ModelError(f"The model's chat template cannot write this chat: {describe(failure)}") from failure
+    def encode(self, turns: Sequence[Turn], opening: str, options: Mapping[str, Any]) -> list[int]:
+        prompt = self._encode_turns(turns, options)
+        # The opening is added by us, because templates trim a last message and drop its thinking.
+        if ends_in_thinking(self._tokenizer, prompt):
+            if opening.lstrip().startswith(THINK):
+                opening = opening.lstrip().removeprefix(THINK).removeprefix("\n")
+            elif END_THINK not in opening and (opening or options.get("enable_thinking") is False):
+                opening = f"{END_THINK}\n\n{opening}"
+        return prompt + self._spell(opening)
 
     def stops(self) -> list[str]:
-        messages = _messages([Turn("user", _MARKS[0]), Turn("assistant", _MARKS[1]), Turn("user", _MARKS[2])])
-        between = self._tokenizer.render_chat(messages).partition(_MARKS[1])[2].partition(_MARKS[2])[0]
-        closing = self._tokenizer.render_chat(messages[:2]).partition(_MARKS[1])[2]
+        turns = [
+            {"role": role, "content": mark} for role, mark in zip(("user", "assistant", "user"), _MARKS, strict=True)
+        ]
+        between = self._tokenizer.render_chat(turns).partition(_MARKS[1])[2].partition(_MARKS[2])[0]
+        closing = self._tokenizer.render_chat(turns[:2]).partition(_MARKS[1])[2]
         tokens = self._tokenizer.encode(between)
         controls = [self._tokenizer.piece(token).decode() for token in tokens if token in self._tokenizer.specials]
         stops = [closing, between.removeprefix(closing), *controls]
         return [stop.rstrip() for stop in stops if stop.strip()]
 
-    def _keeps_system_text(self, messages: list[dict[str, str]]) -> bool:
-        if messages[0]["role"] != "system":
-            return True
-        marked = [{"role": "system", "content": _MARKS[0]}, *messages[1:3]]
-        return _MARKS[0] in self._tokenizer.render_chat(marked)
+    def _encode_turns(self, turns: Sequence[Turn], options: Mapping[str, Any]) -> list[int]:
+        failure: Exception = ValueError("it leaves out a system message")
+        for reshape in _RESHAPINGS:
+            shaped = reshape(list(turns))
+            try:
+                if self._keeps_system_text(shaped, options):
+                    return list(self._tokenizer.encode_chat(shaped, add_generation_prompt=True, **options))
+            except Exception as error:  # a template refuses a role by raising whatever it likes
+                failure = error
+        raise InputError(f"messages: the model's chat template cannot write them: {describe(failure)}") from failure
+
+    def _keeps_system_text(self, turns: list[Turn], options: Mapping[str, Any]) -> bool:
+        marks = {index: f"SYSTEM{index}TEXT" for index, turn in enumerate(turns) if turn["role"] == "system"}
+        marked = [turn | {"content": marks.get(index, "text")} for index, turn in enumerate(turns)]
+        text = self._tokenizer.render_chat(marked, **options) if marks else ""
+        return all(mark in text for mark in marks.values())
 
 
 def chat_format(model: Model, user: str, character: str) -> ChatFormat:
     tokenizer, name = model.tokenizer, re.split(r"[/\\]", model.name)[-1].lower()
     if tokenizer.chat_template:
-        return TemplateFormat(tokenizer)
+        return TemplateFormat(model)
     if tokenizer.kind == "world":
-        return SpeakerFormat(tokenizer, "User", "Assistant", "\n\n", "System: ")
+        return SpeakerFormat(tokenizer, "User", "Assistant", "\n\n", "System: ", can_think="g1" in name)
     if "rwkv" in name and "raven" in name:  # the weights of Pile models do not show how they were tuned
         return SpeakerFormat(tokenizer, "Bob", "Alice", "\n\n")
     if tokenizer.kind == "pile" and "instruct" in name:
@@ -98,21 +114,26 @@ def chat_format(model: Model, user: str, character: str) -> ChatFormat:
     return SpeakerFormat(tokenizer, user, character, "\n\n" if tokenizer.kind == "pile" else "\n")
 
 
-def _messages(turns: list[Turn]) -> list[dict[str, str]]:
-    return [{"role": turn.role, "content": turn.text} for turn in turns]
+def ends_in_thinking(tokenizer: Tokenizer, prompt: Sequence[int]) -> bool:
+    tail = b"".join(map(tokenizer.piece, prompt[-2 * len(THINK) :]))
+    return tail.rstrip().endswith(THINK.encode())
 
 
 def _alternate(turns: list[Turn]) -> list[Turn]:
-    """Merge neighbours of one role, and let the user speak first."""
-    merged = [Turn(role, "\n\n".join(turn.text for turn in run)) for role, run in groupby(turns, lambda t: t.role)]
-    first = int(merged[0].role == "system")
-    if merged[first:] and merged[first].role == "assistant":
-        merged.insert(first, Turn("user", ""))
+    """Merge plain neighbours of one role, and let the user speak first."""
+    merged: list[Turn] = []
+    for turn in turns:
+        if merged and merged[-1]["role"] == turn["role"] != "tool" and "tool_calls" not in merged[-1]:
+            turn = turn | {"content": f"{merged.pop()['content']}\n\n{turn['content']}"}
+        merged.append(turn)
+    first = int(bool(merged) and merged[0]["role"] == "system")
+    if not merged[first:] or merged[first]["role"] == "assistant":
+        merged.insert(first, {"role": "user", "content": ""})
     return merged
 
 
 def _fold_system(turns: list[Turn]) -> list[Turn]:
-    return _alternate([Turn("user", turn.text) if turn.role == "system" else turn for turn in turns])
+    return _alternate([turn | {"role": "user"} if turn["role"] == "system" else turn for turn in turns])
 
 
 _RESHAPINGS: Final[tuple[Callable[[list[Turn]], list[Turn]], ...]] = (list, _alternate, _fold_system)

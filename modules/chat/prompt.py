@@ -1,53 +1,119 @@
-"""A chat's prompt: the system text, and as many of the newest turns as fit."""
+"""From messages to what `generate_reply` takes. The page's chats and the API's go through here."""
 
-from bisect import bisect_left
-from collections.abc import Callable, Sequence
-from functools import cache
-from typing import Final, NamedTuple
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Final
 
-from modules.chat.formats import Turn
-from modules.context import context_limit, prompt_room
+from modules.chat.fitting import fit_chat
+from modules.chat.formats import Turn, chat_format, ends_in_thinking
+from modules.chat.thinking import ThinkingBudget
+from modules.chat.tools import PLAIN, CallFormat, call_format, in_plain_text
+from modules.context import Prompt, context_limit, require_text, with_bos
 from modules.errors import InputError
-from modules.model import Model
+from modules.filters import Filter
+from modules.messages import END_THINK, THINK, Messages
+from modules.model import AnyModel, Model
 from modules.settings import Settings
 
-_DROPPED_TOGETHER: Final = 4  # exchanges, so that the prompt's start stays the same for the next few
+_BUDGETS: Final = {"minimal": 128, "low": 512, "medium": 2048}  # tokens, for a template that knows no reasoning_effort
+_CHARACTERS_A_TOKEN: Final = 3  # fewer than is usual, so that a guess errs on the safe side
 
 
-class ChatPrompt(NamedTuple):
-    tokens: list[int]
-    dropped_messages: int
+@dataclass(frozen=True)
+class ChatPrompt:
+    prompt: Prompt
+    settings: dict[str, Any]
+    filters: list[Filter] = field(default_factory=list)
+    dropped_messages: int = 0
+    is_thinking: bool = False
+    """Whether the reply begins inside a thinking block."""
+    calls: CallFormat = PLAIN
 
 
-def fit_chat(
-    model: Model, system: str, turns: Sequence[Turn], encode: Callable[[list[Turn]], list[int]], settings: Settings
+def write_prompt(
+    model: AnyModel,
+    chat: Messages,
+    settings: Settings,
+    names: tuple[str, str] = ("User", "Assistant"),
+    drop: bool = False,
 ) -> ChatPrompt:
-    """The reply's budget shrinks before the system text or the newest message would be lost."""
-    starts = [index for index, turn in enumerate(turns) if turn.role == "user" and index] if turns else []
-    starts.insert(0, 0)
+    """Old turns are dropped only with `drop` or a `truncation_length`."""
+    limit = context_limit(model, settings) if drop or settings.truncation_length else None
+    if isinstance(model, Model):
+        return _write_local(model, chat, settings, names, limit)
+    kept = fit_chat(chat.messages, _guess_size, limit, settings) if limit else chat.messages
+    values = settings.model_dump() | {"truncation_length": 0}
+    if limit:
+        values["max_new_tokens"] = min(settings.max_new_tokens, limit - _guess_size(kept))
+    options = {name: value for name, value in chat.template_options.items() if name != "speaker"}
+    return ChatPrompt(
+        replace(chat, messages=kept, template_options=options), values, [], len(chat.messages) - len(kept)
+    )
 
-    @cache
-    def keeping(exchanges: int) -> ChatPrompt:
-        start = starts[-exchanges]
-        return ChatPrompt(encode([*([Turn("system", system)] if system else []), *turns[start:]]), start)
 
-    limit = context_limit(model, settings)
-    if limit is None:
-        return keeping(len(starts))
-    if (shortest := len(keeping(1).tokens)) >= limit:
-        advice = "Raise truncation_length" if limit == settings.truncation_length else "Shorten the message"
-        raise InputError(
-            f"This message and the character's text come to {shortest:,} tokens, and the context of {limit:,} must "
-            f"also hold the reply. {advice}."
+def _write_local(
+    model: Model, chat: Messages, settings: Settings, names: tuple[str, str], limit: int | None
+) -> ChatPrompt:
+    layout, template = chat_format(model, *names), model.tokenizer.chat_template or ""
+    turns = [_as_turn(message, f"messages[{index}]") for index, message in enumerate(chat.messages)]
+    opening = turns.pop()["content"] if chat.continues else ""
+    options = dict(chat.template_options) | (
+        {"reasoning_effort": chat.reasoning_effort} if chat.reasoning_effort else {}
+    )
+    if layout.can_think and options.get("enable_thinking") and not opening:
+        opening = f"{THINK}\n"
+    native, tools = call_format(template), () if chat.tool_choice == "none" else chat.tools
+    if native and tools:
+        options["tools"] = list(tools)
+
+    def encode(kept: list[Turn]) -> list[int]:
+        return with_bos(
+            model.tokenizer, layout.encode(kept if native else in_plain_text(kept, tools), opening, options), settings
         )
-    kept = _most_that_fit(len(starts), lambda count: len(keeping(count).tokens) <= prompt_room(limit, settings))
-    extra = (kept - len(starts)) % _DROPPED_TOGETHER
-    return keeping(kept - extra if kept >= 2 * _DROPPED_TOGETHER else kept)
+
+    kept = fit_chat(turns, lambda some: len(encode(some)), limit, settings) if limit else turns
+    tokens = encode(kept)
+    is_thinking = ends_in_thinking(model.tokenizer, tokens) or opening.rfind(THINK) > opening.rfind(END_THINK)
+
+    values = settings.model_dump() | {"stop": (*settings.stop, *layout.stops()), "truncation_length": 0}
+    if limit:
+        values["max_new_tokens"] = min(settings.max_new_tokens, limit - len(tokens))
+    calls = native or PLAIN
+    if chat.tool_choice not in ("auto", "none"):  # a call is then the whole answer, so its grammar is the constraint
+        values |= dict.fromkeys(settings.constraints) | {"grammar_string": calls.grammar(chat)}
+    if is_thinking and not settings.constraint_trigger:
+        values["constraint_trigger"] = END_THINK
+    budget = chat.thinking_budget
+    if budget is None and "reasoning_effort" not in template:
+        budget = _BUDGETS.get(chat.reasoning_effort or "")
+    filters: list[Filter] = [] if budget is None else [ThinkingBudget(budget, is_thinking)]
+    return ChatPrompt(tokens, values, filters, len(turns) - len(kept), is_thinking, calls)
 
 
-def _most_that_fit(total: int, fits: Callable[[int], bool]) -> int:
-    """At least 1. Searches up from the newest, so that the cost follows the context and not the whole chat."""
-    low = 1
-    while low < total and fits(high := min(4 * low, total)):
-        low = high
-    return low + bisect_left(range(low + 1, min(4 * low, total)), True, key=lambda count: not fits(count))
+def text_of(message: Mapping[str, Any]) -> str:
+    content = message.get("content") or ""
+    parts = [{"text": content}] if isinstance(content, str) else content
+    return "\n".join(text for part in parts if (text := part.get("text") or part.get("refusal")))
+
+
+def _as_turn(message: Mapping[str, Any], place: str) -> Turn:
+    for part in message["content"] if isinstance(message.get("content"), list) else ():
+        if part["type"] not in ("text", "refusal"):
+            raise InputError(f"{place}.content has a part of type {part['type']}, and a local model reads only text.")
+    turn = {**message, "content": require_text(text_of(message))}
+    if calls := turn.pop("tool_calls", None):  # templates take the arguments as an object
+        turn["tool_calls"] = [call | {"function": _with_parsed_arguments(call["function"])} for call in calls]
+    return turn
+
+
+def _with_parsed_arguments(function: dict[str, Any]) -> dict[str, Any]:
+    try:
+        return function | {"arguments": json.loads(function["arguments"] or "{}")}
+    except (TypeError, ValueError):
+        return function
+
+
+def _guess_size(messages: Sequence[Mapping[str, Any]]) -> int:
+    """We do not have a remote model's tokenizer."""
+    return sum(8 + len(text_of(message).encode()) // _CHARACTERS_A_TOKEN for message in messages)

@@ -4,7 +4,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from modules.engine.draft import Draft, FinishReason
 from modules.engine.lane import Lane
@@ -24,12 +24,23 @@ class Piece(NamedTuple):
 class Update:
     index: int
     piece: Piece
+    prompt_tokens: int
     cached_tokens: int
     prompt_seconds: float
     completion_seconds: float
-    finish_reason: FinishReason | None
-    stop_string: str | None
-    error: TokenloomError | None
+    finish_reason: FinishReason | None = None
+    stop_string: str | None = None
+    error: TokenloomError | None = None
+    prompt_logprobs: tuple[TokenLogprob, ...] = ()
+
+
+class Task(Protocol):
+    """What a caller holds of a job, local or remote. Only the last of its updates has a finish reason."""
+
+    seed: int
+
+    def cancel(self) -> None:
+        """From any thread, at any time, and more than once."""
 
 
 class Job(ABC):
@@ -43,6 +54,7 @@ class Job(ABC):
         self.kept_length = lane.length
         """The tokens of the prompt and of the reply without its stop."""
         self._index, self._send, self._budget = index, send, draft.budget
+        self._prompt_tokens, self._scorer = len(lane.source) or lane.length, lane.scorer
         self._cached: int | None = None
         self._submitted_at = time.perf_counter()
         self._first_token_at: float | None = None
@@ -56,13 +68,16 @@ class Job(ABC):
 
     def prepare(self) -> None:
         """Before each step, also while the job waits."""
-        if self.cancelled or not self._budget:
+        if self.cancelled or not (self._budget or self._scorer):
             self._end("cancelled" if self.cancelled else "length")
 
     def advance(self) -> None:
         """Every lane has its logits."""
         self._first_token_at = self._first_token_at or time.perf_counter()
-        self._take_logits()
+        if self._budget:
+            self._take_logits()
+        else:
+            self._end("length")
 
     def fail(self, cause: Exception) -> None:
         error = cause if isinstance(cause, TokenloomError) else ModelError(_explain(cause))
@@ -88,9 +103,10 @@ class Job(ABC):
         now = time.perf_counter()
         first = self._first_token_at or now
         self.finished = reason is not None
-        self._send(
-            Update(self._index, piece, self._cached or 0, first - self._submitted_at, now - first, reason, stop, error)
-        )
+        counts = (self._prompt_tokens, self._cached or 0)
+        times = (first - self._submitted_at, now - first)
+        scored = self._scorer.take() if self._scorer else ()
+        self._send(Update(self._index, piece, *counts, *times, reason, stop, error, scored))
 
 
 def _explain(cause: Exception) -> str:

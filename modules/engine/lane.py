@@ -7,13 +7,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from modules.backends.contract import Backend, Feed, Logits
+from modules.engine.logprobs import PromptScorer
 
 
 class Lane:
-    def __init__(self, tokens: Sequence[int] | NDArray[np.int64], source: tuple[int, ...] = ()) -> None:
+    def __init__(
+        self,
+        tokens: Sequence[int] | NDArray[np.int64],
+        source: tuple[int, ...] = (),
+        scorer: PromptScorer | None = None,
+    ) -> None:
         self._buffer = np.array(tokens, np.int64)
         self.length = self.prompt_length = len(tokens)
-        self.source = source
+        self.source, self.scorer = source, scorer
         self.read = 0
         self.logits: Logits | None = None
         """For the token that comes next, once everything is read."""
@@ -26,6 +32,11 @@ class Lane:
     @property
     def is_open(self) -> bool:
         return self._held is not None
+
+    @property
+    def reusable(self) -> int:
+        """How many tokens need no logits, and so may come from a cache."""
+        return self.scorer.scored if self.scorer and not self.scorer.is_done else self.length - 1
 
     def append(self, token: int) -> None:
         if self.length == len(self._buffer):
@@ -78,11 +89,17 @@ class Lane:
         end = min(self.length, self.read + most)
         if backend.recurrent and self.read < self.prompt_length - 1:  # a regenerate will want to go back to here
             end = min(end, self.prompt_length - 1)
-        return Feed(sequence, self._buffer[self.read : end].tolist(), int(end == self.length))
+        return Feed(
+            sequence,
+            self._buffer[self.read : end].tolist(),
+            end - self.read if self.reusable < self.length - 1 else int(end == self.length),
+        )
 
     def record(self, feed: Feed, logits: Logits) -> None:
+        if self.scorer and not self.scorer.is_done:
+            self.scorer.add(self.read, logits)
         self.read += len(feed.tokens)
-        self.logits = logits[-1] if feed.logits else None
+        self.logits = logits[-1] if self.read == self.length else None
 
     def close(self) -> None:
         held, self._held, self.read = self._held, None, 0

@@ -1,5 +1,7 @@
 """How likely the model found a token, before any sampler or filter."""
 
+import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -37,3 +39,28 @@ def describe_token(
     top = (TokenLogprob(each, tokenizer.piece(each), float(logprobs[each])) for each in best)
     ranked = tuple(sorted(top, key=lambda entry: -entry.logprob))
     return (TokenLogprob(token, tokenizer.piece(token), float(logprobs[token]), ranked),)
+
+
+class PromptScorer:
+    """Collects the log-probability of each token of a prompt but the first, as the prompt is read."""
+
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], alternatives: int) -> None:
+        self._tokenizer, self._prompt, self._alternatives = tokenizer, prompt, alternatives
+        self._entries = [TokenLogprob(prompt[0], tokenizer.piece(prompt[0]), math.nan)]
+        self.scored = 0
+        """How many positions' logits have been seen."""
+
+    @property
+    def is_done(self) -> bool:
+        return self.scored >= len(self._prompt) - 1
+
+    def add(self, position: int, rows: Logits) -> None:
+        for row in rows[self.scored - position : len(self._prompt) - 1 - position]:
+            self.scored += 1
+            token = self._prompt[self.scored]
+            self._entries += describe_token(self._tokenizer, log_softmax(row), token, self._alternatives)
+
+    def take(self) -> tuple[TokenLogprob, ...]:
+        """Those that have not been taken yet."""
+        entries, self._entries = tuple(self._entries), []
+        return entries

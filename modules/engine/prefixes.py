@@ -19,9 +19,7 @@ class Prefixes:
 
     def start(self, lane: Lane, running: Sequence[Lane]) -> None:
         """Open a lane as far in as any warm or running one allows. Its last token is always left to read."""
-        offers = [
-            (min(lane.shared_with(other), other.read, lane.length - 1), other) for other in [*self._warm, *running]
-        ]
+        offers = [(min(lane.shared_with(other), other.read, lane.reusable), other) for other in [*self._warm, *running]]
         lane.open(self._backend)
         for length, other in sorted(offers, key=lambda offer: -offer[0]):
             if length > lane.read:

@@ -35,7 +35,7 @@ class SampledJob(Job):
 
     def prepare(self) -> None:
         super().prepare()
-        if not self.finished and not self._begun:
+        if not self.finished and not self._begun and not self._scorer:
             self._begun = True
             self._write_forced()
 

@@ -1,7 +1,6 @@
 """One job's bans, samplers and random numbers, in float32."""
 
 import copy
-import secrets
 from collections.abc import Sequence
 from typing import Final, Self
 
@@ -12,7 +11,7 @@ from modules.backends.contract import Logits, Tokenizer
 from modules.engine.candidates import Candidates
 from modules.engine.logprobs import log_softmax
 from modules.engine.ngrams import Ngrams
-from modules.engine.noise import gumbel_max
+from modules.engine.noise import gumbel_max, stream_key
 from modules.engine.samplers import STAGES, Stage, Step
 from modules.errors import InputError, ModelError
 from modules.settings import Settings
@@ -22,13 +21,13 @@ _UNORDERED: Final = ("no_repeat_ngram", "encoder_repetition_penalty", "adaptive_
 
 
 class Sampler:
-    def __init__(self, settings: Settings, tokenizer: Tokenizer, prompt: Sequence[int]) -> None:
+    def __init__(self, settings: Settings, tokenizer: Tokenizer, prompt: Sequence[int], choice: int = 0) -> None:
         for name in ("logit_bias", "custom_token_bans"):
             for token in getattr(settings, name):
                 if token > tokenizer.ids[-1]:
                     raise InputError(f"{name}: the token id {token} is not in the model's vocabulary.")
-        # A drawn seed is small enough to pass through JavaScript and be typed back in.
-        self.seed = secrets.randbits(31) if settings.seed == -1 else settings.seed
+        self.seed = settings.draw_seed()
+        self._key = stream_key(self.seed, choice)
         self._settings, self._tokenizer, self._stages = settings, tokenizer, _stages(settings)
         size, counted = settings.no_repeat_ngram_size, () if settings.no_repeat_ngram_reply_only else prompt
         self._ngrams = Ngrams(size, counted) if size else None
@@ -57,7 +56,7 @@ class Sampler:
         self._offered = candidates = Candidates(logits)
         if bias := self._settings.logit_bias:
             candidates.subtract(list(bias), [-amount for amount in bias.values()])
-        step = Step(self._settings, self._tokenizer, tokens, written, self.seed, self._surprise_limit)
+        step = Step(self._settings, self._tokenizer, tokens, written, self._key, self._surprise_limit)
         for stage in self._stages:
             stage.apply(candidates, step)
         return candidates
@@ -65,7 +64,7 @@ class Sampler:
     def choose(self, candidates: Candidates, written: int) -> int:
         if self._settings.greedy:
             return int(candidates.ids[candidates.logits.argmax()])
-        return gumbel_max(candidates, self.seed, written)
+        return gumbel_max(candidates, self._key, written)
 
     def accept(self, token: int) -> None:
         settings, offered, self._offered = self._settings, self._offered, None

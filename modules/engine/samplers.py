@@ -23,7 +23,7 @@ class Step(NamedTuple):
     tokenizer: Tokenizer
     tokens: NDArray[np.int64]
     written: int
-    seed: int
+    noise_key: int
     surprise_limit: float
 
     @property
@@ -152,7 +152,7 @@ def mirostat(candidates: Candidates, step: Step) -> None:
 
 def xtc(candidates: Candidates, step: Step) -> None:
     """Sometimes drop all of the likely tokens but the least likely, unless one would end the line or the reply."""
-    if uniform(step.seed, step.written, np.array([-1]))[0] >= step.settings.xtc_probability:
+    if uniform(step.noise_key, step.written, np.array([-1]))[0] >= step.settings.xtc_probability:
         return
     probabilities = candidates.probabilities()
     likely = probabilities[probabilities >= step.settings.xtc_threshold]

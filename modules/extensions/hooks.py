@@ -36,6 +36,15 @@ class Hooks:
         loaded = (load_extension(item) if isinstance(item, str) else item for item in given)
         return cls([item if isinstance(item, Extension) else Extension(item) for item in loaded], settings.as_fields())
 
+    @classmethod
+    def in_chat(
+        cls, extensions: Iterable[Extension], settings: Settings, user: str, name: str, context: str, greeting: str
+    ) -> Self:
+        state = {"name1": user, "name2": name, "context": context, "greeting": greeting, "mode": "chat"}
+        return cls(
+            extensions, settings.as_fields() | state | {"history": {"internal": [], "visible": []}}, is_chat=True
+        )
+
     def having(self, hook: str) -> list[Extension]:
         return [extension for extension in self._extensions if extension.has(hook)]
 

@@ -23,7 +23,9 @@ def open_gates(
     gates = []
     for name, value in settings.constraints.items():
         trigger = settings.constraint_trigger or None
-        guided = Guided(name, compile_grammar(name, value, leading_space and not trigger), trigger)
+        # After its thinking a model expects a blank line.
+        lead = r"\n{0,2}" if trigger else " " if leading_space else None
+        guided = Guided(name, compile_grammar(name, value, lead), trigger)
         # A prefix that the constraint could have begun with counts towards it. Any other comes before it.
         if trigger or not prefix or guided.new_matcher(vocabulary).validate_tokens(prefix) == len(prefix):
             gates.append(Gate(guided, vocabulary))

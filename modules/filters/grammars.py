@@ -11,18 +11,18 @@ from modules.errors import InputError
 from modules.filters.gbnf import gbnf_to_lark
 
 
-def compile_grammar(setting: str, value: Any, after_space: bool = False) -> str:
-    """Raises InputError with the place of a mistake. `after_space` is for models that begin each text with a space."""
+def compile_grammar(setting: str, value: Any, lead: str | None = None) -> str:
+    """Raises InputError with the place of a mistake. `lead` is a regular expression for what comes first."""
     try:
         grammar = _translate(setting, value)
         if problem := LLMatcher.validate_grammar(grammar).strip():
             raise InputError(_locate(value, problem) if setting == "json_schema" else problem)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{setting}: {error}") from None
-    if not after_space:
+    if lead is None:
         return grammar
     [inner] = json.loads(grammar)["grammars"] if grammar.startswith("{") else [{"lark_grammar": grammar}]
-    return json.dumps({"grammars": [{"lark_grammar": 'start: " " @inner'}, inner | {"name": "inner"}]})
+    return json.dumps({"grammars": [{"lark_grammar": f"start: /{lead}/ @inner"}, inner | {"name": "inner"}]})
 
 
 def _translate(setting: str, value: Any) -> str:

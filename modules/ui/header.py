@@ -9,10 +9,10 @@ from modules.ui.widgets import static, widget
 
 def build_header(host: ModelHost) -> None:
     async def model_status(_: object = None) -> dict[str, Any]:
-        status = {"name": PurePath(host.name).name, "detail": host.name}
+        status = {"name": PurePath(host.shown_name).name, "detail": host.shown_name}
         if host.model:
-            path = "tuned path" if host.model.description.startswith("tuned") else "general path"
-            detail = f"{host.name}: {host.model.description}"
+            path = f"{host.model.description.split()[0].rstrip(':,')} path"  # tuned, general or remote
+            detail = f"{host.shown_name}: {host.model.description}"
             return status | {"state": "ready", "label": "ready", "path": path, "detail": detail}
         if host.error:
             return status | {"state": "failed", "label": "not loaded", "error": host.error}

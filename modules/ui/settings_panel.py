@@ -21,7 +21,7 @@ class SettingsPanel:
 
     def __init__(self, workspace: Workspace, page: gr.Blocks) -> None:
         self._content, self._store = workspace.content, workspace.store
-        self._first_preset = "RWKV" if workspace.host.name.endswith(".pth") else "Balanced"
+        self._first_preset = "RWKV" if re.search(r"rwkv|\.pth$", workspace.host.name, re.IGNORECASE) else "Balanced"
         self._controls, self._schemas = controls(), Settings.model_json_schema()["properties"]
         self._fields: dict[str, Any] = {}
         values = self._values()
@@ -44,7 +44,7 @@ class SettingsPanel:
         """The settings in an event's inputs. Those that have no control come from the preset."""
         preset, *fields = values
         named = load_preset(preset, self._content) if preset in self._presets() else {}
-        return self._parse(named | dict(zip(self._fields, fields, strict=True)))
+        return self._parse(named | dict(zip(self._fields, fields, strict=True)) | {"n": 1})
 
     def _parse(self, values: Mapping[str, Any]) -> Settings:
         emptied = {name: None for name, value in values.items() if value == "" and self._is_number(name)}

@@ -1,0 +1,77 @@
+"""Read a request's JSON, whatever its Content-Type says, and refuse a malformed one by naming the field."""
+
+import json
+from typing import Any, Final, TypeVar
+
+from fastapi import HTTPException, Request
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from modules.errors import InputError
+
+LARGEST_BODY: Final = 64_000_000  # bytes: images for a remote model come inline
+
+_Body = TypeVar("_Body", bound=BaseModel)
+
+
+class Body(BaseModel):
+    """Other keys are kept, as they may be settings."""
+
+    model_config = ConfigDict(extra="allow", use_attribute_docstrings=True)
+
+
+async def read_body(request: Request, shape: type[_Body]) -> _Body:
+    data = bytearray()
+    async for chunk in request.stream():
+        data += chunk
+        if len(data) > LARGEST_BODY:
+            raise HTTPException(413, f"The request is larger than {LARGEST_BODY // 10**6} MB.")
+    return parse_body(load_json(data or b"{}", "The request"), shape)
+
+
+def load_json(data: str | bytes | bytearray, what: str) -> Any:
+    try:
+        value = json.loads(data)
+        json.dumps(value, ensure_ascii=False).encode()  # a lone surrogate would fail much later
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{what} is not valid JSON: {error}") from None
+    return value
+
+
+def parse_body(value: Any, shape: type[_Body]) -> _Body:
+    if not isinstance(value, dict):
+        raise InputError("The request should be a JSON object.")
+    try:
+        return shape.model_validate({name: item for name, item in value.items() if item is not None})
+    except ValidationError as error:
+        # Of a union's complaints, the one that got furthest in is the telling one.
+        problem = max(error.errors(), key=lambda problem: len(problem["loc"]))
+        raise InputError(f"{_place(value, problem['loc'], problem['type'] == 'missing')}: {problem['msg']}.") from None
+
+
+def _place(value: Any, location: tuple[int | str, ...], missing: bool) -> str:
+    """Pydantic also puts the names of a union's members in the path."""
+    place = ""
+    for index, step in enumerate(location):
+        if isinstance(step, int) and isinstance(value, list):
+            place, value = f"{place}[{step}]", value[step]
+        elif isinstance(value, dict) and (step in value or (missing and index == len(location) - 1)):
+            place, value = f"{place}.{step}", value.get(step)
+    return place.removeprefix(".")
+
+
+def documented(shape: type[BaseModel], *others: type[BaseModel]) -> dict[str, Any]:
+    """For a route's `openapi_extra`: the body's schema, with the fields of the others too."""
+
+    def inlined(part: Any, definitions: dict[str, Any]) -> Any:
+        if isinstance(part, list):
+            return [inlined(item, definitions) for item in part]
+        if not isinstance(part, dict):
+            return part
+        if "$ref" in part:
+            return inlined(definitions[part["$ref"].rpartition("/")[2]], definitions)
+        return {key: inlined(item, definitions) for key, item in part.items() if key != "$defs"}
+
+    schema, *more = (inlined(each, each.get("$defs", {})) for each in (s.model_json_schema() for s in (shape, *others)))
+    for other in more:
+        schema["properties"] |= {k: v for k, v in other["properties"].items() if k not in schema["properties"]}
+    return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}

@@ -1,0 +1,119 @@
+"""text-generation-webui's `/v1/internal/` routes, which SillyTavern and scripts call."""
+
+import asyncio
+import math
+import threading
+from typing import Annotated, Any, Literal
+
+from fastapi import APIRouter, HTTPException, Request
+from pydantic import Field, StrictInt
+
+from modules.api.bodies import Body, documented, read_body
+from modules.api.openai.chat import chat_settings, prepare
+from modules.api.openai.requests import ChatRequest
+from modules.api.traffic import Traffic
+from modules.context import encode_prompt
+from modules.errors import InputError, ModelError
+from modules.model import Model, decode, local
+from modules.settings import Settings
+from modules.text_generation import generate_reply
+from modules.workspace import Workspace
+
+
+class Text(Body):
+    text: str
+
+
+class Tokens(Body):
+    tokens: list[StrictInt]
+
+
+class LogitsRequest(Body):
+    prompt: str
+    top_logits: Annotated[int, Field(ge=1, le=100)] = 50
+    use_samplers: Literal[False] = False
+
+
+class ModelChoice(Body):
+    model_name: str
+
+
+def internal_routes(workspace: Workspace, traffic: Traffic) -> APIRouter:
+    router, host = APIRouter(prefix="/v1/internal", tags=["Internal"]), workspace.host
+
+    async def loaded() -> Model:
+        return local(await asyncio.to_thread(host.wait, threading.Event()))
+
+    @router.post("/encode", openapi_extra=documented(Text))
+    async def encode(request: Request) -> dict[str, Any]:
+        text = (await read_body(request, Text)).text
+        tokens = await asyncio.to_thread(encode_prompt, (await loaded()).tokenizer, text, Settings())
+        return {"tokens": tokens, "length": len(tokens)}
+
+    @router.post("/token-count", openapi_extra=documented(Text))
+    async def token_count(request: Request) -> dict[str, int]:
+        return {"length": (await encode(request))["length"]}
+
+    @router.post("/decode", openapi_extra=documented(Tokens))
+    async def decode_tokens(request: Request) -> dict[str, str]:
+        tokens, model = (await read_body(request, Tokens)).tokens, await loaded()
+        return {"text": decode(model, encode_prompt(model.tokenizer, tokens, Settings()))}
+
+    @router.post("/logits", openapi_extra=documented(LogitsRequest))
+    async def logits(request: Request) -> dict[str, float]:
+        """The probabilities of the likeliest next tokens."""
+        body = await read_body(request, LogitsRequest)
+        settings: dict[str, Any] = {"max_new_tokens": 1, "logprobs": body.top_logits}
+        exchange = await traffic.start(request, lambda model: generate_reply(model, body.prompt, **settings))
+        entries = [entry async for batch in exchange.replies() for reply in batch for entry in reply.logprobs]
+        return {each.text: math.exp(each.logprob) for entry in entries[:1] for each in entry.top}
+
+    @router.post("/chat-prompt", openapi_extra=documented(ChatRequest))
+    async def chat_prompt(request: Request) -> dict[str, str]:
+        body, model = await read_body(request, ChatRequest), await loaded()
+        written, _ = await asyncio.to_thread(prepare, model, body, chat_settings(body, workspace), workspace)
+        return {"prompt": decode(model, encode_prompt(model.tokenizer, written.prompt, Settings()))}
+
+    @router.post("/stop-generation")
+    async def stop_generation(request: Request) -> str:
+        """Stops the API requests that came from the caller's own address."""
+        traffic.cancel_from(request)
+        return "OK"
+
+    @router.get("/model/info")
+    async def model_info() -> dict[str, Any]:
+        return {"model_name": "None" if host.error else host.shown_name, "lora_names": [], "loader": "Tokenloom"}
+
+    @router.get("/model/list")
+    def model_list() -> dict[str, list[str]]:
+        return {"model_names": workspace.model_names()}
+
+    @router.post("/model/load", openapi_extra=documented(ModelChoice))
+    async def model_load(request: Request) -> str:
+        """Only a listed model, so that a client cannot make the server download or open anything else."""
+        name = (await read_body(request, ModelChoice)).model_name
+        if name not in await asyncio.to_thread(workspace.model_names):
+            raise InputError(f"model_name: {name!r} is not in /v1/internal/model/list.")
+        await asyncio.to_thread(host.switch, name)
+        if host.error:
+            raise ModelError(host.error)
+        return "OK"
+
+    @router.post("/model/unload")
+    def model_unload() -> str:
+        host.switch(None)
+        return "OK"
+
+    @router.get("/lora/list")
+    async def lora_list() -> dict[str, list[str]]:
+        return {"lora_names": []}
+
+    @router.post("/lora/load")
+    async def lora_load() -> None:
+        raise HTTPException(501, "LoRA adapters are not supported.")
+
+    @router.post("/lora/unload")
+    async def lora_unload() -> str:
+        return "OK"
+
+    return router

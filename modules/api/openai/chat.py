@@ -1,0 +1,139 @@
+"""`/v1/chat/completions`."""
+
+import json
+import secrets
+from typing import Any, Final
+
+from fastapi import Request, Response
+
+from modules.api.bodies import read_body
+from modules.api.openai.requests import ChatRequest
+from modules.api.openai.responses import Answer, Json, ReturnedTokens, finite
+from modules.api.traffic import Traffic
+from modules.chat.characters import Character, load_character
+from modules.chat.prompt import ChatPrompt, write_prompt
+from modules.chat.splitting import Splitter
+from modules.chat.tools import Call
+from modules.engine.logprobs import TokenLogprob
+from modules.errors import InputError
+from modules.extensions import Hooks
+from modules.messages import Messages
+from modules.model import AnyModel, hidden_tokens
+from modules.reply import Reply
+from modules.settings import Settings
+from modules.text_generation import Generation, generate_reply
+from modules.workspace import Workspace
+
+_DEFAULT_LENGTH: Final = 8192  # or what the context leaves
+# transformers would take these as its own arguments, and not pass them to the template.
+_RESERVED: Final = frozenset(
+    """chat_template conversation tokenize tools add_generation_prompt continue_final_message padding truncation
+    max_length return_tensors return_dict return_assistant_tokens_mask tokenizer_kwargs sanitize_control_tokens
+    messages""".split()  # noqa: SIM905
+)
+
+
+async def complete_chat(request: Request, workspace: Workspace, traffic: Traffic) -> Response:
+    body = await read_body(request, ChatRequest)
+    settings = chat_settings(body, workspace)
+    answers = []
+
+    def begin(model: AnyModel) -> Generation:
+        written, hooks = prepare(model, body, settings, workspace)
+        generation = generate_reply(
+            model, written.prompt, extensions=hooks, filters=written.filters, **written.settings
+        )
+        tools = [] if body.tool_choice == "none" else [tool.model_dump() for tool in body.tools]
+
+        def choice(_: int) -> _Choice:
+            splitter = Splitter(written.is_thinking, written.calls.marker, tools, keep_leading_space=body.continue_)
+            return _Choice(splitter, ReturnedTokens(hidden_tokens(model, settings)) if body.logprobs else None, body)
+
+        extras = {"dropped_messages": written.dropped_messages} if written.dropped_messages else {}
+        answers.append(Answer(body, "chat.completion", model.name, choice, settings.n, extras))
+        return generation
+
+    exchange = await traffic.start(request, begin, settings.n)
+    return await answers[0].send(exchange)
+
+
+def chat_settings(body: ChatRequest, workspace: Workspace) -> Settings:
+    return body.settings(workspace.content, _DEFAULT_LENGTH, logprobs=body.top_logprobs if body.logprobs else None)
+
+
+def prepare(model: AnyModel, body: ChatRequest, settings: Settings, workspace: Workspace) -> tuple[ChatPrompt, Hooks]:
+    character = Character("Assistant", body.name1 or "User", "", "")
+    if body.character:
+        character = load_character(body.character, workspace.content, body.name1)
+        settings = settings.adding_stops(f"\n{character.user}:", f"\n{character.name}:")
+    hooks = Hooks.in_chat(
+        workspace.extensions, settings, character.user, character.name, character.context, character.greeting
+    )
+    settings = hooks.modify_state()
+
+    messages = [message.model_dump(exclude_none=True) for message in body.messages]
+    messages = [message | {"role": "system"} if message["role"] == "developer" else message for message in messages]
+    if body.continue_ and messages[-1]["role"] != "assistant":
+        raise InputError("continue_ needs the last message to be the assistant's.")
+    if messages[-1]["role"] == "user" and isinstance(text := messages[-1].get("content"), str):
+        messages[-1]["content"] = hooks.modify_input(text)
+    first = next((index for index, message in enumerate(messages) if message["role"] != "system"), len(messages))
+    if character.greeting and not (messages[first:] and messages[first]["role"] == "assistant"):
+        messages.insert(first, {"role": "assistant", "content": character.greeting})
+    if context := str(hooks.state["context"]):
+        messages.insert(0, {"role": "system", "content": context})
+    return write_prompt(model, _as_messages(body, messages), settings, (character.user, character.name)), hooks
+
+
+def _as_messages(body: ChatRequest, messages: list[Json]) -> Messages:
+    if reserved := _RESERVED & body.chat_template_kwargs.keys():
+        raise InputError(f"chat_template_kwargs cannot set {min(reserved)}.")
+    thinking = False if body.reasoning_effort == "none" else body.enable_thinking
+    choice = body.tool_choice
+    return Messages(
+        messages,
+        tools=[tool.model_dump(exclude_none=True) for tool in body.tools],
+        tool_choice=choice if isinstance(choice, str) else choice.model_dump(exclude_none=True),
+        parallel_tool_calls=body.parallel_tool_calls,
+        continues=body.continue_,
+        template_options=body.chat_template_kwargs | ({} if thinking is None else {"enable_thinking": thinking}),
+        reasoning_effort=body.reasoning_effort,
+        thinking_budget=body.thinking_budget,
+    )
+
+
+class _Choice:
+    def __init__(self, splitter: Splitter, tokens: ReturnedTokens | None, body: ChatRequest) -> None:
+        self._splitter, self._tokens = splitter, tokens
+        self._most_calls = None if body.parallel_tool_calls else 1
+        self._role: Json = {"role": "assistant", "content": ""}
+
+    def delta(self, reply: Reply) -> Json | None:
+        parts = self._splitter.add(reply.delta, finished=bool(reply.finish_reason))
+        calls = [_tool_call(index, call) for index, call in enumerate(parts.calls[: self._most_calls])]
+        said = {"content": parts.answer, "reasoning_content": parts.reasoning, "tool_calls": calls}
+        delta, self._role = self._role | {name: value for name, value in said.items() if value}, {}
+        entries = self._tokens.take(reply) if self._tokens else []
+        if not (delta or entries or reply.finish_reason):
+            return None
+        logprobs = self._tokens and {"content": [_logprob(entry, entry.top) for entry in entries], "refusal": None}
+        ending = {"finish_reason": "tool_calls"} if calls and reply.finish_reason == "stop" else {}
+        return {"delta": delta, "logprobs": logprobs} | ending
+
+    def whole(self, final: Json) -> Json:
+        message = final.pop("delta") | {"refusal": None}
+        for call in message.get("tool_calls", ()):
+            del call["index"]
+            message["content"] = message["content"] or None
+        return final | {"message": message}
+
+
+def _tool_call(index: int, call: Call) -> Json:
+    function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
+    # Mistral's templates take only ids of nine letters and digits.
+    return {"index": index, "id": secrets.token_hex(5)[:9], "type": "function", "function": function}
+
+
+def _logprob(entry: TokenLogprob, top: Any = None) -> Json:
+    alternatives = {} if top is None else {"top_logprobs": [_logprob(each) for each in top]}
+    return {"token": entry.text, "logprob": finite(entry.logprob), "bytes": list(entry.piece)} | alternatives

@@ -1,0 +1,41 @@
+"""Fit a chat into a context: every system message, and as many of the newest turns as there is room for."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from typing import Any, Final, TypeVar
+
+from modules.context import prompt_room
+from modules.errors import ContextError
+from modules.settings import Settings
+
+_DROPPED_TOGETHER: Final = 4  # exchanges, so that the prompt's start stays the same for the next few
+_Turn = TypeVar("_Turn", bound=Mapping[str, Any])
+
+
+def fit_chat(turns: Sequence[_Turn], size: Callable[[list[_Turn]], int], limit: int, settings: Settings) -> list[_Turn]:
+    """The reply's budget shrinks before a system message or the newest exchange would be lost."""
+    spoken = [index for index, turn in enumerate(turns) if turn["role"] != "system"]
+    starts = [0, *(index for index in spoken[1:] if turns[index]["role"] == "user")]
+
+    def keeping(exchanges: int) -> list[_Turn]:
+        return [turn for index, turn in enumerate(turns) if index >= starts[-exchanges] or turn["role"] == "system"]
+
+    tokens = cache(lambda exchanges: size(keeping(exchanges)))
+    if tokens(1) >= limit:
+        advice = "Raise truncation_length" if limit == settings.truncation_length else "Shorten the message"
+        raise ContextError(
+            f"The newest message and the system text come to {tokens(1):,} tokens, and the context of {limit:,} must "
+            f"also hold the reply. {advice}."
+        )
+    kept = _most_that_fit(len(starts), lambda count: tokens(count) <= prompt_room(limit, settings))
+    extra = (kept - len(starts)) % _DROPPED_TOGETHER
+    return keeping(kept - extra if kept >= 2 * _DROPPED_TOGETHER else kept)
+
+
+def _most_that_fit(total: int, fits: Callable[[int], bool]) -> int:
+    """At least 1. Searches up from the newest, so that the cost follows the context and not the whole chat."""
+    low = 1
+    while low < total and fits(high := min(4 * low, total)):
+        low = high
+    return low + bisect_left(range(low + 1, min(4 * low, total)), True, key=lambda count: not fits(count))

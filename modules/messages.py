@@ -1,0 +1,26 @@
+"""A chat before any template is applied. A remote server takes it as its prompt."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Final
+
+# A remote server's reasoning and tool calls come back in the reply's text between these, as a local model's do.
+THINK, END_THINK = "<think>", "</think>"
+CALL: Final = "<tool_call>"
+END_CALL: Final = "</tool_call>"
+
+
+@dataclass(frozen=True)
+class Messages:
+    """`messages`, `tools` and `tool_choice` are in OpenAI's form. Content may be a list of parts, images too."""
+
+    messages: Sequence[Mapping[str, Any]]
+    tools: Sequence[Mapping[str, Any]] = ()
+    tool_choice: str | Mapping[str, Any] = "auto"
+    parallel_tool_calls: bool = True
+    continues: bool = False
+    """Whether the reply goes on from the end of the last message, which is the assistant's."""
+    template_options: Mapping[str, Any] = field(default_factory=dict)
+    """`chat_template_kwargs`, with `enable_thinking` among them if it was given."""
+    reasoning_effort: str | None = None
+    thinking_budget: int | None = None

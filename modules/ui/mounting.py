@@ -1,0 +1,33 @@
+"""Put the page, and Gradio's own API, on the web application."""
+
+import os
+import sys
+
+import gradio as gr
+from fastapi import FastAPI
+
+from modules.api.gradio_cancel import add_cancel_route
+from modules.api.textgen import add_textgen
+from modules.ui.page import build_page, page_options
+from modules.workspace import Workspace
+
+
+def mount_page(app: FastAPI, workspace: Workspace, tab: str) -> None:
+    """Last of all, because Gradio takes every path that is left."""
+    # Else Gradio tabulates its monitoring figures with pandas after every event, even with monitoring off.
+    os.environ.setdefault("GRADIO_ANALYTICS_CACHE_FREQUENCY", str(sys.maxsize))
+    blocks = build_page(workspace, tab)
+    with blocks:
+        add_textgen(workspace)
+    add_cancel_route(app, blocks)
+    gr.mount_gradio_app(
+        app,
+        blocks,
+        "/",
+        blocked_paths=[str(workspace.content.data_dir)],
+        enable_monitoring=False,
+        run_history=False,
+        ssr_mode=False,
+        mcp_server=False,
+        **page_options(workspace),
+    )
