@@ -18,6 +18,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent
 VENV = ROOT / ".venv"
 PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+LLAMA_CPP = VENV / "llama.cpp"
 TORCH_INDEX = "https://download.pytorch.org/whl/"
 
 
@@ -29,6 +30,7 @@ def main(arguments: list[str]) -> int:
     if arguments[:1] == ["test"]:
         install("requirements-test.txt")
         install_browser()
+        install_llama_cpp()
         return test(arguments[1:])
     command = [str(PYTHON), str(ROOT / "server.py"), *arguments]
     if os.name != "nt":
@@ -93,6 +95,18 @@ def install_browser() -> None:
         return
     if not run(PYTHON, "-m", "playwright", "install", "chromium"):
         sys.exit("The tests need a browser. Install Chromium, so that `chromium` is on PATH.")
+
+
+def install_llama_cpp() -> None:
+    """For the tests of GGUF files, which skip without it."""
+    if shutil.which("llama-server"):
+        return
+    programs = LLAMA_CPP / ("Library/bin" if os.name == "nt" else "bin")
+    if not shutil.which("llama-server", path=programs) and shutil.which("micromamba"):
+        print("Installing llama.cpp for the tests.", flush=True)
+        source = ("--override-channels", "--channel", "conda-forge")
+        run("micromamba", "create", "--yes", "--quiet", "--prefix", LLAMA_CPP, *source, "llama.cpp=*=cpu*")
+    os.environ["PATH"] = f"{os.environ.get('PATH', os.defpath)}{os.pathsep}{programs}"
 
 
 def test(options: list[str]) -> int:

@@ -1,10 +1,12 @@
 """From a model's name to a Model. torch and transformers are imported only when a model is loaded."""
 
+import logging
 import os
+import shutil
 from functools import partial
 from pathlib import Path
 from pickle import UnpicklingError
-from typing import Any
+from typing import Any, Final
 
 from safetensors import SafetensorError
 
@@ -12,34 +14,74 @@ from modules.backends.contract import Backend, LoadOptions, Tokenizer
 from modules.content import default_data_dir
 from modules.errors import InputError, ModelError, describe
 from modules.hub import Progress, Report, fetch_file, fetch_model, keep_private, weight_files
-from modules.model import Model
+from modules.model import AnyModel, Model
+from modules.remote.address import Address, is_url, public_name
+from modules.remote.llama_server import LlamaServer
+from modules.remote.model import RemoteModel
+
+logger = logging.getLogger(__name__)
+
+_CHECKPOINTS: Final = (".pth", ".gguf")
 
 
 def load_model(
     name: str | os.PathLike[str], *, model_dir: Path | None = None, report: Report = lambda _: None, **options: Any
-) -> Model:
-    """Load a Hub id, a folder, an RWKV `.pth`, or a name under `model_dir`. `options` are those of LoadOptions."""
+) -> AnyModel:
+    """Load a Hub id, a folder, an RWKV `.pth`, a `.gguf`, a name under `model_dir`, or a server's URL.
+
+    `options` are those of LoadOptions.
+    """
     name, chosen = os.fspath(name), LoadOptions(**options)
     for option in ("threads", "ctx_size", "cache_size"):
         if (getattr(chosen, option) or 0) < 0:
             raise InputError(f"{option} cannot be negative.")
     keep_private()
     try:
+        if is_url(name):
+            return RemoteModel(public_name(name), Address(name, chosen.remote_key), chosen)
         path = find_local(name, model_dir) or _download(name, report, chosen)
         report(Progress("loading"))
+        if _is_gguf(path) and (child := _llama_server(path, chosen)):
+            return RemoteModel(name, child.address, chosen, child)
         return Model(name, partial(_load, path, chosen), chosen.ctx_size)
     except Exception as error:
-        raise ModelError(f"Cannot load {name}: {_explain(error)}") from error
+        raise ModelError(f"Cannot load {public_name(name)}: {_explain(error)}") from error
 
 
 def find_local(name: str, model_dir: Path | None = None) -> Path | None:
     """The checkpoint or folder that a name means on this machine, if any."""
+    if is_url(name):
+        return None
     given = Path(name).expanduser()
     folder = Path(model_dir or default_data_dir() / "models").expanduser()
-    for path in (given, folder / given, folder / f"{given}.pth"):
+    for path in (given, folder / given, *(folder / f"{given}{suffix}" for suffix in _CHECKPOINTS)):
         if name and path.exists():
-            checkpoints = [] if (path / "config.json").is_file() else list(path.glob("*.pth"))
+            checkpoints = [] if (path / "config.json").is_file() else _checkpoints(path)
             return (checkpoints[0] if len(checkpoints) == 1 else path).absolute()
+    return None
+
+
+def _checkpoints(folder: Path) -> list[Path]:
+    return sorted(path for suffix in _CHECKPOINTS for path in folder.glob(f"*{suffix}"))
+
+
+def _is_gguf(path: Path) -> bool:
+    return path.suffix == ".gguf" and path.is_file()
+
+
+def _llama_server(path: Path, options: LoadOptions) -> LlamaServer | None:
+    with path.open("rb") as file:
+        if file.read(4) != b"GGUF":
+            raise ModelError("it is not a GGUF file. Download it again.")
+    if options.general_path:
+        return None
+    if program := shutil.which("llama-server"):
+        return LlamaServer(program, path, options)
+    logger.warning(
+        "llama-server is not on PATH, so transformers unpacks %s, and --gpu-layers and --extra-flags do nothing. "
+        "With llama.cpp installed, the weights stay quantised: less memory, faster replies and more architectures.",
+        path.name,
+    )
     return None
 
 
@@ -55,7 +97,7 @@ def _explain(error: Exception) -> str:
 
 def _download(name: str, report: Report, options: LoadOptions) -> Path:
     parts = name.split("/")
-    is_checkpoint = name.endswith(".pth")
+    is_checkpoint = name.endswith(_CHECKPOINTS)
     if name.startswith(("/", ".", "~")) or "\\" in name or is_checkpoint != (len(parts) > 2):
         raise ModelError("there is no such file or folder.")
     if is_checkpoint:
@@ -64,20 +106,20 @@ def _download(name: str, report: Report, options: LoadOptions) -> Path:
 
 
 def _load(path: Path, options: LoadOptions) -> tuple[Backend, Tokenizer]:
-    if path.is_file() and path.suffix != ".pth":
-        raise ModelError("a single file must be an RWKV checkpoint ending in .pth. Otherwise, name the model's folder.")
+    if path.is_file() and path.suffix not in _CHECKPOINTS:
+        raise ModelError("a single file must be an RWKV checkpoint (.pth) or a .gguf. Otherwise, name its folder.")
     if path.is_dir() and not ((path / "config.json").is_file() and weight_files(path)):
-        if checkpoints := sorted(checkpoint.name for checkpoint in path.glob("*.pth")):
+        if checkpoints := [checkpoint.name for checkpoint in _checkpoints(path)]:
             raise ModelError(f"name one of the checkpoints in it: {', '.join(checkpoints)}.")
-        raise ModelError("the folder needs config.json and the weights, or an RWKV .pth file.")
+        raise ModelError("the folder needs config.json and the weights, an RWKV .pth file, or a .gguf.")
     _use_threads(options.threads)
-    if path.is_file():
+    if path.is_file() and not _is_gguf(path):
         from modules.backends.rwkv_backend import load_rwkv
 
         return load_rwkv(path, options)
-    from modules.backends.transformers_loading import load_transformers
+    from modules.backends.transformers_loading import load_gguf, load_transformers
 
-    return load_transformers(path, options)
+    return (load_gguf if path.is_file() else load_transformers)(path, options)
 
 
 def _use_threads(count: int | None) -> None:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, Final
 
 import torch
-from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedTokenizerFast
 from transformers.utils import logging as transformers_logging
 
 from modules.backends import llama
@@ -21,8 +21,7 @@ _CHUNK_WORK: Final = 3e10  # weights times tokens: about a second on two cores
 
 
 def load_transformers(folder: Path, options: LoadOptions) -> tuple[Backend, Tokenizer]:
-    transformers_logging.disable_progress_bar()
-    transformers_logging.set_verbosity_error()
+    _quieten()
     config = AutoConfig.from_pretrained(folder, trust_remote_code=options.trust_remote_code)
     weights, tokenizer = Weights(folder), _load_tokenizer(folder, config, options)
     on_cpu = options.cpu or not torch.accelerator.is_available()
@@ -36,6 +35,25 @@ def load_transformers(folder: Path, options: LoadOptions) -> tuple[Backend, Toke
     backend = PagedBackend(network, description, cache_budget(options), chunk)
     backend.warm_up()
     return backend, tokenizer
+
+
+def load_gguf(path: Path, options: LoadOptions) -> tuple[Backend, Tokenizer]:
+    """Without llama.cpp: transformers unpacks the weights to floats."""
+    from modules.backends.transformers_backend import TransformersBackend
+    from modules.backends.transformers_network import load_gguf_network
+
+    _quieten()
+    config = AutoConfig.from_pretrained(path.parent, gguf_file=path.name, trust_remote_code=False)
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(path.parent, gguf_file=path.name)
+    network, how = load_gguf_network(path, config, options.cpu or not torch.accelerator.is_available())
+    budget = cache_budget(options, on_cuda=network.device.type == "cuda")
+    backend = TransformersBackend(network, f"general path: transformers {how} (unpacked from GGUF)", budget)
+    return backend, TransformersTokenizer(tokenizer, _end_tokens([config]))
+
+
+def _quieten() -> None:
+    transformers_logging.disable_progress_bar()
+    transformers_logging.set_verbosity_error()
 
 
 def _obstacle(folder: Path, config: Any, weights: Weights, options: LoadOptions, on_cpu: bool) -> str | None:
@@ -54,7 +72,9 @@ def _load_tokenizer(folder: Path, config: Any, options: LoadOptions) -> Transfor
     configs = [config, config.get_text_config()]
     with suppress(OSError):
         configs.append(GenerationConfig.from_pretrained(folder))
+    return TransformersTokenizer(tokenizer, _end_tokens(configs))
+
+
+def _end_tokens(configs: list[Any]) -> list[int | None]:
     declared = (getattr(config, "eos_token_id", None) for config in configs)
-    return TransformersTokenizer(
-        tokenizer, [end for ids in declared for end in (ids if isinstance(ids, list) else [ids])]
-    )
+    return [end for ids in declared for end in (ids if isinstance(ids, list) else [ids])]

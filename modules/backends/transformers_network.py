@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from accelerate import init_empty_weights
-from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
+from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, GgufConfig
 
 from modules.backends.contract import LoadOptions
 from modules.backends.packed import pack_model
@@ -16,14 +16,10 @@ from modules.kernels.matmul import CARRIERS
 
 def load_network(folder: Path, config: Any, weights: Weights, options: LoadOptions, on_cpu: bool) -> tuple[Any, str]:
     """The model, and a few words on how it runs."""
-    factory = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
     trust = {"trust_remote_code": options.trust_remote_code}
 
     def load(**arguments: Any) -> Any:
-        network, report = factory.from_pretrained(folder, config=config, output_loading_info=True, **trust, **arguments)
-        if missing := report["missing_keys"]:  # transformers would fill them with random numbers
-            raise ModelError(f"it lacks weights that its config calls for, such as {min(missing)}.")
-        return network.eval().requires_grad_(False)
+        return _load_whole(folder, config, **trust, **arguments)
 
     if not on_cpu:
         network = load(dtype="auto", device_map="auto")
@@ -40,10 +36,29 @@ def load_network(folder: Path, config: Any, weights: Weights, options: LoadOptio
             tensor.data = weights.read(name, tuple(tensor.shape))
     if rounded := {name: b for name, b in network.named_buffers() if name not in loaded and b.dtype in CARRIERS}:
         with init_empty_weights(include_buffers=False):
-            exact = factory.from_config(network.config, dtype=torch.float32, **trust)
+            exact = _factory(config).from_config(network.config, dtype=torch.float32, **trust)
         for name, buffer in rounded.items():
             buffer.data = exact.get_buffer(name)
 
     pack_model(network)
     network.config.dtype = torch.float32
     return network, f"with the tuned CPU kernel, {type_name(dtype)} weights"
+
+
+def load_gguf_network(path: Path, config: Any, on_cpu: bool) -> tuple[Any, str]:
+    # Left packed, some architectures would fetch a kernel from the Hub, and run it.
+    unpacked = {"gguf_file": path.name, "quantization_config": GgufConfig(dequantize=True)}
+    dtype, place = (torch.float32, "cpu") if on_cpu else (torch.bfloat16, "auto")
+    network = _load_whole(path.parent, config, dtype=dtype, device_map=place, **unpacked)
+    return network, f"on {'the CPU' if on_cpu else network.device.type}, {type_name(dtype)}"
+
+
+def _factory(config: Any) -> Any:
+    return AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+
+
+def _load_whole(folder: Path, config: Any, **arguments: Any) -> Any:
+    network, report = _factory(config).from_pretrained(folder, config=config, output_loading_info=True, **arguments)
+    if missing := report["missing_keys"]:  # transformers would fill them with random numbers
+        raise ModelError(f"it lacks weights that its config calls for, such as {min(missing)}.")
+    return network.eval().requires_grad_(False)

@@ -1,0 +1,58 @@
+"""A server's URL, with its secrets kept apart from all that is shown."""
+
+import re
+from base64 import b64encode
+from ipaddress import ip_address
+from urllib.parse import unquote, urlsplit
+
+from modules.errors import InputError
+
+
+def is_url(name: str) -> bool:
+    return name.lower().startswith(("http://", "https://"))
+
+
+def public_name(name: str) -> str:
+    """A model's name as it may be shown or stored: a URL loses its login and its query."""
+    if not is_url(name):
+        return name
+    scheme, _, rest = name.partition("://")
+    place, *tail = re.split("[?#]", rest, maxsplit=1)
+    # An @ that late may end a password with a ? in it, or be part of a key.
+    return f"{scheme}://{'…' if '@' in ''.join(tail) else place.rpartition('@')[2]}"
+
+
+class Address:
+    def __init__(self, url: str, key: str | None = None) -> None:
+        try:
+            parts = urlsplit(url)
+            host, _ = parts.hostname, parts.port
+        except ValueError:
+            host = None
+        if not host or "@" in parts.path:
+            raise InputError("it is not a URL such as http://127.0.0.1:8000/v1. Percent-encode a password in it.")
+        if parts.query or parts.fragment:
+            raise InputError("a server's URL takes no query. Pass a key with --remote-key.")
+        if key and not re.fullmatch("[!-~]+", key):
+            raise InputError("--remote-key can hold only ASCII characters, and no spaces.")
+        self.base = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path.rstrip('/') or '/v1'}"
+        self.root = self.base.removesuffix("/v1")
+        self.is_loopback = _is_loopback(host)
+        user, password = unquote(parts.username or ""), unquote(parts.password or "")
+        login = b64encode(f"{user}:{password}".encode()).decode() if user or password else None
+        self.headers = {"Authorization": f"Bearer {key}" if key else f"Basic {login}"} if key or login else {}
+        self._secrets = [secret for secret in (login, key, password or user) if secret]
+
+    def conceal(self, text: str) -> str:
+        """Some servers quote the key that they refuse."""
+        for secret in self._secrets:
+            text = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", "***", text)
+        return text
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        address = ip_address(host)
+    except ValueError:
+        return host == "localhost" or host.endswith(".localhost")
+    return address.is_loopback or address.is_unspecified

@@ -1,0 +1,60 @@
+"""A model on another server."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Self, cast
+
+from modules.backends.contract import LoadOptions
+from modules.engine.job import Task, Update
+from modules.remote.address import Address
+from modules.remote.connection import Connection
+from modules.remote.discovery import discover
+from modules.remote.job import RemoteJob
+from modules.remote.llama_server import LlamaServer
+from modules.remote.request import Prompt, build_request, translate
+from modules.remote.runner import Runner
+from modules.settings import Settings
+
+
+class RemoteModel:
+    """Use it in a `with` block, or call `close`. A `child` is the server at `address`, and ends with the model."""
+
+    def __init__(self, name: str, address: Address, options: LoadOptions, child: LlamaServer | None = None) -> None:
+        self.name = name
+        connection = Connection(address, "llama-server" if child else f"The server at {address.base}")
+        self._runner = Runner(connection, child)
+        self._close = weakref.finalize(self, self._runner.close)
+        try:
+            if child:
+                child.start()
+            self._served = self._runner.wait_for(discover(connection, None if child else options.remote_model))
+        except BaseException:
+            self.close()
+            raise
+        dialect, model, context_size = self._served
+        self.context_size = min(filter(None, (options.ctx_size, context_size)), default=None)
+        self.description = f"remote {dialect.name} server, {'started for this file' if child else f'running {model}'}"
+
+    def refusals(self, settings: Settings, is_chat: bool = True) -> list[str]:
+        """Which of these settings the server cannot honour."""
+        return translate(self._served, settings, is_chat, {})
+
+    def make_job(
+        self, index: int, choice: int, prompt: Prompt, settings: Settings, send: Callable[[Update], None]
+    ) -> Task:
+        """Raises InputError, with the name of each setting that the server cannot honour."""
+        seed = settings.draw_seed()
+        return RemoteJob(index, seed, build_request(self._served, prompt, settings, seed, choice), settings, send)
+
+    def submit(self, jobs: Sequence[Task]) -> None:
+        self._runner.submit(cast(list[RemoteJob], list(jobs)))
+
+    def close(self) -> None:
+        """Cancel the jobs that are still running, and end the child."""
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

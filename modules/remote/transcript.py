@@ -1,0 +1,104 @@
+"""From the chunks of a server's stream to a reply's text, as a local model would have written it."""
+
+import json
+import math
+import re
+from dataclasses import dataclass
+from typing import Any, Final
+
+from modules.engine.logprobs import TokenLogprob
+from modules.messages import CALL, END_CALL, END_THINK, THINK
+
+UNKNOWN_ID: Final = -1  # OpenAI's log-probabilities name a token only by its text
+_SPELLED_BYTES: Final = re.compile(r"bytes:((?:\\x[0-9a-f]{2})+)")  # part of a character
+
+
+@dataclass
+class _Call:
+    name: str = ""
+    arguments: str = ""
+
+    def __str__(self) -> str:
+        # Arguments go in as they came, so those that were cut short stay broken, as a local model's would.
+        name = json.dumps(self.name, ensure_ascii=False)
+        return f'{CALL}\n{{"name": {name}, "arguments": {self.arguments.strip() or "{}"}}}\n{END_CALL}'
+
+
+class Transcript:
+    def __init__(self, alternatives: int | None) -> None:
+        self.prompt_tokens = self.cached_tokens = self.written = 0
+        self.finish_reason: str | None = None
+        self._alternatives, self._is_thinking = alternatives, False
+        self._calls: dict[object, _Call] = {}
+
+    def add(self, chunk: dict[str, Any]) -> tuple[str, tuple[TokenLogprob, ...]]:
+        choice = (chunk.get("choices") or [{}])[0]
+        delta = choice.get("delta") or {}
+        self.finish_reason = choice.get("finish_reason") or self.finish_reason
+        text = ""
+        if thought := delta.get("reasoning_content") or delta.get("reasoning"):
+            text, self._is_thinking = ("" if self._is_thinking else THINK) + thought, True
+        if answer := choice.get("text") or delta.get("content") or delta.get("refusal"):
+            text += self._end_thought() + answer
+        for part in delta.get("tool_calls") or ():
+            self._add_call(part)
+        logprobs = () if self._alternatives is None else read_logprobs(choice.get("logprobs"), self._alternatives)
+        self.written += len(logprobs) or bool(text or delta.get("tool_calls"))  # a guess, until the server counts
+        self._count(chunk)
+        return text, logprobs
+
+    def ending(self) -> str:
+        """What follows the text of a reply that the server finished."""
+        is_cut = self.finish_reason == "length" and not self._calls
+        return "" if is_cut else self._end_thought() + "\n".join(map(str, self._calls.values()))
+
+    def _end_thought(self) -> str:
+        was_thinking, self._is_thinking = self._is_thinking, False
+        return END_THINK if was_thinking else ""
+
+    def _add_call(self, part: dict[str, Any]) -> None:
+        function = part.get("function") or {}
+        key = part["index"] if "index" in part else part.get("id") or next(reversed(self._calls), None)
+        call, arguments = self._calls.setdefault(key, _Call()), function.get("arguments") or ""
+        call.name = function.get("name") or call.name
+        call.arguments += arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+
+    def _count(self, chunk: dict[str, Any]) -> None:
+        if timings := chunk.get("timings"):  # llama.cpp
+            self.cached_tokens = timings.get("cache_n", 0)
+            self.prompt_tokens = self.cached_tokens + timings.get("prompt_n", 0)
+            self.written = timings.get("predicted_n", self.written)
+        if usage := chunk.get("usage"):
+            self.cached_tokens = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or self.cached_tokens
+            self.prompt_tokens = usage.get("prompt_tokens") or self.prompt_tokens
+            self.written = usage.get("completion_tokens") or self.written
+
+
+def read_logprobs(given: dict[str, Any] | None, alternatives: int) -> tuple[TokenLogprob, ...]:
+    """Either of OpenAI's forms: a list of tokens for a chat, or parallel lists for a text."""
+    if not given:
+        return ()
+    entries = given.get("content") or []
+    if tokens := given.get("tokens"):
+        tops = given.get("top_logprobs") or [None] * len(tokens)
+        entries = [
+            {"token": token, "logprob": logprob, "top_logprobs": _entries(top or {})}
+            for token, logprob, top in zip(tokens, given["token_logprobs"], tops, strict=False)
+        ]
+    return tuple(_token(entry, alternatives) for entry in entries)
+
+
+def _entries(top: dict[str, float]) -> list[dict[str, Any]]:
+    return [{"token": token, "logprob": logprob} for token, logprob in top.items()]
+
+
+def _bytes_of(token: str) -> bytes:
+    spelled = _SPELLED_BYTES.fullmatch(token)
+    return bytes.fromhex(spelled[1].replace("\\x", "")) if spelled else token.encode(errors="replace")
+
+
+def _token(entry: dict[str, Any], alternatives: int) -> TokenLogprob:
+    piece = bytes(entry.get("bytes") or ()) or _bytes_of(entry["token"])
+    top = sorted((_token(each, 0) for each in entry.get("top_logprobs") or ()), key=lambda each: -each.logprob)
+    logprob = math.nan if entry.get("logprob") is None else entry["logprob"]
+    return TokenLogprob(entry.get("id", UNKNOWN_ID), piece, logprob, tuple(top[:alternatives]))
