@@ -1,5 +1,6 @@
 """Fit a prompt and its reply into a model's context. Nothing is cut unless the user asked, and never silently."""
 
+import reprlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -71,7 +72,7 @@ def encode_prompt(tokenizer: Tokenizer, prompt: Prompt, settings: Settings) -> l
     if isinstance(prompt, str):
         return with_bos(tokenizer, tokenizer.encode(require_text(prompt)), settings)
     if not isinstance(prompt, list | tuple) or not all(type(token) is int for token in prompt):
-        raise InputError(f"A prompt is text or a list of token ids, not {type(prompt).__name__}.")
+        raise InputError(f"prompt should be text or a list of token ids, not {reprlib.repr(prompt)}.")
     if strangers := [token for token in prompt if not 0 <= token <= tokenizer.ids[-1]]:
-        raise InputError(f"The prompt's token id {strangers[0]} is not in the model's vocabulary.")
+        raise InputError(f"prompt: the token id {strangers[0]} is not in the model's vocabulary.")
     return list(prompt)

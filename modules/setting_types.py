@@ -2,12 +2,14 @@
 
 import json
 import re
-from typing import Annotated, Any
+from typing import Annotated, Any, Final
 
 from pydantic import BeforeValidator, Field
 
 from modules.errors import InputError
 from modules.stop_field import parse_stop_field
+
+_WRAPPER_KEYS: Final = {"name", "description", "strict", "schema"}  # OpenAI's, around a schema
 
 
 def _texts(value: object) -> tuple[str, ...]:
@@ -25,7 +27,9 @@ def _quoted_strings(value: object) -> tuple[str, ...]:
 
 
 def _choices(value: object) -> tuple[str, ...]:
-    return _texts(parse_stop_field(value) if isinstance(value, str) else value)
+    if not (choices := _texts(parse_stop_field(value) if isinstance(value, str) else value)):
+        raise InputError("it needs at least one choice")
+    return choices
 
 
 def _words(value: object) -> object:
@@ -36,15 +40,29 @@ def _names(value: object) -> tuple[str, ...]:
     return tuple(name.lower() for name in _texts(_words(value)))
 
 
-def _json_object(value: Any) -> object:
-    if hasattr(value, "model_json_schema"):
-        return value.model_json_schema()
+def _json_object(value: Any) -> Any:
     if not isinstance(value, str):
         return value
     try:
         return json.loads(value.removeprefix("\ufeff")) if value.strip() else None
     except (ValueError, RecursionError) as error:
         raise InputError(f"it is not JSON: {error}") from None
+
+
+def _schema(value: Any) -> object:
+    schema = _closed(value.model_json_schema()) if hasattr(value, "model_json_schema") else _json_object(value)
+    is_wrapped = isinstance(schema, dict) and "schema" in schema and schema.keys() <= _WRAPPER_KEYS
+    return schema["schema"] if is_wrapped else schema
+
+
+def _closed(schema: Any) -> Any:
+    """A pydantic model allows keys that it will ignore, and a small model would invent them without end."""
+    if isinstance(schema, list):
+        return [_closed(item) for item in schema]
+    if not isinstance(schema, dict):
+        return schema
+    closing = {"additionalProperties": False} if schema.get("type") == "object" and "properties" in schema else {}
+    return closing | {key: _closed(item) for key, item in schema.items()}
 
 
 TokenId = Annotated[int, Field(ge=0)]
@@ -56,4 +74,4 @@ TokenIds = Annotated[tuple[TokenId, ...], BeforeValidator(_words)]
 Biases = Annotated[
     dict[TokenId, Annotated[float, Field(ge=-1e6, le=1e6)]], BeforeValidator(lambda value: _json_object(value) or {})
 ]
-Schema = Annotated[dict[str, Any] | None, BeforeValidator(_json_object)]
+Schema = Annotated[dict[str, Any] | None, BeforeValidator(_schema)]

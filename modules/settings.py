@@ -1,6 +1,8 @@
 """Every generation setting, declared once. The page's panel, presets, the APIs and docs/settings.md derive from it."""
 
+import json
 import logging
+import re
 import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -156,7 +158,7 @@ class Settings(BaseModel):
     """The whole reply matches this regular expression."""
     grammar_string: str = ""
     """The reply follows this GBNF or Lark grammar."""
-    choices: Choices = ()
+    choices: Choices | None = None
     """The reply is one of these."""
     constraint_trigger: str = ""
     """The constraint waits for this text, such as `</think>`, and applies to what follows."""
@@ -192,7 +194,7 @@ class Settings(BaseModel):
     @property
     def constraints(self) -> dict[str, Any]:
         """Those that are set, by name. An empty schema is one: it allows any JSON."""
-        return {name: value for name in _CONSTRAINTS if (value := getattr(self, name)) not in (None, "", ())}
+        return {name: value for name in _CONSTRAINTS if (value := getattr(self, name)) not in (None, "")}
 
     @property
     def stops(self) -> tuple[str, ...]:
@@ -214,6 +216,9 @@ class Settings(BaseModel):
         except ValidationError as error:
             problems = {problem["loc"][:1]: problem for problem in reversed(error.errors())}
             raise InputError(" ".join(map(_explain, reversed(problems.values())))) from None
+        for name in given:
+            if re.search("[\ud800-\udfff]", json.dumps(getattr(settings, name), ensure_ascii=False, default=str)):
+                raise InputError(f"{name} holds half of a surrogate pair.")
         if len(settings.constraints) > 1:
             raise InputError(f"A reply can have one constraint, not {' and '.join(settings.constraints)}.")
         return settings

@@ -25,15 +25,19 @@ class StopOnStrings(StoppingCriteria):  # type: ignore[misc]
         texts = {}
         for row in rows:
             known = self._texts.get(row[:-1]) if row else None
-            texts[row] = text = known.copy() if known else ReplyText(self._tokenizer, self._settings)
+            texts[row] = text = known.copy() if known else self._new_text()
             self._read(text, row[-1:] if known else row)
         self._texts = texts
         return torch.tensor([texts[row].stop is not None for row in rows], device=input_ids.device)
 
     def text(self, output_ids: torch.Tensor) -> str:
         """One row of `generate`'s output as the reply's text, without the prompt and cut before its stop."""
-        text = ReplyText(self._tokenizer, self._settings)
+        text = self._new_text()
         return self._read(text, output_ids[self._prompt_length :].tolist()) + text.release(finished=True)
+
+    def _new_text(self) -> ReplyText:
+        follows_nothing = self._prompt_length <= 1 and bool(self._tokenizer.eos)  # as an encoder-decoder's text does
+        return ReplyText(self._tokenizer, self._settings, leading_space=follows_nothing)
 
     def _read(self, text: ReplyText, tokens: Sequence[int]) -> str:
         released = []

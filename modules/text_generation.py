@@ -1,7 +1,6 @@
 """`generate_reply`: the one loop behind every mode, API and back end."""
 
 import weakref
-from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from queue import SimpleQueue
 from typing import Any, Self, cast
@@ -20,6 +19,7 @@ from modules.extensions import Hooks
 from modules.extensions.output import ModifiedText
 from modules.filters import Filter
 from modules.filters.constraints import open_gates
+from modules.filters.filter import claiming
 from modules.model import AnyModel, Model
 from modules.remote.model import RemoteModel
 from modules.reply import Assembly, Reply
@@ -46,21 +46,22 @@ def generate_reply(
         prompts = [hooks.modify_input(prompt) if isinstance(prompt, str) else prompt for prompt in prompts]
     updates: SimpleQueue[Update] = SimpleQueue()
     assemblies: list[Assembly] = []
-    for prompt, own in zip(prompts, filter_lists, strict=True):
-        fitted = None if isinstance(model, RemoteModel) else fit_prompt(model, prompt, chosen)
-        copies = [[filter.copy() for filter in own] for _ in range(chosen.n - 1)]
-        for choice, mine in enumerate([own, *copies]):
-            job: Task
-            if isinstance(model, RemoteModel):
-                if mine or hooks.having("logits_processor_modifier"):
-                    raise InputError("A remote model cannot run filters or an extension's logits_processor_modifier.")
-                job = model.make_job(len(assemblies), choice, prompt, chosen, updates.put)
-            elif fitted:
-                all_filters = [*mine, *hooks.filters(fitted.tokens)]
-                job = _local_job(model, len(assemblies), choice, fitted, chosen, all_filters, updates.put)
-            text = ModifiedText(hooks, Stops(chosen.stops))
-            assemblies.append(Assembly(job, fitted.dropped if fitted else 0, text, chosen.stream))
-    return Generation(model, assemblies, updates)
+    with claiming() as claim:
+        for prompt, own in zip(prompts, filter_lists, strict=True):
+            fitted = None if isinstance(model, RemoteModel) else fit_prompt(model, prompt, chosen)
+            copies = [[filter.copy() for filter in own] for _ in range(chosen.n - 1)]
+            for choice, mine in enumerate([own, *copies]):
+                job: Task
+                if isinstance(model, RemoteModel):
+                    if mine or hooks.having("logits_processor_modifier"):
+                        raise InputError("A remote model cannot run filters or logits_processor_modifier.")
+                    job = model.make_job(len(assemblies), choice, prompt, chosen, updates.put)
+                elif fitted:
+                    claimed = [claim(filter) for filter in (*mine, *hooks.filters(fitted.tokens))]
+                    job = _local_job(model, len(assemblies), choice, fitted, chosen, claimed, updates.put)
+                text = ModifiedText(hooks, Stops(chosen.stops))
+                assemblies.append(Assembly(job, fitted.dropped if fitted else 0, text, chosen.stream))
+        return Generation(model, assemblies, updates)
 
 
 class Generation:
@@ -70,6 +71,7 @@ class Generation:
         self._model = model  # a model that nobody holds closes itself
         self._open, self._updates = dict(enumerate(assemblies)), updates
         self._jobs = [assembly.job for assembly in assemblies]
+        self._finals: dict[int, Reply] = {}
         self._error: TokenloomError | None = None
         weakref.finalize(self, _cancel, self._jobs)
         model.submit(self._jobs)
@@ -84,6 +86,7 @@ class Generation:
             if assembly and (reply := assembly.take(update)):
                 if reply.finish_reason:
                     del self._open[update.index]
+                    self._finals[reply.index] = reply
                     self._error = self._error or assembly.error
                 return reply
         error, self._error = self._error, None
@@ -98,9 +101,17 @@ class Generation:
         self.cancel()
         self._open.clear()
 
+    def results(self) -> list[Reply]:
+        """Wait for the end, and return the final replies in the prompts' order."""
+        for _ in self:
+            pass
+        return [self._finals[index] for index in sorted(self._finals)]
+
     def result(self) -> Reply:
-        """Wait for the end, and return the last reply."""
-        return deque(self, maxlen=1)[0]
+        """The first of `results`."""
+        for reply in self.results():
+            return reply
+        raise InputError("There is no reply: no prompt was given, or the generation was closed.")
 
 
 def _local_job(

@@ -133,6 +133,12 @@ def test_an_agent_goes_on_after_its_stop_without_the_stops_tokens(tmp_path, kind
         assert ids(warm) == ids(write(fresh, following))
 
 
+def test_many_forced_spans_do_not_push_out_the_prompts_state(tmp_path):
+    with watched(tmp_path, "rwkv7") as model:
+        write(model, tokens(60), regex="([01], and ){9}", logprobs=None, max_new_tokens=99)
+        assert write(model, tokens(60)).cached_tokens == 59
+
+
 def test_a_real_chat_reuses_its_history_and_equals_a_cold_one(real_model, tmp_path):
     settings = Settings(temperature=0, max_new_tokens=8)
     with workspace_for(real_model, tmp_path) as workspace:

@@ -1,3 +1,4 @@
+import asyncio
 import json
 import re
 from itertools import product
@@ -11,7 +12,7 @@ from lmformatenforcer import JsonSchemaParser, RegexParser
 from pydantic import BaseModel, ConfigDict, Field
 
 from modules.backends.transformers_tokenizer import TransformersTokenizer
-from modules.errors import ExtensionError, FilterError, InputError
+from modules.errors import ExtensionError, FilterError, InputError, TokenloomError
 from modules.filters import Filter
 from modules.filters.format_enforcer import FormatEnforcer
 from modules.filters.grammars import compile_grammar
@@ -117,6 +118,9 @@ def test_a_constraint_waits_for_its_trigger():
         ({"grammar_string": 'start: "a" b\nb: ('}, r"^grammar_string: 2\(5\)"),
         ({"json_schema": '{"type": '}, "^json_schema: it is not JSON.*line 1 column 10"),
         ({"json_schema": {"properties": {"a": {"items": {"type": "strng"}}}}}, r"strng \(at #/properties/a/items\)"),
+        ({"grammar_string": "root ::= x\nx ::= [z-a]"}, "the rule x has a backwards range"),
+        ({"choices": []}, "at least one choice"),
+        ({"forced_prefix": "\ud800"}, "forced_prefix holds half"),
         ({"regex": "a", "choices": ["a"]}, "one constraint, not regex and choices"),
     ],
 )
@@ -142,6 +146,7 @@ def accepts():
     [
         ('root ::= w "a" | "(" root ")"\nw ::= [a-z]+', ["ba", "((baa))"], ["a", "(ba"]),
         ('\ufeffroot ::= "\\u00e9\\x41\\[\\"/" [\\u4e00-\\u9fff] .\r\n# note\r\n', ['éA["/中\n'], ['éA["/a\n']),
+        ('root ::= "a"{0} start\nstart ::= "b"', ["b"], ["ab"]),
         ("root ::= [^a-c&&/\\]]+ [+-]", ["z^-", "é+"], ["b+", "&+", "/+", "]+", "z,"]),
         ('root ::= my-rule myRule{2,} \nmy-rule ::= | "a"\nmyRule ::= "b"', ["bb", "abbb"], ["ab"]),
     ],
@@ -179,6 +184,56 @@ def test_jobs_in_one_batch_have_their_own_filters_or_none(real_model):
     assert texts[1] == texts[3] == write(real_model, "Say:", temperature=0, max_new_tokens=6).text
 
 
+def test_filters_and_triggers_begin_after_a_forced_prefix(smol):
+    assert re.fullmatch("The year was [0-9]{4}", write(smol, forced_prefix="The year was ", filters=[Digits(4)]).text)
+    closed = "<think>\n\n</think>\n\n"
+    assert write(smol, forced_prefix=closed, constraint_trigger="</think>", choices=["a"]).text.split() == [
+        "<think>",
+        "</think>",
+        "a",
+    ]
+    prompt = "Q: Is snow cold?\nAnswer: yes\nQ: Is fire hot?\nAnswer: yes\nQ: Is ice hot?\n"
+    assert (
+        write(smol, prompt, constraint_trigger="Answer: ", choices=["maybe", "no"], temperature=0).text == "Answer: no"
+    )
+
+
+def test_a_reply_cannot_end_before_its_trigger():
+    with oracle(lambda text: {None: 2, "a": 1}) as model:
+        assert (
+            write(model, constraint_trigger="!", choices=["b"], max_new_tokens=3, temperature=0).finish_reason
+            == "length"
+        )
+
+
+def test_schemas_as_people_have_them(smol):
+    class Open(BaseModel):
+        tame: bool
+
+    either = {"oneOf": [Pet.model_json_schema(), Open.model_json_schema() | {"additionalProperties": False}]}
+    for schema in (Open, {"name": "pet", "strict": True, "schema": Pet.model_json_schema()}, either):
+        assert json.loads(write(smol, json_schema=schema, logit_bias={28: 50}).text).keys() <= Pet.model_fields.keys()
+
+
+@pytest.mark.parametrize(
+    ("hooks", "cause"),
+    [
+        ({"allowed": lambda self: [-1]}, "token id -1"),
+        ({"forced": lambda self: [10**6]}, "token id 1000000"),
+        ({"accept": lambda self, token: (_ for _ in ()).throw(asyncio.CancelledError())}, "CancelledError"),
+        ({"accept": lambda self, token: write(self.model)}, "cannot use the model"),
+    ],
+)
+def test_a_filter_that_misbehaves_cannot_harm_the_model(hooks, cause):
+    with oracle(lambda text: {"a": 1}) as model:
+        with pytest.raises(TokenloomError, match=cause):
+            write(model, filters=[type("Mine", (Filter,), hooks | {"model": model})()])
+        digits = Digits(0)
+        with pytest.raises(InputError):
+            write(model, filters=[digits], custom_token_bans=[10**7])
+        assert write(model, filters=[digits]).finish_reason == "stop"
+
+
 def test_format_enforcer_writes_json(smol):
     parser = JsonSchemaParser({"type": "object", "properties": {"tame": {"type": "boolean"}}, "required": ["tame"]})
     reply = write(smol, "A dog as JSON: ", filters=[FormatEnforcer(parser)], temperature=0)
@@ -186,8 +241,9 @@ def test_format_enforcer_writes_json(smol):
 
 
 def test_a_filter_in_the_wrong_place_or_shared_is_an_error():
-    shared = Digits(1)
+    shared, used = Digits(1), Digits(0)
     with scripted() as model:
+        write(model, filters=[used])
         for prompts, arguments, cause in [
             ("p", {"extensions": [Digits(1)]}, "Pass it in filters"),
             ("p", {"extensions": [RegexParser("a")]}, "none of an extension's hooks"),
@@ -198,7 +254,7 @@ def test_a_filter_in_the_wrong_place_or_shared_is_an_error():
             (["p", "q"], {"filters": [Digits(1), Digits(1)]}, "one list for each of the 2 prompts"),
             (["p", "q"], {"filters": [[Digits(1)]]}, "one list for each"),
             (["p", "q"], {"filters": [[shared], [shared]]}, "already belongs to a job"),
-            ("p", {"filters": [shared]}, "already belongs to a job"),
+            ("p", {"filters": [used]}, "already belongs to a job"),
         ]:
             with pytest.raises(InputError, match=cause):
                 generate_reply(model, prompts, **arguments)

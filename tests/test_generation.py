@@ -141,7 +141,7 @@ def test_a_prompt_has_at_most_one_bos_and_no_eos(prompt, settings, starts):
     assert 2 not in tokens
 
 
-@pytest.mark.parametrize(("prompt", "cause"), [(None, "NoneType"), ("\ud83e", "surrogate"), ([1, 9999], "9999")])
+@pytest.mark.parametrize(("prompt", "cause"), [(None, "not None"), ("\ud83e", "surrogate"), ([1, 9999], "9999")])
 def test_a_bad_prompt_is_refused(prompt, cause):
     with scripted() as model, pytest.raises(InputError, match=cause):
         generate_reply(model, prompt)

@@ -55,3 +55,19 @@ def test_a_constraint_wins_over_a_phrase_but_only_where_it_must():
         settings = {"temperature": 0, "max_new_tokens": 4, "banned_strings": "xa"}
         assert generate_reply(model, "p", regex="xab", **settings).result().text == "xab"
         assert generate_reply(model, "p", regex="x[ab]a", **settings).result().text == "xba"
+        assert (
+            generate_reply(model, "p", regex="[ab]xa[ab]x[ab]", **settings | {"max_new_tokens": 9}).result().text
+            == "axaaxb"
+        )
+        alternating = {"regex": "[ab]{8}", "banned_strings": ["aa", "bb"], "temperature": 0}
+        assert generate_reply(model, "p", **alternating).result().text == "abababab"
+        sorry = {"json_schema": {"enum": ["am sorry", "be fine"]}, "banned_strings": "sorry", "temperature": 0}
+        assert generate_reply(model, "p", **sorry).result().text == '"be fine"'
+
+
+def test_case_is_ignored_in_any_alphabet():
+    with oracle(lambda text: {"М" if text.endswith(" ") else "да, ": 1, "x": 0}, ["М", "да, "]) as model:
+        assert (
+            generate_reply(model, "p", banned_strings=["ДА, м"], temperature=0, max_new_tokens=3).result().text
+            == "xxда, "
+        )

@@ -25,7 +25,7 @@ class PagedBackend(Backend):
         self._block_bytes = network.ops.block_bytes(*network.cache_shape)
         count = budget // self._block_bytes
         if not count:
-            raise ModelError(f"its cache needs at least {self._block_bytes / 1e9:.3f} GB. Raise --cache-size.")
+            raise ModelError(f"its cache needs at least {self._block_bytes / 1e9:.2g} GB. Raise --cache-size.")
         self._pool = network.ops.pool(count, *network.cache_shape)
         self._users: list[int] = []  # of each block that was ever handed out
         self._free: list[int] = []

@@ -86,7 +86,7 @@ class RwkvBackend(Backend):
         state = [part.clone() if self._writes_in_place else part for part in before]
         logits, after = self._model.forward(list(tokens), state or None, count > 1)
         sequence.recent = _latest(sequence.recent | {length + len(tokens): after}, _RECENT)
-        if len(tokens) > 1 or not count:
+        if not count:  # only a prompt is read without wanting logits
             sequence.landmarks = _latest(sequence.landmarks | {length: before, length + len(tokens): after}, _LANDMARKS)
         rows = np.atleast_2d(logits.float().cpu().numpy())
         return rows[len(rows) - count :]

@@ -9,12 +9,13 @@ from typing import Any, Final, NamedTuple
 
 from modules.chat.formats import Turn
 from modules.errors import InputError
+from modules.filters.grammars import JSON_OPTIONS
 from modules.messages import CALL, END_CALL, Messages
 
 Tools = Sequence[Mapping[str, Any]]
 
 _MOST_FORCED_CALLS: Final = 8  # a small model would go on for ever
-_JSON_OPTIONS: Final = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "lenient": True}
+_JSON_OPTIONS: Final = JSON_OPTIONS | {"lenient": True}  # a keyword that cannot be enforced should not stop a call
 _NAMED_ARGUMENTS: Final = re.compile(r"\[TOOL_CALLS\]([\w.-]+)(?:\[CALL_ID\]\w+)?\[ARGS\]")
 _TAGGED_CALL: Final = re.compile(r"<function=([^>]+)>(.*?)</function>", re.DOTALL)
 _TAGGED_ARGUMENT: Final = re.compile(r"<parameter=([^>]+)>\n?(.*?)\n?</parameter>", re.DOTALL)

@@ -78,7 +78,7 @@ class BeamJob(Job):
             beam = self._running[parent]
             pieces = (*beam.pieces, beam.draft.tokenizer.piece(token))
             option = (parent, token, float(scores[index]), pieces, logprobs[parent])
-            if self._phrases and self._phrases.match(pieces).found:
+            if self._phrases and self._phrases.match(pieces).start is not None:
                 spoiled.append(option)
             else:
                 yield self._extend(*option)

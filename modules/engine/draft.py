@@ -24,6 +24,14 @@ class Draft:
         self.written = 0
         self.ending: FinishReason | None = None
 
+    @property
+    def is_constrained(self) -> bool:
+        return any(gate.is_open for gate in self._gates)
+
+    @property
+    def is_complete(self) -> bool:
+        return any(gate.finished() for gate in self._gates)
+
     def copy(self) -> Self:
         twin = copy.copy(self)
         twin.sampler, twin.text = self.sampler.copy(), self.text.copy()
@@ -36,7 +44,7 @@ class Draft:
         return active[0].forced() if len(active) == 1 or (active and active[0].overrules) else ()
 
     def candidates(self, logits: Logits, tokens: NDArray[np.int64], banned: Sequence[int] = ()) -> Candidates | None:
-        """What may come next, or None if bans leave nothing. Filters mask first, and win over bans."""
+        """What may come next, or None if bans leave nothing. Filters win over the settings' bans, not over `banned`."""
         self.sampler.mask_textless(logits)
         for gate in self._gates:
             gate.apply(logits, tokens)
@@ -46,13 +54,14 @@ class Draft:
             raise InputError(
                 "No token satisfies the constraints: they conflict, or the model cannot spell what they need."
             )
-        banned_ids = np.array([*self.sampler.bans(self.written), *banned], np.int64)
-        lifted = logits[banned_ids]
-        logits[banned_ids] = -np.inf
-        if len(banned_ids) and logits.max() == -np.inf:
-            if not any(gate.is_open for gate in self._gates):
+        logits[list(banned)] = -np.inf
+        bans = list(self.sampler.bans(self.written))
+        lifted = logits[bans]
+        logits[bans] = -np.inf
+        if (bans or banned) and logits.max() == -np.inf:
+            if not self.is_constrained or lifted.max(initial=-np.inf) == -np.inf:
                 return None
-            logits[banned_ids] = lifted
+            logits[bans] = lifted
         return self.sampler.shape(logits, tokens, self.written)
 
     def accept(self, token: int) -> str:
@@ -65,7 +74,7 @@ class Draft:
         self.text.add(token)
         for gate in self._gates:
             gate.accept(token)
-        if self.text.stop is not None or any(gate.finished() for gate in self._gates):
+        if self.text.stop is not None or self.is_complete:
             self.ending = "stop"
         elif self.written == self.budget:
             self.ending = "length"

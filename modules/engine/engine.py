@@ -1,16 +1,21 @@
 """The thread that owns a model. Callers only read from queues, so a slow or vanished one never holds it up."""
 
+import os
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 from modules.backends.contract import Backend, Tokenizer
 from modules.engine.job import Job
 from modules.engine.scheduler import Scheduler
-from modules.errors import ModelError
+from modules.errors import InputError, ModelError
 
 Load = Callable[[], tuple[Backend, Tokenizer]]
+
+# OpenMP reads this when torch is first imported. By default its threads spin so long for each other that one busy
+# program beside us slows decoding tenfold or more.
+_SPINS: Final = "3000"
 
 
 class Facts(NamedTuple):
@@ -37,6 +42,8 @@ class Engine:
             raise
 
     def submit(self, jobs: list[Job]) -> None:
+        if threading.current_thread() is self._thread:
+            raise InputError("A filter cannot use the model that it is filtering: each would wait for the other.")
         with self._changed:
             if self._closed:
                 raise ModelError("The model has been closed.")
@@ -55,6 +62,7 @@ class Engine:
     def _run(self, load: Load, loaded: Future[Facts]) -> None:
         # OpenMP keeps a team of threads for each thread that computes, and stops spinning when the teams outnumber
         # the cores. So loading happens here too.
+        os.environ.setdefault("GOMP_SPINCOUNT", _SPINS)
         try:
             backend, tokenizer = load()
         except BaseException as error:
@@ -65,7 +73,7 @@ class Engine:
         while jobs := self._wait_for_jobs():
             try:
                 scheduler.step(jobs)
-            except Exception as error:  # not one job's fault, but nobody may be left waiting
+            except BaseException as error:  # not one job's fault, but nobody may be left waiting
                 for job in jobs:
                     job.fail(error)
             del jobs

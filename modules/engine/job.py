@@ -79,7 +79,7 @@ class Job(ABC):
         else:
             self._end("length")
 
-    def fail(self, cause: Exception) -> None:
+    def fail(self, cause: BaseException) -> None:
         error = cause if isinstance(cause, TokenloomError) else ModelError(_explain(cause))
         if error is not cause:
             error.__cause__ = cause
@@ -109,7 +109,7 @@ class Job(ABC):
         self._send(Update(self._index, piece, *counts, *times, reason, stop, error, scored))
 
 
-def _explain(cause: Exception) -> str:
+def _explain(cause: BaseException) -> str:
     if isinstance(cause, MemoryError) or "OutOfMemory" in type(cause).__name__ or "allocate memory" in str(cause):
         return "The model ran out of memory. Use a shorter text, or lower --cache-size or --ctx-size."
     return f"The model failed: {describe(cause)}"

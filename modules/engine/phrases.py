@@ -1,6 +1,7 @@
-"""Find banned phrases in the bytes of some tokens, however they are split, and in any case."""
+"""Find banned phrases in the text of some tokens, however it is split, and in any letter case."""
 
-from bisect import bisect_left, bisect_right
+import codecs
+from bisect import bisect_right
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import NamedTuple
@@ -9,33 +10,24 @@ from modules.stopping import Stops
 
 
 class Match(NamedTuple):
-    found: list[range]
-    """The tokens of each phrase that the last token completes."""
+    start: int | None
+    """If the last token completes a phrase, the token in which that began."""
     pending: bool
     """Whether the text ends in what could still become a phrase."""
 
 
 class Phrases:
     def __init__(self, phrases: Sequence[str]) -> None:
-        # A token may end inside a character, so this works on bytes, which have a lower case only in ASCII.
-        cases = (
-            case for text in phrases for case in (text, text.lower(), text.upper(), text.title(), text.capitalize())
-        )
-        self._phrases = sorted({_fold(case.encode()) for case in cases})
-        self._starts = Stops(phrase + "\u0100" for phrase in self._phrases)  # never complete: no byte reads as that
+        self._phrases = {phrase.casefold() for phrase in phrases}
+        self._starts = Stops(phrase + "\ud800" for phrase in self._phrases)  # never complete, as no text has that
 
     def __bool__(self) -> bool:
         return bool(self._phrases)
 
     def match(self, pieces: Sequence[bytes]) -> Match:
-        text, ends = _fold(b"".join(pieces)), list(accumulate(map(len, pieces)))
-        new = len(text) - len(pieces[-1])
-        places = ((text.find(phrase, max(new - len(phrase) + 1, 0)), len(phrase)) for phrase in self._phrases)
-        found = [
-            range(bisect_right(ends, at), bisect_left(ends, at + size) + 1) for at, size in sorted(places) if at >= 0
-        ]
-        return Match(found, self._starts.cut(text).length < len(text))
-
-
-def _fold(data: bytes) -> str:
-    return data.lower().decode("latin-1")
+        decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        texts = [decoder.decode(piece).casefold() for piece in pieces]
+        text, new = "".join(texts), sum(map(len, texts[:-1]))
+        places = [at for phrase in self._phrases if (at := text.find(phrase, max(new - len(phrase) + 1, 0))) >= 0]
+        start = bisect_right(list(accumulate(map(len, texts))), min(places)) if places else None
+        return Match(start, bool(decoder.getstate()[0]) or self._starts.cut(text).length < len(text))

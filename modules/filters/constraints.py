@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from modules.errors import InputError
 from modules.filters.filter import Filter
-from modules.filters.gate import Gate
+from modules.filters.gate import Gate, trigger_of
 from modules.filters.grammars import compile_grammar
 from modules.filters.guided import Guided
 from modules.filters.prefix import ForcedPrefix
@@ -22,16 +22,19 @@ def open_gates(
         raise InputError("forced_prefix holds the token that ends a reply.")
     gates = []
     for name, value in settings.constraints.items():
-        trigger = settings.constraint_trigger or None
-        # After its thinking a model expects a blank line.
-        lead = r"\n{0,2}" if trigger else " " if leading_space else None
-        guided = Guided(name, compile_grammar(name, value, lead), trigger)
+        if trigger := settings.constraint_trigger:
+            space = trigger.removeprefix(trigger_of(trigger))
+            # After its thinking a model expects a blank line.
+            lead = rf"\s{{0,{len(space)}}}" if space else r"\n{0,2}"
+            gates.append(Gate(Guided(name, compile_grammar(name, value, lead), trigger), vocabulary, skip=len(prefix)))
+            continue
+        guided = Guided(name, compile_grammar(name, value, " " if leading_space else None))
         # A prefix that the constraint could have begun with counts towards it. Any other comes before it.
-        if trigger or not prefix or guided.new_matcher(vocabulary).validate_tokens(prefix) == len(prefix):
+        if not prefix or guided.new_matcher(vocabulary).validate_tokens(prefix) == len(prefix):
             gates.append(Gate(guided, vocabulary))
         else:
             gates.append(Gate(Guided(name, compile_grammar(name, value)), vocabulary, skip=len(prefix)))
-    gates += [Gate(filter, vocabulary) for filter in filters]
+    gates += [Gate(filter, vocabulary, skip=len(prefix)) for filter in filters]
     if prefix:
         gates.insert(0, Gate(ForcedPrefix(prefix, heal=not gates), vocabulary, tokens=len(prefix)))
     return gates

@@ -1,12 +1,14 @@
 """The public protocol of a filter."""
 
 import copy
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from modules.errors import InputError
 from modules.filters.vocabulary import Vocabulary
 
 
@@ -16,6 +18,7 @@ class Filter:
     trigger: str | None = None
     """If set, the filter begins once the reply has this text in it, such as `</think>`."""
     vocabulary: Vocabulary
+    _has_job = False
 
     def start(self) -> None:
         """Called in the caller's thread, once `vocabulary` is set and before anything streams."""
@@ -24,17 +27,17 @@ class Filter:
         """The ids that may come next, a mask over all ids, or None for any. `vocabulary.ends` end the reply."""
         return None
 
-    def apply(self, logits: NDArray[np.float32], tokens: NDArray[np.int64]) -> None:
-        """Change the logits in place. `tokens` is the prompt and the reply so far. This masks all but `allowed`."""
-        if (allowed := self.allowed()) is None:
-            return
-        mask = np.zeros(len(logits), np.bool_)
-        if isinstance(allowed, np.ndarray) and allowed.dtype == np.bool_:
-            mask[: len(allowed)] = allowed[: len(logits)]
-        else:
-            ids = np.fromiter(allowed, np.int64)
-            mask[ids[ids < len(logits)]] = True
-        logits[~mask] = -np.inf
+    def apply(self, logits: NDArray[np.float32], tokens: NDArray[np.int64]) -> NDArray[np.float32] | None:
+        """Change the logits in place, or return new ones. `tokens` is the prompt and the reply so far."""
+        if (allowed := self.allowed()) is not None:
+            given = allowed if isinstance(allowed, np.ndarray) else np.array(list(allowed))
+            mask = np.zeros(max(len(logits), len(self.vocabulary.pieces)), np.bool_)
+            if given.dtype == np.bool_:
+                mask[: len(given)] = given
+            else:
+                mask[self.vocabulary.checked(given)] = True
+            logits[~mask[: len(logits)]] = -np.inf
+        return None
 
     def accept(self, token: int) -> None:
         """The token is now part of the reply."""
@@ -50,3 +53,19 @@ class Filter:
     def copy(self) -> Self:
         """For beams, and for taking back a banned phrase."""
         return copy.deepcopy(self)
+
+
+@contextmanager
+def claiming() -> Iterator[Callable[[Filter], Filter]]:
+    """Mark filters as used. If the request is then refused, they are free again."""
+    with ExitStack() as undo:
+        yield lambda filter: _claim(filter, undo)
+        undo.pop_all()
+
+
+def _claim(filter: Filter, undo: ExitStack) -> Filter:
+    if filter._has_job:
+        raise InputError(f"This {type(filter).__name__} already belongs to a job. Give each prompt a new filter.")
+    filter._has_job = True
+    undo.callback(setattr, filter, "_has_job", False)
+    return filter

@@ -21,7 +21,8 @@ class FormatEnforcer(Filter):
         self._next = self._ask()
 
     def allowed(self) -> list[int]:
-        return [*self._next, *(self.vocabulary.ends if self._end in self._next else ())]
+        plain = [token for token in self._next if token != self._end]
+        return [*plain, *(self.vocabulary.ends if len(plain) < len(self._next) else ())]
 
     def accept(self, token: int) -> None:
         self._tokens += (token,)

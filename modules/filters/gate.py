@@ -1,26 +1,29 @@
 """A filter as one job runs it: it may wait for its turn, and its failures name it."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from modules.errors import FilterError, InputError, TokenloomError, describe
+from modules.errors import FilterError, TokenloomError, describe
 from modules.filters.filter import Filter
 from modules.filters.vocabulary import Vocabulary
+
+
+def trigger_of(text: str | None) -> str:
+    """Without the whitespace at its end, which tokenizers join to the word that follows."""
+    return (text or "").rstrip() or text or ""
 
 
 class Gate:
     def __init__(self, filter: Filter, vocabulary: Vocabulary, skip: int = 0, tokens: int | None = None) -> None:
         """It ignores the first `skip` tokens. One for a number of `tokens` overrules later filters meanwhile."""
-        if hasattr(filter, "vocabulary"):
-            raise InputError(f"This {type(filter).__name__} already belongs to a job. Give each prompt a new filter.")
         filter.vocabulary = vocabulary
         self._filter, self._skip, self._left = filter, skip, tokens
-        self._trigger = (filter.trigger or "").encode()
+        self._trigger = trigger_of(filter.trigger).encode()
         self._seen = b""  # the start of the trigger, if the reply ends in it
         self.overrules = tokens is not None
         with self._blame():
@@ -37,12 +40,14 @@ class Gate:
         return twin
 
     def apply(self, logits: NDArray[np.float32], tokens: NDArray[np.int64]) -> None:
-        if self._trigger:
+        if self._trigger:  # an end before the trigger would pass for a reply that keeps to the filter
             vocabulary = self._filter.vocabulary
             logits[vocabulary.cached((self._trigger, self._seen), self._overshooting)] = -np.inf
+            logits[list(vocabulary.ends)] = -np.inf
         elif self.is_open:
             with self._blame():
-                self._filter.apply(logits, tokens)
+                if (returned := self._filter.apply(logits, tokens)) is not None:
+                    logits[:] = returned
                 if not logits.max() < np.inf:
                     raise ValueError("it made logits that are not numbers")
 
@@ -57,9 +62,9 @@ class Gate:
             self._trigger = b"" if trigger in text else trigger
         self._skip = max(self._skip - 1, 0)
 
-    def forced(self) -> Sequence[int]:
+    def forced(self) -> list[int]:
         with self._blame():
-            return [int(token) for token in self._filter.forced()]
+            return [int(token) for token in self._filter.vocabulary.checked(self._filter.forced())]
 
     def finished(self) -> bool:
         with self._blame():
@@ -75,7 +80,7 @@ class Gate:
     def _blame(self) -> Iterator[None]:
         try:
             yield
-        except TokenloomError:
+        except (TokenloomError, KeyboardInterrupt):
             raise
-        except (Exception, SystemExit) as error:
+        except BaseException as error:
             raise FilterError(f"The filter {type(self._filter).__name__} failed: {describe(error)}") from error

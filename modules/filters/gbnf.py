@@ -23,7 +23,7 @@ def gbnf_to_lark(text: str) -> str:
     except (gbnf.GbnfToLarkError, IndexError, ValueError) as error:
         raise InputError(str(error)) from None
     if "root" not in rules:
-        raise InputError("a GBNF grammar needs a rule named root, and a Lark grammar one named start")
+        raise InputError("a GBNF grammar needs a rule named root")
     uses = {name: _references(rule.alternatives) for name, rule in rules.items()}
     for name, used in uses.items():
         if undefined := used - rules.keys():
@@ -32,8 +32,13 @@ def gbnf_to_lark(text: str) -> str:
     while grown := {name for name, used in uses.items() if used <= regular} - regular:
         regular |= grown
     names = {name: f"R{index}" if regular == rules.keys() else f"r{index}" for index, name in enumerate(rules)}
-    lines = (f"{names[name]}: {_write(rule.alternatives, names)}" for name, rule in rules.items())
-    return "\n".join([f"start: {names['root']}", *lines])
+    lines = [f"start: {names['root']}"]
+    for name, rule in rules.items():
+        try:
+            lines.append(f"{names[name]}: {_write(rule.alternatives, names)}")
+        except InputError as error:
+            raise InputError(f"the rule {name} has {error}") from None
+    return "\n".join(lines)
 
 
 def _narrow(escape: re.Match[str]) -> str:
@@ -59,6 +64,10 @@ def _write(node: Any, names: Mapping[str, str]) -> str:
             return "/(?s:.)/"
         case gbnf.RegexNode():
             return f"/{_character_class(node.rx)}/"
+        case gbnf.RepetitionNode(max_times=int(most)) if most < node.min_times:
+            raise InputError(f"the backwards count {{{node.min_times},{most}}}")
+        case gbnf.RepetitionNode(max_times=0):
+            return '""'
         case gbnf.RepetitionNode():
             return (
                 f"({_write(node.node, names)}){{{node.min_times},{'' if node.max_times is None else node.max_times}}}"
@@ -73,11 +82,16 @@ def _character_class(text: str) -> str:
     characters, parts = _CHARACTER.findall(text[1 + negated : -1]), []
     while characters:
         taken = 3 if len(characters) > 2 and characters[1] == "-" else 1
+        if _point(characters[0]) > _point(characters[taken - 1]):
+            raise InputError(f"a backwards range in {text}")
         parts.append("-".join(map(_code, characters[:taken:2])))
         del characters[:taken]
     return f"[{'^' * negated}{''.join(parts)}]"
 
 
+def _point(written: str) -> int:
+    return int(written[2:], 16) if written.startswith("\\x") else ord(_CONTROLS.get(written, written[-1]))
+
+
 def _code(written: str) -> str:
-    code = int(written[2:], 16) if written.startswith("\\x") else ord(_CONTROLS.get(written, written[-1]))
-    return f"\\x{{{code:x}}}"
+    return f"\\x{{{_point(written):x}}}"

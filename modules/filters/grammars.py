@@ -1,14 +1,22 @@
 """The settings `choices`, `regex`, `json_schema` and `grammar_string` as llguidance grammars."""
 
 import json
+import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Final
 
 from llguidance import LLMatcher
-from llguidance.gbnf_to_lark import is_lark_syntax
 
 from modules.errors import InputError
 from modules.filters.gbnf import gbnf_to_lark
+
+# With free whitespace a small model can pad for ever. And `oneOf` is enforced as `anyOf`, or else it would be refused.
+JSON_OPTIONS: Final[Any] = {
+    "whitespace_flexible": False,
+    "item_separator": ", ",
+    "key_separator": ": ",
+    "coerce_one_of": True,
+}
 
 
 def compile_grammar(setting: str, value: Any, lead: str | None = None) -> str:
@@ -27,15 +35,17 @@ def compile_grammar(setting: str, value: Any, lead: str | None = None) -> str:
 
 def _translate(setting: str, value: Any) -> str:
     if setting == "choices":
-        return f"start: CHOICE\nCHOICE: {' | '.join(json.dumps(choice, ensure_ascii=False) for choice in value)}"
+        return f"start: CHOICE\nCHOICE: {' | '.join(map(_literal, value))}"
     if setting == "regex":
         return LLMatcher.grammar_from_regex(value)
     if setting == "json_schema":
-        # With free whitespace, a small model can pad for ever.
-        layout: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-        return LLMatcher.grammar_from_json_schema(json.dumps(value), defaults=layout)
+        return LLMatcher.grammar_from_json_schema(json.dumps(value), defaults=JSON_OPTIONS)
     text = value.removeprefix("\ufeff").replace("\r\n", "\n")
-    return LLMatcher.grammar_from_lark(text if is_lark_syntax(text) else gbnf_to_lark(text))
+    return LLMatcher.grammar_from_lark(gbnf_to_lark(text) if re.search(r"(?m)^\s*[\w-]+\s*::=", text) else text)
+
+
+def _literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
 
 
 def _locate(schema: dict[str, Any], problem: str) -> str:

@@ -60,7 +60,7 @@ class Guided(Filter):
         return self._matcher.compute_ff_tokens()
 
     def finished(self) -> bool:
-        return self._matcher.is_stopped()
+        return self._matcher.is_stopped() and self._matcher.is_accepting()
 
     def copy(self) -> Self:
         twin = copy.copy(self)
@@ -73,4 +73,6 @@ class Guided(Filter):
             problem = self._matcher.get_error().strip()
             if "cannot spell" in problem:  # our own error, wrapped in a Rust panic
                 problem = "it needs a character that the model has no token for."
-            raise InputError(f"{self._setting}: {problem}")
+            elif problem.startswith("NoExtension"):
+                problem = "no text can satisfy it."
+            raise InputError(f"{self._setting}: {problem.removesuffix('<non-verbose/>').strip()}")

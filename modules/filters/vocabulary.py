@@ -1,9 +1,12 @@
 """A model's tokens as filters see them."""
 
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from functools import cached_property
 from typing import Any, Self, TypeVar, cast
+
+import numpy as np
+from numpy.typing import NDArray
 
 from modules.backends.contract import Tokenizer
 from modules.backends.rwkv_tokenizer import GreedyTokenizer
@@ -39,6 +42,12 @@ class Vocabulary:
             if b"".join(map(self._tokenizer.piece, tokens)) == data and (specials or self.specials.isdisjoint(tokens)):
                 return tokens
         return self._greedy.encode(text)
+
+    def checked(self, tokens: Iterable[int]) -> NDArray[np.int64]:
+        ids = np.fromiter(tokens, np.int64)
+        if len(strangers := ids[(ids < 0) | (ids > self._tokenizer.ids[-1])]):
+            raise ValueError(f"the token id {strangers[0]} is not in the vocabulary")
+        return ids
 
     def cached(self, key: Hashable, make: Callable[[], _T]) -> _T:
         """For tables that take a while to build, and serve every job on this model."""
