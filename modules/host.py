@@ -9,6 +9,7 @@ from typing import Final
 from modules.errors import BusyError, ModelError, TokenloomError
 from modules.hub import Progress, Report
 from modules.model import AnyModel
+from modules.remote.address import public_name
 
 logger = logging.getLogger(__name__)
 
@@ -71,5 +72,4 @@ class ModelHost:
 
     @property
     def shown_name(self) -> str:
-        """A server's URL may have a key in it."""
-        return self.model.name if self.model else "the remote server" if "://" in self.name else self.name
+        return public_name(self.name)

@@ -95,7 +95,7 @@ def _needed_files(repository: str, names: list[str], with_code: bool) -> list[st
     shards = ([name for name in names if fnmatch(name, weights.replace(".", "*."))] for weights in _WEIGHTS)
     weights = next(filter(None, shards), [])
     if "config.json" not in names or not weights:
-        checkpoints = [name for name in names if name.endswith(".pth")]
+        checkpoints = [name for name in names if name.endswith((".pth", ".gguf"))]
         advice = f" Name one of its files, as in {repository}/{max(checkpoints)}." if checkpoints else ""
         raise ModelError(f"{repository} holds no transformers model.{advice}")
     patterns = (*_SMALL_FILES, "*.py") if with_code else _SMALL_FILES

@@ -117,6 +117,8 @@ def _load(path: Path, options: LoadOptions) -> tuple[Backend, Tokenizer]:
         from modules.backends.rwkv_backend import load_rwkv
 
         return load_rwkv(path, options)
+    if options.rwkv_state:
+        raise ModelError("--rwkv-state needs an RWKV .pth model.")
     from modules.backends.transformers_loading import load_gguf, load_transformers
 
     return (load_gguf if path.is_file() else load_transformers)(path, options)

@@ -24,3 +24,18 @@ class Messages:
     """`chat_template_kwargs`, with `enable_thinking` among them if it was given."""
     reasoning_effort: str | None = None
     thinking_budget: int | None = None
+
+
+def text_of(message: Mapping[str, Any]) -> str:
+    content = message.get("content") or ""
+    parts = [{"text": content}] if isinstance(content, str) else content
+    return "\n".join(text for part in parts if (text := part.get("text") or part.get("refusal")))
+
+
+def guess_tokens(prompt: object) -> int:
+    """For a remote model, whose tokenizer we do not have. Three bytes a token errs on the safe side for most text."""
+    if isinstance(prompt, Messages):
+        return sum(8 + guess_tokens(text_of(message)) for message in prompt.messages)
+    if isinstance(prompt, str):
+        return len(prompt.encode(errors="replace")) // 3
+    return len(prompt) if isinstance(prompt, list | tuple) else 0

@@ -16,6 +16,7 @@ from modules.host import ModelHost
 from modules.hub import Report, downloaded_models
 from modules.loader import find_local, load_model
 from modules.model import AnyModel
+from modules.remote.address import public_name
 from modules.store import Store
 from modules.writer import Writer
 
@@ -58,9 +59,7 @@ def open_workspace(flags: Namespace) -> Workspace:
     def load(name: str, report: Report) -> AnyModel:
         options = {option.name: getattr(flags, option.name) for option in fields(LoadOptions)}
         model = load_model(name, model_dir=model_dir, report=report, **options)
-        is_url = "://" in name
-        if not (is_url and "@" in name):  # a password is not ours to keep
-            store.prefer("model", name if is_url else str(find_local(name, model_dir) or name))
+        store.prefer("model", str(find_local(name, model_dir) or public_name(name)))
         return model
 
     host = ModelHost(flags.model or store.preference("model", DEFAULT_MODEL), load)

@@ -10,6 +10,7 @@ from modules.backends.transformers_tokenizer import TransformersTokenizer
 from modules.chat.formats import chat_format
 from modules.errors import InputError
 from modules.extensions import load_extension
+from modules.loader import load_model
 from modules.settings import Settings
 from tests.scripted import eventually, last_prompt, scripted
 from tests.servers import workspace_for
@@ -51,6 +52,21 @@ def test_a_real_model_chats_and_remembers(smol, folder):
         chat = workspace.chats.create("Assistant")
         say(workspace, chat, "My favourite animal is the otter.", temperature=0, max_new_tokens=10)
         assert "otter" in say(workspace, chat, "What is my favourite animal?", temperature=0, max_new_tokens=20).text
+
+
+def test_a_chat_and_a_notebook_run_on_a_remote_server_as_on_its_own_model(smol, smol_server, folder):
+    smol_server.wait_for("is ready")
+    texts = []
+    with load_model(f"{smol_server.url}/v1") as remote:
+        for model in (smol, remote):
+            with workspace_for(model, folder, [load_extension("character_bias")]) as workspace:
+                reply = say(
+                    workspace, workspace.chats.create("Owl"), "Count to five.", temperature=0, max_new_tokens=12
+                )
+                writing = workspace.default.generate("0, 1, 2,", Settings(temperature=0, stop=["5"]))
+                writing.join()
+                texts.append((reply.text, writing.reply.text, writing.reply.prompt_tokens))
+    assert texts[0] == texts[1]
 
 
 def test_speakers_names_are_stops_and_a_blank_line_is_not(folder):

@@ -9,7 +9,7 @@ from fastapi import APIRouter, HTTPException, Request
 from pydantic import Field, StrictInt
 
 from modules.api.bodies import Body, documented, read_body
-from modules.api.openai.chat import chat_settings, prepare
+from modules.api.openai.chat import prepare
 from modules.api.openai.requests import ChatRequest
 from modules.api.traffic import Traffic
 from modules.context import encode_prompt
@@ -71,7 +71,7 @@ def internal_routes(workspace: Workspace, traffic: Traffic) -> APIRouter:
     @router.post("/chat-prompt", openapi_extra=documented(ChatRequest))
     async def chat_prompt(request: Request) -> dict[str, str]:
         body, model = await read_body(request, ChatRequest), await loaded()
-        written, _ = await asyncio.to_thread(prepare, model, body, chat_settings(body, workspace), workspace)
+        written, _ = await asyncio.to_thread(prepare, model, body, workspace)
         return {"prompt": decode(model, encode_prompt(model.tokenizer, written.prompt, Settings()))}
 
     @router.post("/stop-generation")

@@ -1,7 +1,7 @@
 """From messages to what `generate_reply` takes. The page's chats and the API's go through here."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Final
 
@@ -12,12 +12,11 @@ from modules.chat.tools import PLAIN, CallFormat, call_format, in_plain_text
 from modules.context import Prompt, context_limit, require_text, with_bos
 from modules.errors import InputError
 from modules.filters import Filter
-from modules.messages import END_THINK, THINK, Messages
+from modules.messages import END_THINK, THINK, Messages, guess_tokens, text_of
 from modules.model import AnyModel, Model
 from modules.settings import Settings
 
 _BUDGETS: Final = {"minimal": 128, "low": 512, "medium": 2048}  # tokens, for a template that knows no reasoning_effort
-_CHARACTERS_A_TOKEN: Final = 3  # fewer than is usual, so that a guess errs on the safe side
 
 
 @dataclass(frozen=True)
@@ -42,10 +41,12 @@ def write_prompt(
     limit = context_limit(model, settings) if drop or settings.truncation_length else None
     if isinstance(model, Model):
         return _write_local(model, chat, settings, names, limit)
-    kept = fit_chat(chat.messages, _guess_size, limit, settings) if limit else chat.messages
+    kept = (
+        fit_chat(chat.messages, lambda some: guess_tokens(Messages(some)), limit, settings) if limit else chat.messages
+    )
     values = settings.model_dump() | {"truncation_length": 0}
     if limit:
-        values["max_new_tokens"] = min(settings.max_new_tokens, limit - _guess_size(kept))
+        values["max_new_tokens"] = min(settings.max_new_tokens, limit - guess_tokens(Messages(kept)))
     options = {name: value for name, value in chat.template_options.items() if name != "speaker"}
     return ChatPrompt(
         replace(chat, messages=kept, template_options=options), values, [], len(chat.messages) - len(kept)
@@ -91,12 +92,6 @@ def _write_local(
     return ChatPrompt(tokens, values, filters, len(turns) - len(kept), is_thinking, calls)
 
 
-def text_of(message: Mapping[str, Any]) -> str:
-    content = message.get("content") or ""
-    parts = [{"text": content}] if isinstance(content, str) else content
-    return "\n".join(text for part in parts if (text := part.get("text") or part.get("refusal")))
-
-
 def _as_turn(message: Mapping[str, Any], place: str) -> Turn:
     for part in message["content"] if isinstance(message.get("content"), list) else ():
         if part["type"] not in ("text", "refusal"):
@@ -112,8 +107,3 @@ def _with_parsed_arguments(function: dict[str, Any]) -> dict[str, Any]:
         return function | {"arguments": json.loads(function["arguments"] or "{}")}
     except (TypeError, ValueError):
         return function
-
-
-def _guess_size(messages: Sequence[Mapping[str, Any]]) -> int:
-    """We do not have a remote model's tokenizer."""
-    return sum(8 + len(text_of(message).encode()) // _CHARACTERS_A_TOKEN for message in messages)

@@ -13,8 +13,8 @@ from modules.errors import InputError, ModelError
 
 Load = Callable[[], tuple[Backend, Tokenizer]]
 
-# OpenMP reads this when torch is first imported. By default its threads spin so long for each other that one busy
-# program beside us slows decoding tenfold or more.
+# OpenMP reads this when torch is first imported. By default its threads spin so long for each other that busy
+# programs beside us slow decoding severalfold. This costs nothing on a quiet machine.
 _SPINS: Final = "3000"
 
 

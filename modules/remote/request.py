@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields, replace
 from typing import Any, Final
 
 from modules.errors import InputError
-from modules.messages import Messages
+from modules.messages import Messages, guess_tokens
 from modules.remote.dialects import TOKENLOOM, Fields
 from modules.remote.discovery import Served
 from modules.settings import Settings
@@ -49,6 +49,8 @@ class Request:
 def build_request(served: Served, prompt: Prompt, settings: Settings, seed: int, choice: int) -> Request:
     dialect, is_chat = served.dialect, isinstance(prompt, Messages)
     refused = _check_prompt(served, prompt)
+    if "truncation_length" not in dialect.settings and guess_tokens(prompt) < settings.truncation_length:
+        settings = settings.model_copy(update={"truncation_length": 0})  # some clients always send it
     prefix = "" if "forced_prefix" in dialect.settings else settings.forced_prefix
     if (sent := _with_prefix(served, prompt, settings, prefix)) is None:
         refused.append(f"forced_prefix with {next(iter(settings.constraints), 'this kind of prompt')}")

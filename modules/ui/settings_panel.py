@@ -9,6 +9,7 @@ import gradio as gr
 
 from modules.errors import InputError, TokenloomError
 from modules.presets import load_preset
+from modules.remote.address import is_url
 from modules.settings import PRESET_TOPICS, Settings, controls
 from modules.ui.widgets import EVENT, TYPING
 from modules.workspace import Workspace
@@ -17,11 +18,11 @@ _LARGEST_IN_JAVASCRIPT: Final = 2**53
 
 
 class SettingsPanel:
-    """What the user sets is remembered, separately for RWKV and for other models, which want different values."""
+    """What the user sets is remembered, separately for RWKV, remote and other models, which want different values."""
 
     def __init__(self, workspace: Workspace, page: gr.Blocks) -> None:
         self._content, self._store = workspace.content, workspace.store
-        self._first_preset = "RWKV" if re.search(r"rwkv|\.pth$", workspace.host.name, re.IGNORECASE) else "Balanced"
+        self._first_preset = _suitable_preset(workspace.host.name)
         self._controls, self._schemas = controls(), Settings.model_json_schema()["properties"]
         self._fields: dict[str, Any] = {}
         values = self._values()
@@ -126,6 +127,12 @@ class SettingsPanel:
         except TokenloomError as error:
             return gr.update(**_marked(error))
         return gr.update(info=self._help(name), elem_classes=[])
+
+
+def _suitable_preset(model: str) -> str:
+    if is_url(model):
+        return "Plain"
+    return "RWKV" if re.search(r"\.pth$|rwkv(?!.*\.gguf$)", model, re.IGNORECASE) else "Balanced"
 
 
 def _marked(error: TokenloomError) -> dict[str, Any]:

@@ -24,7 +24,7 @@ from modules.settings import Settings
 from modules.text_generation import Generation, generate_reply
 from modules.workspace import Workspace
 
-_DEFAULT_LENGTH: Final = 8192  # or what the context leaves
+_LENGTH_WITHOUT_CONTEXT: Final = 8192
 # transformers would take these as its own arguments, and not pass them to the template.
 _RESERVED: Final = frozenset(
     """chat_template conversation tokenize tools add_generation_prompt continue_final_message padding truncation
@@ -35,11 +35,11 @@ _RESERVED: Final = frozenset(
 
 async def complete_chat(request: Request, workspace: Workspace, traffic: Traffic) -> Response:
     body = await read_body(request, ChatRequest)
-    settings = chat_settings(body, workspace)
+    settings = _settings(body, workspace)
     answers = []
 
     def begin(model: AnyModel) -> Generation:
-        written, hooks = prepare(model, body, settings, workspace)
+        written, hooks = prepare(model, body, workspace)
         generation = generate_reply(
             model, written.prompt, extensions=hooks, filters=written.filters, **written.settings
         )
@@ -57,11 +57,13 @@ async def complete_chat(request: Request, workspace: Workspace, traffic: Traffic
     return await answers[0].send(exchange)
 
 
-def chat_settings(body: ChatRequest, workspace: Workspace) -> Settings:
-    return body.settings(workspace.content, _DEFAULT_LENGTH, logprobs=body.top_logprobs if body.logprobs else None)
+def _settings(body: ChatRequest, workspace: Workspace, context_size: int | None = None) -> Settings:
+    length = context_size or _LENGTH_WITHOUT_CONTEXT
+    return body.settings(workspace.content, length, logprobs=body.top_logprobs if body.logprobs else None)
 
 
-def prepare(model: AnyModel, body: ChatRequest, settings: Settings, workspace: Workspace) -> tuple[ChatPrompt, Hooks]:
+def prepare(model: AnyModel, body: ChatRequest, workspace: Workspace) -> tuple[ChatPrompt, Hooks]:
+    settings = _settings(body, workspace, model.context_size)
     character = Character("Assistant", body.name1 or "User", "", "")
     if body.character:
         character = load_character(body.character, workspace.content, body.name1)

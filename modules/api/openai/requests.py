@@ -27,6 +27,8 @@ _WITHOUT_EFFECT: Final = frozenset(
 
 class StreamOptions(Body):
     include_usage: bool = False
+    continuous_usage_stats: bool = False
+    """As in vLLM: every chunk has the usage so far."""
 
 
 class JsonSchema(Body):

@@ -40,7 +40,7 @@ class Answer:
         self._id = f"{'chatcmpl' if 'chat' in self.kind else 'cmpl'}-{secrets.token_hex(12)}"
         self._created = int(time.time())
         self._open: dict[int, Choice] = {}
-        self._finals: list[Reply] = []
+        self._latest: dict[int, Reply] = {}
 
     async def send(self, exchange: Exchange) -> Response:
         if self.request.stream:
@@ -52,13 +52,17 @@ class Answer:
 
     async def _events(self, exchange: Exchange) -> AsyncIterator[str]:
         kind = f"{self.kind}.chunk" if "chat" in self.kind else self.kind
-        wants_usage = self.request.stream_options.include_usage
-        no_usage: Json = {"usage": None} if wants_usage else {}
+        options = self.request.stream_options
+
+        def event(chunk: Json) -> str:
+            usage = self._usage() if options.continuous_usage_stats else None
+            return _event(self._envelope(kind, [chunk]) | ({"usage": usage} if options.include_usage else {}))
+
         try:
             async for batch in exchange.replies():
-                if text := "".join(_event(self._envelope(kind, [chunk]) | no_usage) for chunk in self._chunks(batch)):
+                if text := "".join(map(event, self._chunks(batch))):
                     yield text
-            if wants_usage:
+            if options.include_usage:
                 yield _event(self._envelope(kind, []) | {"usage": self._usage()})
         except Exception as error:
             yield _event(explain(error)[1])
@@ -66,6 +70,7 @@ class Answer:
 
     def _chunks(self, replies: list[Reply]) -> Iterable[Json]:
         for reply in replies:
+            self._latest[reply.index] = reply
             if reply.index not in self._open:
                 self._open[reply.index] = self.choices(reply.index)
             if (chunk := self._open[reply.index].delta(reply)) is None:
@@ -73,7 +78,6 @@ class Answer:
             # A reply that failed gets no finish reason, as none would be true. The error follows.
             reason = {None: None, "error": None, "length": "length"}.get(reply.finish_reason, "stop")
             ending = {"stop_string": reply.stop_string, "seed": reply.seed} if reason else {}
-            self._finals += [reply] * bool(reason)
             yield {"index": reply.index, "finish_reason": reason, **ending, **chunk}
 
     def _envelope(self, kind: str, choices: list[Json]) -> Json:
@@ -87,8 +91,8 @@ class Answer:
 
     def _usage(self) -> Json:
         """A prompt counts once, however many replies it has."""
-        firsts = [reply for reply in self._finals if reply.index % self.per_prompt == 0]
-        read, written = sum(r.prompt_tokens for r in firsts), sum(r.completion_tokens for r in self._finals)
+        firsts = [reply for reply in self._latest.values() if reply.index % self.per_prompt == 0]
+        read, written = sum(r.prompt_tokens for r in firsts), sum(r.completion_tokens for r in self._latest.values())
         details = {name: sum(getattr(reply, name) for reply in firsts) for name in ("cached_tokens", "dropped_tokens")}
         return {
             "prompt_tokens": read,
