@@ -90,9 +90,9 @@ def _write_prompt(model: AnyModel, hooks: Hooks, text: str, settings: Settings) 
         stops = chat_format(model, *names).stops() if isinstance(model, Model) else []
         return ChatPrompt(custom, settings.adding_stops(*stops).model_dump())
     line = hooks.modify_bot_prefix(f"{character}:")
-    speaker, _, opening = (
-        (character, "", line[len(character) + 1 :]) if line.startswith(f"{character}:") else line.partition(":")
-    )
+    speaker, opening = character, line.removeprefix(f"{character}:")
+    if opening == line and ":" in line:  # an older hook may hand the line to someone else
+        speaker, _, opening = line.partition(":")
     rows = [*hooks.state["history"]["internal"], [text, opening.strip(" ")]]
     said = [("system", str(hooks.state["context"])), *(pair for row in rows for pair in zip(_ROLES, row, strict=True))]
     messages = [{"role": role, "content": text} for role, text in said if text and text != _BEFORE_GREETING]

@@ -80,7 +80,7 @@ def gbnf_rules(name: str, takes_left_recursion: bool = True) -> dict[str, Rule]:
         return {name: text}
 
     def choices(settings: Settings) -> Fields:
-        return {name: "root ::= " + " | ".join(map(_gbnf_literal, settings.choices))}
+        return {name: "root ::= " + " | ".join(map(_gbnf_literal, settings.choices or ()))}
 
     return {"grammar_string": grammar, "choices": choices}
 

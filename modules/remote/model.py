@@ -1,11 +1,11 @@
 """A model on another server."""
 
-import weakref
 from collections.abc import Callable, Sequence
-from typing import Self, cast
+from typing import cast
 
 from modules.backends.contract import LoadOptions
 from modules.engine.job import Task, Update
+from modules.loaded import Loaded
 from modules.remote.address import Address
 from modules.remote.connection import Connection
 from modules.remote.discovery import discover
@@ -16,14 +16,13 @@ from modules.remote.runner import Runner
 from modules.settings import Settings
 
 
-class RemoteModel:
-    """Use it in a `with` block, or call `close`. A `child` is the server at `address`, and ends with the model."""
+class RemoteModel(Loaded):
+    """A `child` is the server at `address`, and ends with the model."""
 
     def __init__(self, name: str, address: Address, options: LoadOptions, child: LlamaServer | None = None) -> None:
-        self.name = name
         connection = Connection(address, "llama-server" if child else f"The server at {address.base}")
         self._runner = Runner(connection, child)
-        self._close = weakref.finalize(self, self._runner.close)
+        super().__init__(name, self._runner.close)
         try:
             if child:
                 child.start()
@@ -48,13 +47,3 @@ class RemoteModel:
 
     def submit(self, jobs: Sequence[Task]) -> None:
         self._runner.submit(cast(list[RemoteJob], list(jobs)))
-
-    def close(self) -> None:
-        """Cancel the jobs that are still running, and end the child."""
-        self._close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()

@@ -1,0 +1,26 @@
+"""What every model has, whether it runs here or on another server."""
+
+import weakref
+from collections.abc import Callable
+from typing import Self
+
+
+class Loaded:
+    """Use it in a `with` block, or call `close`, to give back what it holds at once."""
+
+    description: str
+    context_size: int | None
+
+    def __init__(self, name: str, release: Callable[[], None]) -> None:
+        self.name = name
+        self._release = weakref.finalize(self, release)  # also at exit, when no thread may be in the middle of a step
+
+    def close(self) -> None:
+        """Cancel the jobs that are still running, and unload."""
+        self._release()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
