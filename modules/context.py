@@ -8,6 +8,7 @@ from modules.backends.contract import Tokenizer
 from modules.errors import ContextError, InputError
 from modules.messages import Messages
 from modules.model import AnyModel, Model
+from modules.remote.model import RemoteModel
 from modules.settings import Settings
 
 Prompt = str | Sequence[int] | Messages
@@ -51,11 +52,24 @@ def fit_prompt(model: Model, prompt: Prompt, settings: Settings) -> Fitted:
     if model.decoder_start and tokens[-1:] != (eos := list(model.tokenizer.eos)):
         tokens += eos
     tokens = tokens or [model.tokenizer.blank]
-    limit, dropped = context_limit(model, settings), 0
+    return _fit(tokens, list(model.tokenizer.bos), context_limit(model, settings), settings, len(model.decoder_start))
+
+
+def fit_remote(model: RemoteModel, prompt: Prompt, settings: Settings) -> tuple[Prompt, Settings, int]:
+    """Also how many tokens were dropped. A server that will tokenize for us can have its prompt cut here."""
+    tokens = model.encode(require_text(prompt)) if settings.truncation_length and isinstance(prompt, str) else None
+    if not tokens:
+        return prompt, settings, 0
+    fitted = _fit(tokens, model.encode("") or [], context_limit(model, settings), settings)
+    settings = settings.model_copy(update={"truncation_length": 0, "max_new_tokens": fitted.budget})
+    return fitted.tokens if fitted.dropped else prompt, settings, fitted.dropped
+
+
+def _fit(tokens: list[int], bos: list[int], limit: int | None, settings: Settings, decoder_start: int = 0) -> Fitted:
     if limit is None:
         return Fitted(tokens, 0, settings.max_new_tokens)
+    dropped = 0
     if settings.truncation_length:
-        bos = list(model.tokenizer.bos)
         kept = len(bos) if tokens[: len(bos)] == bos else 0
         dropped = max(len(tokens) - max(prompt_room(limit, settings), kept + 1), 0)
         del tokens[kept : kept + dropped]
@@ -65,7 +79,7 @@ def fit_prompt(model: Model, prompt: Prompt, settings: Settings) -> Fitted:
             f"The prompt has {len(tokens) + dropped:,} tokens, and the context of {limit:,} must also hold the reply. "
             f"{advice}."
         )
-    return Fitted(tokens, dropped, min(settings.max_new_tokens, limit - len(model.decoder_start or tokens)))
+    return Fitted(tokens, dropped, min(settings.max_new_tokens, limit - (decoder_start or len(tokens))))
 
 
 def encode_prompt(tokenizer: Tokenizer, prompt: Prompt, settings: Settings) -> list[int]:

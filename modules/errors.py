@@ -13,6 +13,10 @@ class ModelError(TokenloomError, RuntimeError):
     """A model could not be found, loaded or run."""
 
 
+class UnavailableError(ModelError):
+    """The server has no model at present."""
+
+
 class ExtensionError(TokenloomError, RuntimeError):
     """An extension could not be loaded, or one of its hooks failed."""
 

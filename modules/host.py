@@ -4,17 +4,19 @@ import logging
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Final
 
-from modules.errors import BusyError, ModelError, TokenloomError
+from modules.errors import BusyError, TokenloomError, UnavailableError
 from modules.hub import Progress, Report
 from modules.model import AnyModel
-from modules.remote.address import public_name
+from modules.remote.address import is_url, public_name
 
 logger = logging.getLogger(__name__)
 
 _CHECK_SECONDS: Final = 0.1
 _LOG_SECONDS: Final = 5
+_RETRY_SECONDS: Final = 2
 
 
 class ModelHost:
@@ -29,7 +31,7 @@ class ModelHost:
         self._logged_at = -float("inf")
 
     def start(self) -> None:
-        threading.Thread(target=self.switch, args=(self.name,), name="loader", daemon=True).start()
+        threading.Thread(target=self._load_first, name="loader", daemon=True).start()
 
     def switch(self, name: str | None) -> None:
         """Unload, which cancels running replies, and load another model if one is named. A failure is in `error`."""
@@ -56,13 +58,23 @@ class ModelHost:
             if given_up.is_set():
                 return None
         if (model := self.model) is None:
-            raise ModelError(self.error or "The model is being switched. Try again.")
+            raise UnavailableError(self.error or "The model is being switched. Try again.")
         return model
 
     def close(self) -> None:
         model, self.model = self.model, None
         if model:
             model.close()
+
+    def _load_first(self) -> None:
+        """A remote server may simply start later than we do."""
+        self.switch(name := self.name)
+        while is_url(name) and self.name == name and self.error:
+            time.sleep(_RETRY_SECONDS)
+            with self._switching, suppress(TokenloomError):
+                if self.name == name:
+                    self.model, self.error = self._load(name, self._report), None
+                    logger.info("%s is ready: %s.", self.shown_name, self.model.description)
 
     def _report(self, progress: Progress) -> None:
         self.progress = progress

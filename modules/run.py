@@ -52,7 +52,7 @@ class Run:
             await asyncio.sleep(_POLL_SECONDS)
 
     def record(self, finished: bool) -> None:
-        """Called on the run's thread when it has begun, after each reply, and once at the end."""
+        """Called on the run's thread after each reply, and once at the end."""
 
     def _run(self, host: ModelHost, begin: Callable[[AnyModel], Generation]) -> None:
         self._attempt(lambda: self._generate(host, begin))
@@ -65,7 +65,6 @@ class Run:
             return
         self._generation = begin(model)
         self.version += 1
-        self.record(finished=False)
         if self._cancelled.is_set():
             self._generation.cancel()
         for self.reply in self._generation:  # noqa: B020

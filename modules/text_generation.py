@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from queue import SimpleQueue
 from typing import Any, Self, cast
 
-from modules.context import Fitted, Prompt, fit_prompt
+from modules.context import Fitted, Prompt, fit_prompt, fit_remote
 from modules.engine.beam_job import BeamJob
 from modules.engine.draft import Draft
 from modules.engine.job import Job, Task, Update
@@ -48,19 +48,24 @@ def generate_reply(
     assemblies: list[Assembly] = []
     with claiming() as claim:
         for prompt, own in zip(prompts, filter_lists, strict=True):
-            fitted = None if isinstance(model, RemoteModel) else fit_prompt(model, prompt, chosen)
             copies = [[filter.copy() for filter in own] for _ in range(chosen.n - 1)]
-            for choice, mine in enumerate([own, *copies]):
-                job: Task
-                if isinstance(model, RemoteModel):
-                    if mine or hooks.having("logits_processor_modifier"):
-                        raise InputError("A remote model cannot run filters or logits_processor_modifier.")
-                    job = model.make_job(len(assemblies), choice, prompt, chosen, updates.put)
-                elif fitted:
-                    claimed = [claim(filter) for filter in (*mine, *hooks.filters(fitted.tokens))]
-                    job = _local_job(model, len(assemblies), choice, fitted, chosen, claimed, updates.put)
-                text = ModifiedText(hooks, Stops(chosen.stops))
-                assemblies.append(Assembly(job, fitted.dropped if fitted else 0, text, chosen.stream))
+            first = len(assemblies)
+            jobs: list[Task]
+            if isinstance(model, RemoteModel):
+                if own or hooks.having("logits_processor_modifier"):
+                    raise InputError("A remote model cannot run filters or logits_processor_modifier.")
+                sent, fitting, dropped = fit_remote(model, prompt, chosen)
+                jobs = [model.make_job(first + n, n, sent, fitting, updates.put) for n in range(chosen.n)]
+            else:
+                fitted = fit_prompt(model, prompt, chosen)
+                claimed = ([*map(claim, (*mine, *hooks.filters(fitted.tokens)))] for mine in (own, *copies))
+                jobs = [
+                    _local_job(model, first + n, n, fitted, chosen, each, updates.put) for n, each in enumerate(claimed)
+                ]
+                dropped = fitted.dropped
+            assemblies += [
+                Assembly(job, dropped, ModifiedText(hooks, Stops(chosen.stops)), chosen.stream) for job in jobs
+            ]
         return Generation(model, assemblies, updates)
 
 

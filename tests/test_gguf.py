@@ -17,8 +17,9 @@ from modules.messages import Messages
 from modules.text_generation import generate_reply
 from tests.gguf_files import convert
 from tests.scripted import eventually
-from tests.servers import ROOT
+from tests.servers import ROOT, serving
 from tests.small_models import SMOL
+from tests.test_openai import TOOLS
 
 PROMPT = "The capital of France is"
 QUESTION = {"role": "user", "content": "What is the capital of France?"}
@@ -102,6 +103,31 @@ def test_llama_cpp_repeats_a_seed_and_varies_choices(llama):
 
     assert len(write(n=3, dry_multiplier=1, dry_sequence_breakers=[], xtc_probability=0.5, typical_p=0.99)) == 3
     assert write(top_k=5) == write(top_k=5)
+
+
+@needs_llama_cpp
+def test_existing_clients_work_on_top_of_llama_cpp(llama, tmp_path):
+    with serving(llama, tmp_path, tab=None) as server:
+
+        def post(route, **body):
+            return httpx.post(f"{server.url}/v1/{route}", json=body | {"temperature": 0}, timeout=120)
+
+        text = "The quick brown fox jumps over the lazy dog. " * 10
+        assert post("internal/token-count", text=text).json() == {"length": 101}
+        for limit, dropped in [(110, 0), (52, 51)]:
+            usage = post("completions", prompt=text, truncation_length=limit, max_tokens=2).json()["usage"]
+            assert (usage["prompt_tokens"], usage["prompt_tokens_details"]["dropped_tokens"]) == (
+                101 - dropped,
+                dropped,
+            )
+        refused = post("completions", prompt=text * 9, stream=True)
+        assert (refused.status_code, refused.json()["error"]["code"]) == (400, "context_length_exceeded")
+
+        empty = post("chat/completions", messages=[QUESTION, {"role": "assistant", "content": ""}], continue_=True)
+        assert empty.json()["choices"][0]["message"]["content"] == "The capital of France is Paris."
+        called = post("chat/completions", messages=[QUESTION], tools=TOOLS[:1], tool_choice="required", stop=":")
+        [call] = called.json()["choices"][0]["message"]["tool_calls"]
+        assert json.loads(call["function"]["arguments"]).keys() == {"city"}
 
 
 @needs_llama_cpp

@@ -13,6 +13,8 @@ from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
 from modules.api.traffic import MOST_JOBS
+from modules.host import ModelHost
+from modules.loader import load_model
 from modules.text_generation import generate_reply
 from tests.scripted import eventually, job_count, scripted
 from tests.servers import ServerProcess, serving
@@ -96,6 +98,28 @@ def test_a_failure_in_the_middle_reaches_the_client_after_the_partial_reply(tmp_
         assert "".join(texts) == "ab"
         with pytest.raises(openai.InternalServerError, match="out of ink"):
             client.completions.create(model="x", prompt="p")
+
+
+def test_a_reply_that_an_unload_cuts_off_is_an_error(tmp_path):
+    with scripted(*"x" * 5000, delay=0.01) as model, serving(model, tmp_path, tab=None) as server:
+        client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="x", max_retries=0)
+        chunks = client.completions.create(model="x", prompt="p", stream=True, max_tokens=5000)
+        httpx.post(f"{server.url}/v1/internal/model/unload")
+        with pytest.raises(openai.APIError, match="unloaded"):
+            list(chunks)
+        assert httpx.post(f"{server.url}/v1/completions", json={"prompt": "a"}).status_code == 503
+
+
+def test_a_remote_server_may_start_later(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    host = ModelHost(f"http://127.0.0.1:{port}/v1", lambda name, report: load_model(name))
+    host.start()
+    eventually(lambda: host.error)
+    with scripted("ok") as model, serving(model, tmp_path, tab=None, port=port):
+        eventually(lambda: not host.error)
+        assert generate_reply(host.wait(threading.Event()), "p").result().text == "ok"
+        host.close()
 
 
 def test_health_is_up_first_and_models_once_the_model_is(tmp_path):

@@ -180,6 +180,20 @@ def test_what_only_looks_like_a_call_stays_in_the_answer(text, tmp_path):
     assert (answer["content"], answer["finish_reason"]) == (text, "stop")
 
 
+def test_text_around_a_false_marker_is_kept_and_a_history_that_the_template_refuses_goes_in_plain(tmp_path):
+    picky = "{# <tool_call> tools #}{% for m in messages %}"
+    picky += "{{ m.tool_calls and raise_exception('no') }}{{ m.content }}{% endfor %}"
+    text = 'Use the <tool_call> tag {here}. <tool_call>{"name": "time"}</tool_call>'
+    with chatting(model := templated(picky, text), tmp_path) as chat:
+        answer = chat(tools=TOOLS)
+        assert answer["content"] == "Use the <tool_call> tag {here}."
+        chat(
+            [*HI, {"role": "assistant", "tool_calls": answer["tool_calls"]}, {"role": "tool", "content": "NOON"}],
+            tools=TOOLS,
+        )
+    assert '<tool_call>\n{"name": "time", "arguments": {}}' in last_prompt(model).partition("NOON")[0]
+
+
 def test_a_chat_is_never_cut_unless_asked_and_then_it_says_so(tmp_path):
     turns = [{"role": role, "content": f"{turn:02}"} for turn in range(20) for role in ("user", "assistant")]
     system = {"role": "system", "content": "KEEP"}

@@ -110,7 +110,7 @@ def test_settings_go_by_the_servers_own_names(owner, prompt, settings, expected)
     [
         (VLLM, "x", {"tfs": 0.5, "dry_multiplier": 1, "num_beams": 2}, "tfs, dry_multiplier, num_beams"),
         (VLLM, "x", {"repetition_penalty": 1.1, "repetition_penalty_range": 9}, "repetition_penalty_range"),
-        (VLLM, "x", {"truncation_length": 10}, "truncation_length"),
+        (VLLM, "x" * 99, {"truncation_length": 10}, "truncation_length"),
         (VLLM, "x", {"forced_prefix": "a", "regex": "a+"}, "forced_prefix with regex"),
         (VLLM, [1], {"forced_prefix": "a"}, "forced_prefix"),
         (SGLANG, "x", {"grammar_string": 'start: "a"'}, "grammar_string in Lark"),

@@ -7,7 +7,7 @@ from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
-from modules.errors import BusyError, ContextError, InputError, TokenloomError, describe
+from modules.errors import BusyError, ContextError, InputError, TokenloomError, UnavailableError, describe
 
 
 def error_body(message: str, kind: str, param: str | None = None, code: str | None = None) -> dict[str, Any]:
@@ -18,12 +18,12 @@ def explain(error: Exception) -> tuple[int, dict[str, Any]]:
     """The status and the body. A message about a field begins with that field."""
     message = describe(error)
     if isinstance(error, InputError):
-        field = re.match(r"[a-z][\w.\[\]]*", message)
+        field = re.match(r"[a-z][\w.\[\]]*+(?=[: ])", message)
         code = "context_length_exceeded" if isinstance(error, ContextError) else None
         return 400, error_body(message, "invalid_request_error", field and field[0], code)
     if isinstance(error, BusyError):
         return 429, error_body(message, "rate_limit_error", code="rate_limit_exceeded")
-    return 500, error_body(message, "server_error")
+    return 503 if isinstance(error, UnavailableError) else 500, error_body(message, "server_error")
 
 
 def add_error_handlers(app: FastAPI) -> None:

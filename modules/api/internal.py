@@ -15,6 +15,7 @@ from modules.api.traffic import Traffic
 from modules.context import encode_prompt
 from modules.errors import InputError, ModelError
 from modules.model import Model, decode, local
+from modules.remote.model import RemoteModel
 from modules.settings import Settings
 from modules.text_generation import generate_reply
 from modules.workspace import Workspace
@@ -47,7 +48,10 @@ def internal_routes(workspace: Workspace, traffic: Traffic) -> APIRouter:
     @router.post("/encode", openapi_extra=documented(Text))
     async def encode(request: Request) -> dict[str, Any]:
         text = (await read_body(request, Text)).text
-        tokens = await asyncio.to_thread(encode_prompt, (await loaded()).tokenizer, text, Settings())
+        model = await asyncio.to_thread(host.wait, threading.Event())
+        tokens = await asyncio.to_thread(model.encode, text) if isinstance(model, RemoteModel) else None
+        if tokens is None:
+            tokens = await asyncio.to_thread(encode_prompt, local(model).tokenizer, text, Settings())
         return {"tokens": tokens, "length": len(tokens)}
 
     @router.post("/token-count", openapi_extra=documented(Text))

@@ -3,12 +3,13 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import replace
 from typing import Final
 
 from starlette.requests import HTTPConnection, Request
 
 from modules.api.metrics import Metrics
-from modules.errors import BusyError, ModelError
+from modules.errors import BusyError, ModelError, UnavailableError
 from modules.host import ModelHost
 from modules.model import AnyModel
 from modules.reply import Reply
@@ -25,10 +26,14 @@ class Exchange(Run):
         self._loop, self._metrics, self._arrived_at = asyncio.get_running_loop(), metrics, time.perf_counter()
         self._replies: asyncio.Queue[Reply | None] = asyncio.Queue()
         self.begun, self.ended = asyncio.Event(), asyncio.Event()
+        self.began_well = False
         super().__init__(host, begin)
 
     def record(self, finished: bool) -> None:
-        self._loop.call_soon_threadsafe(self._deliver, None if finished else self.reply, finished)
+        reply = None if finished else self.reply
+        if reply and reply.finish_reason == "cancelled" and not self._cancelled.is_set():
+            reply, self.failure = replace(reply, finish_reason="error"), UnavailableError("The model was unloaded.")
+        self._loop.call_soon_threadsafe(self._deliver, reply, finished)
 
     async def replies(self) -> AsyncIterator[list[Reply]]:
         """In batches: all that came since the last. A failure is raised after the final replies."""
@@ -42,9 +47,11 @@ class Exchange(Run):
             raise self.failure
 
     def _deliver(self, reply: Reply | None, finished: bool) -> None:
-        self.begun.set()
         if reply or finished:
             self._replies.put_nowait(reply)
+            if not self.begun.is_set():
+                self.began_well = bool(reply and (reply.text or reply.finish_reason != "error"))
+                self.begun.set()
         if reply and reply.finish_reason:
             self._metrics.count(reply, time.perf_counter() - self._arrived_at)
         if finished:
@@ -70,14 +77,16 @@ class Traffic:
         jobs: int = 1,
         departure: Callable[[], Awaitable[object]] | None = None,
     ) -> Exchange:
-        """Returns once the request is known to be good. Else it raises, and nothing has been streamed."""
+        """Returns with the first reply, as only then has a remote server agreed. Else it raises."""
         if self._active and self._jobs + jobs > MOST_JOBS:
             raise BusyError(f"The queue is full: it holds {MOST_JOBS} jobs. Try again soon.")
         exchange = Exchange(self._host, begin, self.metrics)
         leaves = departure() if departure else _disconnect(connection)
         self._active[exchange] = (jobs, _address(connection), asyncio.create_task(self._watch(exchange, leaves)))
         await exchange.begun.wait()
-        if not exchange.version:
+        if not exchange.began_well:
+            exchange.cancel()
+            await exchange.ended.wait()
             raise exchange.failure or ModelError("The request was cancelled before the model was ready.")
         return exchange
 

@@ -18,7 +18,8 @@ class Parts(NamedTuple):
 
 class Splitter:
     def __init__(self, is_thinking: bool, marker: str, tools: Tools, keep_leading_space: bool = False) -> None:
-        self._state: Literal["start", "thinking", "answer", "calls"] = "thinking" if is_thinking else "start"
+        self._state: Literal["start", "thinking", "answer", "calls"] = "start"
+        self._marker, self._begins_thinking = marker, is_thinking
         self._tools, self._markers = tools, Stops([marker] if tools else [])
         self._held = ""
         self._is_fresh = not keep_leading_space  # whitespace before the reasoning or the answer is dropped
@@ -39,14 +40,24 @@ class Splitter:
             return Parts(reasoning, answer)
         calls = read_calls(self._held, self._tools) if self._state == "calls" else []
         # What only looked like a call is part of the answer.
-        return Parts(reasoning, answer + ("" if calls or self._state == "thinking" else self._held), calls)
+        return Parts(reasoning, answer + self._before(calls) * (self._state != "thinking"), calls)
+
+    def _before(self, calls: Sequence[Call]) -> str:
+        """The held text up to the marker that really begins the calls."""
+        start = 0
+        while calls and (later := self._held.find(self._marker, start + 1)) > 0:
+            if read_calls(self._held[later:], self._tools) != calls:
+                break
+            start = later
+        return self._held[:start].rstrip() if calls else self._held
 
     def _look_for_thinking(self, finished: bool) -> None:
         start = self._held.lstrip()
         if start.startswith(THINK):
-            self._state, self._held, self._is_fresh = "thinking", start.removeprefix(THINK), True
+            self._state, self._held = "thinking", start.removeprefix(THINK)
+            self._is_fresh = self._is_fresh or not self._begins_thinking
         elif finished or not THINK.startswith(start):
-            self._state = "answer"
+            self._state = "thinking" if self._begins_thinking else "answer"
 
     def _take_until(self, stops: Stops, finished: bool, hold_space: bool) -> tuple[str, str | None]:
         if self._is_fresh:

@@ -46,23 +46,14 @@ class CallFormat:
 
     def grammar(self, chat: Messages) -> str:
         """In Lark: a call of the chosen tool, or calls of any."""
-        chosen = None if isinstance(chat.tool_choice, str) else chat.tool_choice["function"]["name"]
-        functions = [tool["function"] for tool in chat.tools if chosen in (None, tool["function"]["name"])]
-        if not functions:
-            raise InputError(f"tool_choice asks for {chosen or 'a tool'}, which is not among the tools.")
-        several = self.separator is not None and chat.parallel_tool_calls and not chosen
+        functions = forced_functions(chat)
+        several = self.separator is not None and chat.parallel_tool_calls and chat.tool_choice == "required"
         more = f" ({json.dumps(self.separator)} call){{0,{_MOST_FORCED_CALLS - 1}}}" if several else ""
         rules = [f"start: {json.dumps(self.opening)} call{more} {json.dumps(self.closing)}"]
         rules.append("call: " + " | ".join(f"call{index}" for index in range(len(functions))))
         for index, function in enumerate(functions):
             before, after = map(json.dumps, self.around(function["name"]))
-            schema = {
-                "type": "object",
-                **(function.get("parameters") or {"properties": {}}),
-                "x-guidance": _JSON_OPTIONS,
-            }
-            if "properties" in schema:
-                schema.setdefault("additionalProperties", False)
+            schema = _arguments_schema(function) | {"x-guidance": _JSON_OPTIONS}
             rules += [
                 f"call{index}: {before} arguments{index} {after}",
                 f"arguments{index}: %json {json.dumps(schema)}",
@@ -70,12 +61,39 @@ class CallFormat:
         return "\n".join(rules)
 
 
+def forced_functions(chat: Messages) -> list[Any]:
+    chosen = None if isinstance(chat.tool_choice, str) else chat.tool_choice["function"]["name"]
+    if not (functions := [tool["function"] for tool in chat.tools if chosen in (None, tool["function"]["name"])]):
+        raise InputError(f"tool_choice asks for {chosen or 'a tool'}, which is not among the tools.")
+    return functions
+
+
+def call_schema(chat: Messages) -> dict[str, Any]:
+    """One forced call in the BARE format, for a server that takes schemas."""
+    options = []
+    definitions: dict[str, Any] = {}
+    for function in forced_functions(chat):
+        arguments = _arguments_schema(function)
+        definitions |= arguments.pop("$defs", {})  # references start from the root
+        properties = {"name": {"const": function["name"]}, "arguments": arguments}
+        options.append(
+            {"type": "object", "properties": properties, "required": [*properties], "additionalProperties": False}
+        )
+    return {"anyOf": options, "$defs": definitions}
+
+
+def _arguments_schema(function: Mapping[str, Any]) -> dict[str, Any]:
+    schema = {"type": "object", **(function.get("parameters") or {"properties": {}})}
+    return {"additionalProperties": False} | schema if "properties" in schema else schema
+
+
 def _object_start(name: str, key: str = "arguments") -> str:
     return f'{{"name": {json.dumps(name)}, "{key}": '
 
 
 PLAIN: Final = CallFormat(CALL, lambda name: (f"{CALL}\n{_object_start(name)}", f"}}\n{END_CALL}"))
-_LLAMA: Final = CallFormat('{"name":', lambda name: (_object_start(name, "parameters"), "}"), separator=None)
+BARE: Final = CallFormat("{", lambda name: (_object_start(name), "}"), separator=None)
+_LLAMA: Final = CallFormat("{", lambda name: (_object_start(name, "parameters"), "}"), separator=None)
 _MISTRAL: Final = CallFormat("[TOOL_CALLS]", lambda name: (f"[TOOL_CALLS]{name}[ARGS]", ""), separator="")
 _MISTRAL_LIST: Final = CallFormat("[TOOL_CALLS]", lambda name: (_object_start(name), "}"), ", ", "]", "[TOOL_CALLS] [")
 
@@ -83,7 +101,7 @@ _MISTRAL_LIST: Final = CallFormat("[TOOL_CALLS]", lambda name: (_object_start(na
 def call_format(template: str) -> CallFormat | None:
     """The format that a chat template teaches, if it has one that we can read."""
     signs = {CALL: PLAIN, "[ARGS]": _MISTRAL, "[TOOL_CALLS]": _MISTRAL_LIST, '"parameters"': _LLAMA}
-    knows_tools = "tools" in template and "tool_calls" in template
+    knows_tools = "tools" in template and "tool_calls" in template and "<arg_key>" not in template  # GLM's own
     return next((calls for sign, calls in signs.items() if knows_tools and sign in template), None)
 
 
@@ -122,7 +140,8 @@ def _json_calls(text: str) -> Iterator[Call]:
         try:
             value, end = json.JSONDecoder().raw_decode(text, position)
         except (ValueError, RecursionError):
-            return
+            position = text.find("{", position + 1)
+            continue
         if position in names:
             yield Call(names[position], value)
         elif isinstance(value.get("name"), str):

@@ -33,6 +33,10 @@ def compile_grammar(setting: str, value: Any, lead: str | None = None) -> str:
     return json.dumps({"grammars": [{"lark_grammar": f"start: /{lead}/ @inner"}, inner | {"name": "inner"}]})
 
 
+def is_gbnf(text: str) -> bool:
+    return bool(re.search(r"(?m)^\s*[\w-]+\s*::=", text))
+
+
 def _translate(setting: str, value: Any) -> str:
     if setting == "choices":
         return f"start: CHOICE\nCHOICE: {' | '.join(map(_literal, value))}"
@@ -41,7 +45,7 @@ def _translate(setting: str, value: Any) -> str:
     if setting == "json_schema":
         return LLMatcher.grammar_from_json_schema(json.dumps(value), defaults=JSON_OPTIONS)
     text = value.removeprefix("\ufeff").replace("\r\n", "\n")
-    return LLMatcher.grammar_from_lark(gbnf_to_lark(text) if re.search(r"(?m)^\s*[\w-]+\s*::=", text) else text)
+    return LLMatcher.grammar_from_lark(gbnf_to_lark(text) if is_gbnf(text) else text)
 
 
 def _literal(text: str) -> str:

@@ -40,8 +40,9 @@ class Connection:
         async with self._request("GET", url, None, CONNECT_SECONDS) as response:
             return self._parse(await response.aread())
 
-    async def post(self, path: str, body: dict[str, Any]) -> Any:
-        async with self._request("POST", self.address.base + path, body, SILENCE_SECONDS) as response:
+    async def post(self, path: str, body: dict[str, Any], from_root: bool = False) -> Any:
+        url = (self.address.root if from_root else self.address.base) + path
+        async with self._request("POST", url, body, SILENCE_SECONDS) as response:
             return self._parse(await response.aread())
 
     async def stream(self, path: str, body: dict[str, Any]) -> AsyncGenerator[Any, None]:

@@ -5,9 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Final
 
-from llguidance.gbnf_to_lark import is_lark_syntax
-
-from modules.filters.grammars import compile_grammar
+from modules.filters.grammars import compile_grammar, is_gbnf
 from modules.messages import Messages
 from modules.remote.left_recursion import is_left_recursive
 from modules.settings import Settings
@@ -36,6 +34,10 @@ class Dialect:
     always_continues: bool = False
     """Whether it goes on from a last message of the assistant's, asked or not."""
     takes_tools: bool = True
+    enforces_calls: bool = True
+    """Whether a forced tool call is the whole of its answer."""
+    tokenizer: Callable[[str], tuple[str, Fields]] | None = None
+    """The path and the body that ask for a text's `tokens`."""
     text_logprobs: bool = True
     scores_prompts: bool = False
     reserves_reply: bool = False
@@ -72,7 +74,7 @@ def schema_of(settings: Settings) -> Fields:
 def gbnf_rules(name: str, takes_left_recursion: bool = True) -> dict[str, Rule]:
     def grammar(settings: Settings) -> Fields | str:
         text = settings.grammar_string.removeprefix("\ufeff").replace("\r\n", "\n")
-        if is_lark_syntax(text):
+        if not is_gbnf(text):
             return "grammar_string in Lark (write it in GBNF)"
         compile_grammar("grammar_string", text)  # llama.cpp goes on without a grammar that it cannot read
         if not takes_left_recursion and is_left_recursive(text):
@@ -174,6 +176,7 @@ OLLAMA: Final = Dialect(
     seeds=2**32 - 1,
     takes_token_ids=False,
     continues_text=False,
+    enforces_calls=False,
     text_logprobs=False,
     always_continues=True,  # with some templates only, so neither choice can be promised
 )
@@ -184,5 +187,6 @@ TOKENLOOM: Final = Dialect(
     {**TEMPLATE_CHAT, "thinking_budget": "thinking_budget"},
     always=_RUNNING_USAGE,
     seeds=2**64,
+    tokenizer=lambda text: ("/v1/internal/encode", {"text": text}),
     scores_prompts=True,
 )

@@ -86,5 +86,7 @@ LLAMA_CPP: Final = Dialect(
     {**TEMPLATE_CHAT, "tool_choice": _tool_choice, "thinking_budget": "thinking_budget_tokens"},
     always={"timings_per_token": True},  # the counts are then known at a stop of ours too
     always_continues=True,
+    enforces_calls=False,
+    tokenizer=lambda text: ("/tokenize", {"content": text, "add_special": True}),
     seeds=2**32 - 1,  # the last one means "draw one"
 )

@@ -41,7 +41,9 @@ class LlamaServer:
 
     @property
     def is_ready(self) -> bool:
-        return self._has_answered and self._process is not None and self._process.poll() is None
+        """By its port, because after a crash the watchdog takes a moment to end."""
+        with socket.socket() as probe:
+            return self._has_answered and probe.connect_ex((_HOST, self._port)) == 0
 
     def start(self) -> None:
         """Also after a crash. Returns once the model is loaded."""

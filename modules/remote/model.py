@@ -8,10 +8,11 @@ from modules.engine.job import Task, Update
 from modules.loaded import Loaded
 from modules.remote.address import Address
 from modules.remote.connection import Connection
+from modules.remote.dialects import Dialect
 from modules.remote.discovery import discover
 from modules.remote.job import RemoteJob
 from modules.remote.llama_server import LlamaServer
-from modules.remote.request import Prompt, build_request, translate
+from modules.remote.request import Prompt, build_request
 from modules.remote.runner import Runner
 from modules.settings import Settings
 
@@ -20,7 +21,9 @@ class RemoteModel(Loaded):
     """A `child` is the server at `address`, and ends with the model."""
 
     def __init__(self, name: str, address: Address, options: LoadOptions, child: LlamaServer | None = None) -> None:
-        connection = Connection(address, "llama-server" if child else f"The server at {address.base}")
+        self._connection = connection = Connection(
+            address, "llama-server" if child else f"The server at {address.base}"
+        )
         self._runner = Runner(connection, child)
         super().__init__(name, self._runner.close)
         try:
@@ -34,9 +37,16 @@ class RemoteModel(Loaded):
         self.context_size = min(filter(None, (options.ctx_size, context_size)), default=None)
         self.description = f"remote {dialect.name} server, {'started for this file' if child else f'running {model}'}"
 
-    def refusals(self, settings: Settings, is_chat: bool = True) -> list[str]:
-        """Which of these settings the server cannot honour."""
-        return translate(self._served, settings, is_chat, {})
+    @property
+    def dialect(self) -> Dialect:
+        return self._served.dialect
+
+    def encode(self, text: str) -> list[int] | None:
+        """With its BOS. None if the server does not tell."""
+        if route := self.dialect.tokenizer:
+            path, fields = route(text)
+            return list(self._runner.wait_for(self._connection.post(path, fields, from_root=True))["tokens"])
+        return None
 
     def make_job(
         self, index: int, choice: int, prompt: Prompt, settings: Settings, send: Callable[[Update], None]

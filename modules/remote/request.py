@@ -55,7 +55,7 @@ def build_request(served: Served, prompt: Prompt, settings: Settings, seed: int,
     if (sent := _with_prefix(served, prompt, settings, prefix)) is None:
         refused.append(f"forced_prefix with {next(iter(settings.constraints), 'this kind of prompt')}")
     body: Fields = {"model": served.model, "stream": True, "stream_options": {"include_usage": True}, **dialect.always}
-    refused += translate(served, settings, is_chat, body)
+    refused += _translate(served, settings, is_chat, body)
     body["seed"] = (seed + choice * _SEED_STRIDE) % dialect.seeds
     if isinstance(sent, Messages):
         refused += _translate_chat(served, sent, body)
@@ -83,7 +83,7 @@ def _scoring(body: Fields, prompt: Prompt) -> Fields:
     return {"prompt": prompt, "echo": True, "max_tokens": 0, "logprobs": 1} | shared
 
 
-def translate(served: Served, settings: Settings, is_chat: bool, body: Fields) -> list[str]:
+def _translate(served: Served, settings: Settings, is_chat: bool, body: Fields) -> list[str]:
     """Add the settings to `body`, and return those that cannot be. Neutral ones go too, or the server's own apply."""
     dialect = served.dialect
     rules = {**dialect.settings, **(dialect.chat_only if is_chat else dialect.text_only)}

@@ -23,7 +23,12 @@ class Runner:
         self._thread.start()
 
     def wait_for(self, work: Coroutine[Any, Any, T]) -> T:
-        return asyncio.run_coroutine_threadsafe(work, self._loop).result()
+        with self._lock:
+            if self._closed:
+                work.close()
+                raise ModelError("The model has been closed.")
+            future = asyncio.run_coroutine_threadsafe(work, self._loop)
+        return future.result()
 
     def submit(self, jobs: Sequence[RemoteJob]) -> None:
         with self._lock:
@@ -61,5 +66,8 @@ class Runner:
         for job in self._jobs.values():
             job.cancel()
         await asyncio.gather(*self._jobs, return_exceptions=True)
+        for task in (others := asyncio.all_tasks() - {asyncio.current_task()}):  # someone waits for each
+            task.cancel()
+        await asyncio.gather(*others, return_exceptions=True)
         await self._connection.close()
         await self._loop.shutdown_asyncgens()

@@ -17,7 +17,7 @@ from modules.chat.tools import Call
 from modules.engine.logprobs import TokenLogprob
 from modules.errors import InputError
 from modules.extensions import Hooks
-from modules.messages import Messages
+from modules.messages import END_THINK, Messages, text_of
 from modules.model import AnyModel, hidden_tokens
 from modules.reply import Reply
 from modules.settings import Settings
@@ -77,6 +77,11 @@ def prepare(model: AnyModel, body: ChatRequest, workspace: Workspace) -> tuple[C
     messages = [message | {"role": "system"} if message["role"] == "developer" else message for message in messages]
     if body.continue_ and messages[-1]["role"] != "assistant":
         raise InputError("continue_ needs the last message to be the assistant's.")
+    if body.continue_ and settings.constraints and text_of(messages[-1]).rpartition(END_THINK)[2].strip():
+        raise InputError("continue_ cannot resume a constraint. Pass the start of the reply as forced_prefix.")
+    for index, message in enumerate(messages):
+        if "content" not in message and message["role"] != "assistant":
+            raise InputError(f"messages[{index}].content: Field required.")
     if messages[-1]["role"] == "user" and isinstance(text := messages[-1].get("content"), str):
         messages[-1]["content"] = hooks.modify_input(text)
     first = next((index for index, message in enumerate(messages) if message["role"] != "system"), len(messages))

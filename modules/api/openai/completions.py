@@ -32,11 +32,13 @@ async def complete(request: Request, workspace: Workspace, traffic: Traffic) -> 
 
     def begin(model: AnyModel) -> Generation:
         generation = generate_reply(model, prompts, extensions=workspace.extensions, **values)
-        echoes = [(p if isinstance(p, str) else decode(model, p)) if body.echo else "" for p in prompts]
+        texts = [p if isinstance(p, str) else decode(model, p) if body.echo else "" for p in prompts]
         hidden = None if settings.logprobs is None else hidden_tokens(model, settings)
-        answers.append(
-            Answer(body, "text_completion", model.name, lambda i: _Choice(echoes[i // settings.n], hidden), settings.n)
-        )
+
+        def choice(index: int) -> _Choice:
+            return _Choice(texts[index // settings.n], body.echo, hidden)
+
+        answers.append(Answer(body, "text_completion", model.name, choice, settings.n))
         return generation
 
     exchange = await traffic.start(request, begin, len(prompts) * settings.n)
@@ -44,10 +46,10 @@ async def complete(request: Request, workspace: Workspace, traffic: Traffic) -> 
 
 
 class _Choice:
-    def __init__(self, echo: str, hidden: frozenset[int] | None) -> None:
-        self._echo = echo
+    def __init__(self, prompt: str, echo: bool, hidden: frozenset[int] | None) -> None:
+        self._echo = prompt if echo else ""
         self._tokens = None if hidden is None else ReturnedTokens(hidden)
-        self._offset = self._scored = 0
+        self._offset, self._scored = 0 if echo else len(prompt), 0
 
     def delta(self, reply: Reply) -> Json | None:
         text, self._echo = self._echo + reply.delta, ""

@@ -72,6 +72,8 @@ class Common(Body):
 def _other_dialects(given: Mapping[str, Any]) -> dict[str, Any]:
     """What clients of vLLM and llama.cpp send for "off", and for a bias."""
     values = {name: value for name, value in given.items() if (name, value) not in (("top_k", -1), ("json_schema", {}))}
+    if values.get("logprobs") is False:
+        del values["logprobs"]
     pairs = values.get("logit_bias")
     if isinstance(pairs, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
         values["logit_bias"] = {str(token): -100 if amount is False else amount for token, amount in pairs}
