@@ -26,7 +26,9 @@ class Progress:
     total: int = 0
 
     def __str__(self) -> str:
-        return f"{self.stage}, {self.done / 1e6:,.0f} of {self.total / 1e6:,.0f} MB" if self.total else self.stage
+        return (
+            f"{self.stage}, {self.done / 1e6:,.0f} of {self.total / 1e6:,.0f} MB" if self.total >= 1e6 else self.stage
+        )
 
 
 Report = Callable[[Progress], None]
