@@ -134,7 +134,7 @@ def multiply_panel(panel: Any, inputs: Any, outputs: Any, rows: int, depth: int,
     row = 0
     while row < rows:
         left = rows - row
-        count = 4 if TILE < left <= 8 else min(left, TILE)  # a tile of one or two would wait on its own sums
+        count = 4 if left == TILE + 1 else min(left, TILE)  # a tile of one would wait on its own sums
         if count == 6:
             _tile(panel, inputs, outputs, depth, add, row, 6)
         elif count == 5:

@@ -19,6 +19,8 @@ def mount_page(app: FastAPI, workspace: Workspace, tab: str) -> None:
     blocks = build_page(workspace, tab)
     with blocks:
         add_textgen(workspace)
+    # Gradio's idle queue wakes a thousand times a second, which costs a tenth of the decoding speed on two cores.
+    blocks._queue.sleep_when_free, blocks._queue.progress_update_sleep_when_free = 0.03, 0.1
     add_cancel_route(app, blocks)
     gr.mount_gradio_app(
         app,
