@@ -2,7 +2,9 @@
 
 import asyncio
 import time
+from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import suppress
 from dataclasses import replace
 from typing import Final
 
@@ -17,6 +19,7 @@ from modules.run import Run
 from modules.text_generation import Generation
 
 MOST_JOBS: Final = 256  # running or waiting
+_PACE_SECONDS: Final = 0.05  # each write takes a core from the model, so a fast model's tokens go a few at a time
 
 
 class Exchange(Run):
@@ -24,38 +27,46 @@ class Exchange(Run):
 
     def __init__(self, host: ModelHost, begin: Callable[[AnyModel], Generation], metrics: Metrics) -> None:
         self._loop, self._metrics, self._arrived_at = asyncio.get_running_loop(), metrics, time.perf_counter()
-        self._replies: asyncio.Queue[Reply | None] = asyncio.Queue()
+        self._replies: deque[Reply] = deque()
+        self._has_news, self._wants_waking = asyncio.Event(), True
         self.begun, self.ended = asyncio.Event(), asyncio.Event()
         self.began_well = False
         super().__init__(host, begin)
 
     def record(self, finished: bool) -> None:
-        reply = None if finished else self.reply
-        if reply and reply.finish_reason == "cancelled" and not self._cancelled.is_set():
-            reply, self.failure = replace(reply, finish_reason="error"), UnavailableError("The model was unloaded.")
-        self._loop.call_soon_threadsafe(self._deliver, reply, finished)
+        if (reply := self.reply) and not finished:
+            if reply.finish_reason == "cancelled" and not self._cancelled.is_set():
+                reply, self.failure = replace(reply, finish_reason="error"), UnavailableError("The model was unloaded.")
+            if reply.finish_reason:
+                self._metrics.count(reply, time.perf_counter() - self._arrived_at)
+            self._replies.append(reply)
+        if finished or self._wants_waking:
+            self._wants_waking = False
+            self._loop.call_soon_threadsafe(self._wake, finished)
 
     async def replies(self) -> AsyncIterator[list[Reply]]:
         """In batches: all that came since the last. A failure is raised after the final replies."""
         while True:
-            batch = [await self._replies.get()]
-            batch += [self._replies.get_nowait() for _ in range(self._replies.qsize())]
-            yield [reply for reply in batch if reply]
-            if batch[-1] is None:
+            is_last = self.ended.is_set()
+            self._has_news.clear()
+            yield [self._replies.popleft() for _ in range(len(self._replies))]
+            if is_last:
                 break
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_PACE_SECONDS):
+                    await self.ended.wait()
+            self._wants_waking = True
+            if not self._replies and not self.ended.is_set():
+                await self._has_news.wait()
         if self.failure:
             raise self.failure
 
-    def _deliver(self, reply: Reply | None, finished: bool) -> None:
-        if reply or finished:
-            self._replies.put_nowait(reply)
-            if not self.begun.is_set():
-                self.began_well = bool(reply and (reply.text or reply.finish_reason != "error"))
-                self.begun.set()
-        if reply and reply.finish_reason:
-            self._metrics.count(reply, time.perf_counter() - self._arrived_at)
-        if finished:
-            self.ended.set()
+    def _wake(self, finished: bool) -> None:
+        if not self.begun.is_set():
+            first = self._replies[0] if self._replies else None
+            self.began_well = bool(first and (first.text or first.finish_reason != "error"))
+        for event in (self.begun, self._has_news, *([self.ended] if finished else [])):
+            event.set()
 
 
 class Traffic:
