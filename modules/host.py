@@ -43,8 +43,7 @@ class ModelHost:
             self.name, self.progress = name or "", Progress("loading")
             self.error = None if name else "No model is loaded."
             if name:
-                self.model = self._load(name, self._report)
-                logger.info("%s is ready: %s.", self.model.name, self.model.description)
+                self._open(name)
         except TokenloomError as error:
             self.error = str(error)
             logger.error("%s", error)
@@ -73,8 +72,12 @@ class ModelHost:
             time.sleep(_RETRY_SECONDS)
             with self._switching, suppress(TokenloomError):
                 if self.name == name:
-                    self.model, self.error = self._load(name, self._report), None
-                    logger.info("%s is ready: %s.", self.shown_name, self.model.description)
+                    self._open(name)
+
+    def _open(self, name: str) -> None:
+        model = self._load(name, self._report)
+        self.model, self.error = model, None
+        logger.info("%s is ready: %s.", model.name, model.description)
 
     def _report(self, progress: Progress) -> None:
         self.progress = progress

@@ -25,6 +25,10 @@ class Messages:
     reasoning_effort: str | None = None
     thinking_budget: int | None = None
 
+    @property
+    def offered_tools(self) -> Sequence[Mapping[str, Any]]:
+        return () if self.tool_choice == "none" else self.tools
+
 
 def text_of(message: Mapping[str, Any]) -> str:
     content = message.get("content") or ""

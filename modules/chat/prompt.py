@@ -72,8 +72,7 @@ def _write_remote(model: RemoteModel, chat: Messages, settings: Settings, limit:
     needs_help = _is_forced(chat) and not model.dialect.enforces_calls
     if needs_help or (chat.tools and not model.dialect.takes_tools):
         turns = [dict(each) if each["role"] == "user" else _as_turn(each, "messages") for each in kept]
-        tools = () if chat.tool_choice == "none" else chat.tools
-        sent = replace(sent, messages=in_plain_text(turns, tools), tools=(), tool_choice="auto")
+        sent = replace(sent, messages=in_plain_text(turns, chat.offered_tools), tools=(), tool_choice="auto")
         if _is_forced(chat):
             values["json_schema"], calls = call_schema(chat), BARE
     return ChatPrompt(sent, values, [], len(given) - len(kept), _opens_thinking(opening), calls)
@@ -95,7 +94,7 @@ def _write_local(
     )
     if layout.can_think and options.get("enable_thinking") and not opening:
         opening = f"{THINK}\n"
-    tools = () if chat.tool_choice == "none" else chat.tools
+    tools = chat.offered_tools
     if native and tools:
         options["tools"] = list(tools)
 
@@ -108,7 +107,7 @@ def _write_local(
     tokens = encode(kept)
     is_thinking = ends_in_thinking(model.tokenizer, tokens) or _opens_thinking(opening)
 
-    values = settings.model_dump() | {"stop": (*settings.stop, *layout.stops()), "truncation_length": 0}
+    values = settings.adding_stops(*layout.stops()).model_dump() | {"truncation_length": 0}
     if limit:
         values["max_new_tokens"] = min(settings.max_new_tokens, limit - len(tokens))
     calls = native or PLAIN

@@ -115,7 +115,7 @@ def _translate_chat(served: Served, chat: Messages, body: Fields) -> list[str]:
     if chat.tools:  # servers differ in the defaults, and some refuse a tool_choice without tools
         body |= {"tools": list(chat.tools), "tool_choice": "auto", "parallel_tool_calls": True}
     refused, plain = [], Messages(chat.messages, chat.tools)
-    if chat.tools and chat.tool_choice != "none" and not served.dialect.takes_tools:
+    if chat.offered_tools and not served.dialect.takes_tools:
         refused.append("tools, which the model's template does not know")
     ends_with_reply = any(message.get("role") == "assistant" for message in chat.messages[-1:])
     if ends_with_reply and served.dialect.always_continues and not chat.continues:
