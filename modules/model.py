@@ -22,6 +22,10 @@ class Model(Loaded):
     def submit(self, jobs: list[Any]) -> None:
         self.engine.submit(jobs)
 
+    def cached_tokens(self, tokens: Sequence[int]) -> int:
+        """How many of a prompt's tokens would not have to be read."""
+        return self.engine.cached_tokens(tokens)
+
 
 AnyModel = Model | RemoteModel
 

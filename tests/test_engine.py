@@ -107,6 +107,7 @@ def test_only_new_tokens_are_computed(tmp_path, kind):
         for chat, reply in zip(chats, replies, strict=True):
             model.batches.clear()
             turn = chat + ids(reply) + tokens(10)
+            eventually(lambda: model.cached_tokens(turn) == 105)  # noqa: B023
             assert write(model, turn).cached_tokens == 105
             assert sum(map(sum, model.batches)) == 11 + 5
             assert write(model, turn, seed=1).cached_tokens == 115  # a regenerate

@@ -39,7 +39,7 @@ class Feed(NamedTuple):
 
 
 class Backend(ABC):
-    """Only the engine's thread calls these. A sequence is the back end's own record of the tokens that it has read."""
+    """For the engine's thread. A sequence is the back end's own record of the tokens that it has read."""
 
     description: str
     budget: int
@@ -73,6 +73,10 @@ class Backend(ABC):
     @abstractmethod
     def rewind(self, sequence: Any, length: int) -> int:
         """Forget all after `length` tokens, or more if it must. Returns the length that it reached."""
+
+    def reach(self, sequence: Any, length: int) -> int:
+        """What `rewind` would return. Any thread may ask."""
+        return length
 
     @abstractmethod
     def free(self, sequence: Any) -> None:

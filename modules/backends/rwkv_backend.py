@@ -77,6 +77,9 @@ class RwkvBackend(Backend):
         sequence.landmarks = {at: state for at, state in sequence.landmarks.items() if at <= length}
         return max(sequence.recent)
 
+    def reach(self, sequence: _Sequence, length: int) -> int:
+        return max(at for at in (0, *sequence.landmarks, *sequence.recent) if at <= length)
+
     def free(self, sequence: _Sequence) -> None:
         sequence.recent, sequence.landmarks = {}, {}
 

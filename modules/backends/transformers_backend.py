@@ -68,15 +68,20 @@ class TransformersBackend(Backend):
             return replace(sequence, cache=copy.deepcopy(sequence.cache, shared), tokens=list(sequence.tokens))
 
     def rewind(self, sequence: _Sequence, length: int) -> int:
+        length = self.reach(sequence, length)
         if length < sequence.cached:
-            layers = _layers(sequence.cache)
-            if layers and all(map(_holds_everything, layers)) and not length <= self._rotary_switch < sequence.cached:
+            if length:
                 sequence.cache.crop(length - sequence.cached)
             else:
-                sequence.cache, length = None, 0
+                sequence.cache = None
             sequence.cached = length
         del sequence.tokens[length:]
         return length
+
+    def reach(self, sequence: _Sequence, length: int) -> int:
+        layers = _layers(sequence.cache)
+        crops = layers and all(map(_holds_everything, layers)) and not length <= self._rotary_switch < sequence.cached
+        return length if crops or length >= sequence.cached else 0
 
     def free(self, sequence: _Sequence) -> None:
         sequence.cache = sequence.encoded = None

@@ -2,12 +2,15 @@
 
 import os
 import threading
+import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Final, NamedTuple
 
 from modules.backends.contract import Backend, Tokenizer
 from modules.engine.job import Job
+from modules.engine.lane import Lane
+from modules.engine.prefixes import Prefixes
 from modules.engine.scheduler import Scheduler
 from modules.errors import InputError, ModelError
 
@@ -50,6 +53,10 @@ class Engine:
             self._jobs += jobs
             self._changed.notify()
 
+    def cached_tokens(self, tokens: Sequence[int]) -> int:
+        prefixes = self._prefixes()
+        return prefixes.best_offer(Lane(tokens))[0] if prefixes and tokens else 0
+
     def close(self) -> None:
         with self._changed:
             self._closed = True
@@ -68,8 +75,10 @@ class Engine:
         except BaseException as error:
             loaded.set_exception(error)
             return
+        prefixes = Prefixes(backend)
+        self._prefixes = weakref.ref(prefixes)  # a closed engine must not hold the model
         loaded.set_result(Facts(tokenizer, backend.description, backend.context_size, backend.decoder_start))
-        scheduler = Scheduler(backend)
+        scheduler = Scheduler(backend, prefixes)
         while jobs := self._wait_for_jobs():
             try:
                 scheduler.step(jobs)

@@ -53,20 +53,20 @@ class Lane:
         differing = np.flatnonzero(self._buffer[:length] != other._buffer[:length])
         return int(differing[0]) if len(differing) else length
 
+    def could_lend(self, other: "Lane") -> int:
+        """How many tokens the other would not have to read."""
+        held, length = self._held, min(self.shared_with(other), self.read, other.reusable)
+        return held[0].reach(held[1], length) if held else 0
+
     def open(self, backend: Backend) -> None:
         self._held, self.read = (backend, backend.open(self.source)), 0
 
     def borrow(self, other: "Lane", length: int) -> None:
-        """Start from another lane's first tokens, if that gets further than what this one has."""
-        if other._held:
-            backend, sequence = other._held
-            fork = backend.fork(sequence)
-            reached = backend.rewind(fork, length)
-            if reached > self.read or not self._held:
-                self.close()
-                self._held, self.read = (backend, fork), reached
-            else:
-                backend.free(fork)
+        """Open with another lane's first tokens."""
+        assert other._held
+        backend, sequence = other._held
+        fork = backend.fork(sequence)
+        self._held, self.read = (backend, fork), backend.rewind(fork, length)
 
     def fork(self) -> "Lane":
         twin = Lane(self.tokens, self.source)

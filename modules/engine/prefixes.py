@@ -19,11 +19,16 @@ class Prefixes:
 
     def start(self, lane: Lane, running: Sequence[Lane]) -> None:
         """Open a lane as far in as any warm or running one allows. Its last token is always left to read."""
-        offers = [(min(lane.shared_with(other), other.read, lane.reusable), other) for other in [*self._warm, *running]]
-        lane.open(self._backend)
-        for length, other in sorted(offers, key=lambda offer: -offer[0]):
-            if length > lane.read:
-                lane.borrow(other, length)
+        length, lender = self.best_offer(lane, running)
+        if length:
+            lane.borrow(lender, length)
+        else:
+            lane.open(self._backend)
+
+    def best_offer(self, lane: Lane, running: Sequence[Lane] = ()) -> tuple[int, Lane]:
+        """Any thread may ask, because a warm lane no longer changes."""
+        offers = ((other.could_lend(lane), other) for other in [*self._warm, *running])
+        return max(offers, key=lambda offer: offer[0], default=(0, lane))
 
     def keep(self, lane: Lane) -> None:
         """Take over a lane's sequence. It replaces those that it continues, also if they end in a stop."""
@@ -44,5 +49,7 @@ class Prefixes:
 
     def shrink(self, room: int) -> None:
         """Let the oldest go until the rest fit."""
-        while self._warm and sum(self._backend.cache_bytes(lane.length) for lane in self._warm) > room:
+        excess = sum(self._backend.cache_bytes(lane.length) for lane in self._warm) - room
+        while self._warm and excess > 0:
+            excess -= self._backend.cache_bytes(self._warm[0].length)
             self._warm.pop(0).close()

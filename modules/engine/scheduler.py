@@ -20,9 +20,8 @@ class _Turn(NamedTuple):
 
 
 class Scheduler:
-    def __init__(self, backend: Backend) -> None:
-        self._backend = backend
-        self._prefixes = Prefixes(backend)
+    def __init__(self, backend: Backend, prefixes: Prefixes) -> None:
+        self._backend, self._prefixes = backend, prefixes
 
     def step(self, jobs: Sequence[Job]) -> None:
         for job in jobs:
