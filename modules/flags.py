@@ -37,7 +37,17 @@ def parser() -> argparse.ArgumentParser:
     model.add_argument(
         "--cache-size", type=float, metavar="GB", help="memory for caches (default: half of what the model leaves free)"
     )
-    model.add_argument("--general-path", action="store_true", help="run transformers' own code, not a tuned forward")
+    model.add_argument(
+        "--weights", choices=("exact", "int8", "int4"), default="exact", help="int8 and int4 are faster and less exact"
+    )
+    model.add_argument(
+        "--cache-type", choices=("float32", "float16"), help="default: float32, and float16 with quantised weights"
+    )
+    model.add_argument(
+        "--draft-model", metavar="X", help="a small model of the same family, remembered for this model ('none' forgets)"
+    )
+    model.add_argument("--no-speculation", action="store_true", help="do not guess tokens ahead; the text is the same")
+    model.add_argument("--general-path", action="store_true", help="run the model's own code, not a tuned forward")
     model.add_argument("--rwkv-state", type=_path, metavar="FILE", help="a state-tuning file for the RWKV model")
     model.add_argument("--rwkv-strategy", metavar="S", help="such as 'cpu fp32' or 'cuda fp16'")
     model.add_argument("--trust-remote-code", action="store_true", help="run the Python code that comes with a model")

@@ -3,6 +3,8 @@
 import logging
 import os
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from pickle import UnpicklingError
@@ -22,6 +24,7 @@ from modules.remote.model import RemoteModel
 logger = logging.getLogger(__name__)
 
 _CHECKPOINTS: Final = (".pth", ".gguf")
+_CHOICES: Final = {"weights": ("exact", "int8", "int4"), "cache_type": (None, "float32", "float16")}
 
 
 def load_model(
@@ -35,15 +38,22 @@ def load_model(
     for option in ("threads", "ctx_size", "cache_size"):
         if (getattr(chosen, option) or 0) < 0:
             raise InputError(f"{option} cannot be negative.")
+    for option, choices in _CHOICES.items():
+        if getattr(chosen, option) not in choices:
+            raise InputError(f"{option} must be one of: {', '.join(filter(None, choices))}.")
     keep_private()
     try:
         if is_url(name):
+            _refuse_engine_options(chosen, "a remote server")
             return RemoteModel(public_name(name), Address(name, chosen.remote_key), chosen)
         path = find_local(name, model_dir) or _download(name, report, chosen)
+        if _is_gguf(path):
+            _refuse_engine_options(chosen, "a GGUF file")
+        draft = _find_draft(chosen, model_dir, report)
         report(Progress("loading"))
         if _is_gguf(path) and (child := _llama_server(path, chosen)):
             return RemoteModel(name, child.address, chosen, child)
-        return Model(name, partial(_load, path, chosen), chosen.ctx_size)
+        return Model(name, partial(_load_with_draft, path, draft, chosen), chosen.ctx_size)
     except Exception as error:
         raise ModelError(f"Cannot load {public_name(name)}: {_explain(error)}") from error
 
@@ -59,6 +69,30 @@ def find_local(name: str, model_dir: Path | None = None) -> Path | None:
             checkpoints = [] if (path / "config.json").is_file() else _checkpoints(path)
             return (checkpoints[0] if len(checkpoints) == 1 else path).absolute()
     return None
+
+
+def _refuse_engine_options(options: LoadOptions, kind: str) -> None:
+    for option in ("weights", "cache_type", "draft_model"):
+        if getattr(options, option) != getattr(LoadOptions, option):
+            raise ModelError(f"--{option.replace('_', '-')} does not apply to {kind}.")
+
+
+def _find_draft(options: LoadOptions, model_dir: Path | None, report: Report) -> Path | None:
+    if not options.draft_model or options.no_speculation:
+        return None
+    name = os.fspath(options.draft_model)
+    with _blaming_the_draft(public_name(name)):
+        if is_url(name) or name.endswith(".gguf"):
+            raise ModelError("it must be a transformers model or an RWKV checkpoint.")
+        return find_local(name, model_dir) or _download(name, report, options)
+
+
+@contextmanager
+def _blaming_the_draft(name: object) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise ModelError(f"its draft model {name} cannot be used: {_explain(error)}") from error
 
 
 def _checkpoints(folder: Path) -> list[Path]:
@@ -105,6 +139,28 @@ def _download(name: str, report: Report, options: LoadOptions) -> Path:
     return fetch_model(name, report, options.trust_remote_code)
 
 
+def _load_with_draft(path: Path, draft: Path | None, options: LoadOptions) -> tuple[Backend, Tokenizer]:
+    backend, tokenizer = _load(path, options)
+    if draft:
+        with _blaming_the_draft(public_name(os.fspath(options.draft_model or ""))):
+            if not backend.speculates:
+                raise ModelError(f"the model cannot check guesses where it runs ({backend.description}).")
+            kept = {name: getattr(options, name) for name in ("threads", "trust_remote_code")}
+            small = LoadOptions(cpu=True, weights="int8", cache_size=backend.budget / 4e9, **kept)
+            backend.junior, tokens = _load(draft, small)
+            _check_draft(backend.junior, tokens, tokenizer)
+        backend.description += f", with {Path(options.draft_model or '').name} as its draft"
+    return backend, tokenizer
+
+
+def _check_draft(draft: Backend, its_tokens: Tokenizer, tokenizer: Tokenizer) -> None:
+    ordinary = (token for token in tokenizer.ids.tolist() if token not in tokenizer.specials)
+    if its_tokens.ids[-1] != tokenizer.ids[-1] or any(its_tokens.piece(at) != tokenizer.piece(at) for at in ordinary):
+        raise ModelError("it has another vocabulary. Choose a small model of the same family.")
+    if not draft.speculates:
+        raise ModelError(f"it cannot take guesses back where it runs ({draft.description}).")
+
+
 def _load(path: Path, options: LoadOptions) -> tuple[Backend, Tokenizer]:
     if path.is_file() and path.suffix not in _CHECKPOINTS:
         raise ModelError("a single file must be an RWKV checkpoint (.pth) or a .gguf. Otherwise, name its folder.")
@@ -114,7 +170,7 @@ def _load(path: Path, options: LoadOptions) -> tuple[Backend, Tokenizer]:
         raise ModelError("the folder needs config.json and the weights, an RWKV .pth file, or a .gguf.")
     _use_threads(options.threads)
     if path.is_file() and not _is_gguf(path):
-        from modules.backends.rwkv_backend import load_rwkv
+        from modules.backends.rwkv_loading import load_rwkv
 
         return load_rwkv(path, options)
     if options.rwkv_state:

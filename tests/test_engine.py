@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import pytest
 
 from modules.backends.contract import LoadOptions
-from modules.backends.rwkv_backend import load_rwkv
+from modules.backends.rwkv_loading import load_rwkv
 from modules.backends.transformers_loading import load_transformers
 from modules.backends.transformers_tokenizer import TransformersTokenizer
 from modules.engine.prefixes import WARM_SEQUENCES

@@ -20,24 +20,24 @@ TYPES = st.sampled_from([torch.bfloat16, torch.float16, torch.float32])
 def test_products_and_rows_match_torch_at_any_size(rows, columns, tokens, dtype):
     torch.manual_seed(0)
     weight, inputs = torch.randn(rows, columns).to(dtype), torch.randn(tokens, columns)
-    matrix = Matrix(weight.split(20))
+    matrix = Matrix.of(weight.split(20))
     np.testing.assert_allclose(matrix.multiply(inputs.numpy()), inputs @ weight.float().T, atol=3e-5)
     assert np.array_equal(matrix.gather(np.arange(rows)), weight.float())
 
 
 def test_a_token_gets_the_same_result_in_any_company():
-    matrix, inputs = Matrix([torch.randn(64, 4096).bfloat16()]), torch.randn(61, 4096).numpy()
+    matrix, inputs = Matrix.of([torch.randn(64, 4096).bfloat16()]), torch.randn(61, 4096).numpy()
     assert np.array_equal(matrix.multiply(inputs), np.concatenate([matrix.multiply(row[None]) for row in inputs]))
 
 
 def test_packing_in_place_needs_no_second_copy():
     weight = torch.randn(64, 10).bfloat16()
-    assert np.shares_memory(Matrix([weight], in_place=True).panels, weight.view(torch.uint16).numpy())
+    assert np.shares_memory(Matrix.of([weight], None).panels, weight.view(torch.uint16).numpy())
 
 
 def test_a_wrong_shape_is_refused_before_memory_is_read():
     with pytest.raises(ValueError, match="cannot multiply"):
-        Matrix([torch.randn(16, 10).bfloat16()]).multiply(np.ones((1, 11), np.float32))
+        Matrix.of([torch.randn(16, 10).bfloat16()]).multiply(np.ones((1, 11), np.float32))
 
 
 def test_exp_is_right_to_a_rounding_error():
@@ -52,8 +52,8 @@ def test_exp_is_right_to_a_rounding_error():
 def test_other_processors_kernels_are_right_too(lanes, environment, tmp_path):
     code = f"""
 import sys, pathlib, torch
-from modules.kernels import panel
-panel.LANES, panel.PANEL = {lanes}, {2 * lanes}
+from modules.kernels import vectors
+vectors.LANES, vectors.PANEL = {lanes}, {2 * lanes}
 from tests.test_transformers import LoadOptions, assert_logits_match, load_transformers
 folder = pathlib.Path(sys.argv[1])
 assert_logits_match(folder, load_transformers(folder, LoadOptions(cpu=True))[0])

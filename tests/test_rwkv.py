@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from modules.backends.contract import Feed, LoadOptions
-from modules.backends.rwkv_backend import load_rwkv
+from modules.backends.rwkv_loading import load_rwkv
 from modules.errors import ModelError
 from modules.loader import load_model
 from modules.text_generation import generate_reply

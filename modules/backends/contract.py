@@ -4,12 +4,14 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Final, Literal, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 Logits = NDArray[np.float32]
+
+MOST_GUESSES: Final = 7  # that one pass checks for one sequence
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,10 @@ class LoadOptions:
     threads: int | None = None
     ctx_size: int | None = None
     cache_size: float | None = None
+    cache_type: Literal["float32", "float16"] | None = None
+    weights: Literal["exact", "int8", "int4"] = "exact"
+    draft_model: str | os.PathLike[str] | None = None
+    no_speculation: bool = False
     general_path: bool = False
     rwkv_strategy: str | None = None
     rwkv_state: str | os.PathLike[str] | None = None
@@ -51,6 +57,12 @@ class Backend(ABC):
     """Whether several feeds are faster together. If so, a `forward` that fails leaves its sequences as they were."""
     recurrent: bool = False
     """Whether `rewind` can only go back to where some `forward` began."""
+    speculates: bool = False
+    """Whether guesses can be read after a token, and taken back at no cost."""
+    rough: "Backend | None" = None
+    """A faster and less exact copy that reads the same sequences. What it adds to them must be taken back."""
+    junior: "Backend | None" = None
+    """A smaller model with the same tokens, and sequences of its own."""
     decoder_start: Sequence[int] = ()
     """In an encoder-decoder model, what the decoder's tokens begin with. The prompt is then the `source`."""
 
@@ -77,6 +89,9 @@ class Backend(ABC):
     def reach(self, sequence: Any, length: int) -> int:
         """What `rewind` would return. Any thread may ask."""
         return length
+
+    def rest(self, sequence: Any) -> None:  # noqa: B027
+        """Its job is over, and it waits for a prompt that continues it."""
 
     @abstractmethod
     def free(self, sequence: Any) -> None:

@@ -2,15 +2,17 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any, Final
+from typing import Any, Final, NamedTuple
 
 import torch
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
+from modules.backends.network import Network
+from modules.backends.packer import Packer
 from modules.backends.weights import Weights
-from modules.kernels.ops import Extent, Ops, Rotary
+from modules.kernels.ops import Extent, Rotary
 
 _FAMILY: Final = {"llama": "Llama", "mistral": "Mistral", "qwen2": "Qwen 2", "qwen3": "Qwen 3"}
 _ROTARY_TYPES: Final = ("default", "dynamic", "linear", "llama3", "yarn")  # dynamic changes only past the context
@@ -24,6 +26,7 @@ _KNOWN_KEYS: Final = frozenset(
     initializer_range is_llama_config max_length pad_token_id pretraining_tp torch_dtype transformers.js_config
     transformers_version unsloth_fixed unsloth_version use_cache""".split()  # noqa: SIM905
 )
+_HEAD: Final = "lm_head.weight"
 _KNOWN_WHEN_FALSE: Final = ("rope_interleaved", "use_mrope")
 
 
@@ -41,8 +44,7 @@ def obstacle(folder: Path, config: Any) -> str | None:
     return None if config.hidden_act == "silu" else f"the tuned forward does not know {config.hidden_act}"
 
 
-@dataclass(frozen=True)
-class _Layer:
+class _Layer(NamedTuple):
     attention_norm: Any
     qkv: tuple[Any, Any]
     head_norms: Any
@@ -53,40 +55,34 @@ class _Layer:
     down: tuple[Any, Any]
 
 
-class Llama:
-    def __init__(self, config: Any, weights: Weights, ops: Ops) -> None:
-        self.name, self.ops = _FAMILY[config.model_type], ops
+class Llama(Network):
+    def __init__(self, config: Any, weights: Weights, packer: Packer) -> None:
+        self.name, self.ops = _FAMILY[config.model_type], packer.ops
         self.context_size: int = config.max_position_embeddings
         self._head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         self.cache_shape = (config.num_hidden_layers, config.num_key_value_heads, self._head_size)
         self._epsilon = float(config.rms_norm_eps)
         self._rotary = self._rotary_of(config)
         table = (config.vocab_size, config.hidden_size)
-        embedding = weights.read("model.embed_tokens.weight", table)
-        self._embedding = self._head = ops.matrix([embedding])
+        embedding, head = (partial(weights.read, name, table) for name in ("model.embed_tokens.weight", _HEAD))
+        self._embedding = self._head = packer.matrix("embedding", lambda: [embedding()], delicate=True)
         # Like transformers, keep a stored head that differs, although the config says that it is tied.
-        if not config.tie_word_embeddings or "lm_head.weight" in weights:
-            head = weights.read("lm_head.weight", table)
-            self._head = self._embedding if torch.equal(head, embedding) else ops.matrix([head])
-            del head
-        del embedding
-        self._layers = [self._load_layer(config, weights, index) for index in range(config.num_hidden_layers)]
-        self._norm = ops.array(weights.read("model.norm.weight", table[1:]))
+        if not config.tie_word_embeddings or (_HEAD in weights and not torch.equal(head(), embedding())):
+            self._head = packer.matrix("head", lambda: [head()], delicate=True)
+        self._layers = [self._load_layer(config, weights, packer, index) for index in range(config.num_hidden_layers)]
+        self._norm = self.ops.array(weights.read("model.norm.weight", table[1:]))
 
-    def forward(self, tokens: Sequence[int], extents: Sequence[Extent], wanted: list[int], pool: Any) -> Any:
-        """The logits of the `wanted` rows of the batch."""
+    def forward(self, tokens: Sequence[int], places: Sequence[Extent], wanted: list[int], pool: Any) -> Any:
         ops, epsilon = self.ops, self._epsilon
-        plan = ops.plan(extents, self._rotary)
+        plan = ops.plan(places, self._rotary)
         x = ops.embed(self._embedding, tokens)
         for index, layer in enumerate(self._layers):
             qkv = ops.linear(ops.rms_norm(x, layer.attention_norm, epsilon), *layer.qkv)
             mixed = ops.attend(qkv, layer.head_norms, epsilon, layer.window, pool, index, plan)
             if layer is self._layers[-1]:  # no later layer needs the other rows
                 x, mixed = x[wanted], mixed[wanted]
-            x += ops.linear(mixed, *layer.out)
-            x += ops.linear(
-                ops.swiglu(ops.linear(ops.rms_norm(x, layer.mlp_norm, epsilon), *layer.gate_up)), *layer.down
-            )
+            ops.linear(mixed, *layer.out, x)
+            ops.linear(ops.swiglu(ops.linear(ops.rms_norm(x, layer.mlp_norm, epsilon), *layer.gate_up)), *layer.down, x)
         return ops.linear(ops.rms_norm(x, self._norm, epsilon), self._head)
 
     def _rotary_of(self, config: Any) -> Rotary:
@@ -95,7 +91,7 @@ class Llama:
             return Rotary(*ROPE_INIT_FUNCTIONS[kind](config))
         return Rotary(1.0 / base ** (torch.arange(0, self._head_size, 2, dtype=torch.float32) / self._head_size), 1.0)
 
-    def _load_layer(self, config: Any, weights: Weights, index: int) -> _Layer:
+    def _load_layer(self, config: Any, weights: Weights, packer: Packer, index: int) -> _Layer:
         ops, prefix, kind = self.ops, f"model.layers.{index}", config.model_type
         width, inner = config.hidden_size, config.intermediate_size
         queries, keys = config.num_attention_heads * self._head_size, config.num_key_value_heads * self._head_size
@@ -105,7 +101,10 @@ class Llama:
 
         def linear(part: str, columns: int, biased: bool, **rows: int) -> tuple[Any, Any]:
             names = {f"{part}.{name}_proj": count for name, count in rows.items()}
-            matrix = ops.matrix([weights.read(f"{prefix}.{name}.weight", (n, columns)) for name, n in names.items()])
+            matrix = packer.matrix(
+                f"{prefix}.{min(names)}",
+                lambda: [weights.read(f"{prefix}.{name}.weight", (count, columns)) for name, count in names.items()],
+            )
             return matrix, vector({f"{name}.bias": count for name, count in names.items()}) if biased else None
 
         attention_bias = kind in ("llama", "qwen3") and config.attention_bias

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
+from modules.backends.packer import Packer
 from modules.kernels.matmul import CARRIERS, Matrix
 
 
@@ -70,14 +71,18 @@ class PackedLinear(nn.Module):
         return _linear(self._matrix, inputs, self.bias)
 
 
-def pack_model(model: nn.Module) -> None:
-    """Pack the large 16-bit weights and make everything else float32."""
+def pack_model(model: Any, packer: Packer) -> None:
+    """Pack the large weights, if they have 16 bits or are to be quantised, and make everything else float32."""
     packed: dict[int, PackedWeight] = {}  # by address, because an embedding and the head may be one tensor
-    for module in list(model.modules()):
+    for path, module in list(model.named_modules()):
+        delicate = isinstance(module, nn.Embedding) or module is model.get_output_embeddings()
         for name, weight in list(module.named_parameters(recurse=False)):
-            if weight.dtype in CARRIERS and _is_packable(module, weight):
+            if (weight.dtype in CARRIERS or packer.bits) and _is_packable(module, weight):
                 if weight.data_ptr() not in packed:
-                    matrices = [Matrix([part], in_place=True) for part in weight.detach().view(-1, *weight.shape[-2:])]
+                    matrices = [
+                        _pack(packer, f"{path}.{name}.{index}", part, delicate)
+                        for index, part in enumerate(weight.detach().view(-1, *weight.shape[-2:]))
+                    ]
                     packed[weight.data_ptr()] = PackedWeight(matrices, weight.ndim == 3)
                 delattr(module, name)
                 setattr(module, name, packed[weight.data_ptr()])
@@ -85,6 +90,10 @@ def pack_model(model: nn.Module) -> None:
     for name, module in list(model.named_modules()):
         if type(module) is nn.Linear and isinstance(module.weight, PackedWeight):
             model.set_submodule(name, PackedLinear(module.weight, module.bias))
+
+
+def _pack(packer: Packer, name: str, weight: torch.Tensor, delicate: bool) -> Matrix:
+    return packer.matrix(name, lambda: [weight], delicate) if packer.bits else Matrix.of([weight], allocate=None)
 
 
 def _is_packable(module: nn.Module, weight: torch.Tensor) -> bool:

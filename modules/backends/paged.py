@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate
 from typing import Any
 
-from modules.backends.contract import Backend, Feed, Logits
+from modules.backends.contract import Feed, Logits
 from modules.backends.llama import Llama
+from modules.backends.tuned import CACHE_FULL, TunedBackend
 from modules.errors import ModelError
 from modules.kernels.ops import Extent
 
@@ -17,19 +17,16 @@ class _Sequence:
     length: int
 
 
-class PagedBackend(Backend):
-    batches = True
-
-    def __init__(self, network: Llama, description: str, budget: int, chunk: int) -> None:
-        self._network, self._size = network, network.ops.block_size
+class PagedBackend(TunedBackend[Llama]):
+    def _make_pool(self) -> None:
+        network, self._size = self._network, self._network.ops.block_size
         self._block_bytes = network.ops.block_bytes(*network.cache_shape)
-        count = budget // self._block_bytes
+        count = self.budget // self._block_bytes
         if not count:
             raise ModelError(f"its cache needs at least {self._block_bytes / 1e9:.2g} GB. Raise --cache-size.")
         self._pool = network.ops.pool(count, *network.cache_shape)
         self._users: list[int] = []  # of each block that was ever handed out
         self._free: list[int] = []
-        self.description, self.budget, self.chunk = description, budget, chunk
         self.context_size = min(network.context_size, count * self._size)
 
     def cache_bytes(self, length: int) -> int:
@@ -39,15 +36,10 @@ class PagedBackend(Backend):
         return _Sequence([], 0)
 
     def forward(self, feeds: Sequence[Feed]) -> list[Logits]:
-        extents = [self._make_room(feed.sequence, len(feed.tokens)) for feed in feeds]
-        ends = accumulate(len(feed.tokens) for feed in feeds)
-        wanted = [row for feed, end in zip(feeds, ends, strict=True) for row in range(end - feed.logits, end)]
-        tokens = [token for feed in feeds for token in feed.tokens]
-        logits = self._network.ops.to_host(self._network.forward(tokens, extents, wanted, self._pool))
+        logits = self._compute(feeds, [self._make_room(feed.sequence, len(feed.tokens)) for feed in feeds])
         for feed in feeds:
             feed.sequence.length += len(feed.tokens)
-        ends = accumulate(feed.logits for feed in feeds)
-        return [logits[end - feed.logits : end] for feed, end in zip(feeds, ends, strict=True)]
+        return logits
 
     def fork(self, sequence: _Sequence) -> _Sequence:
         for block in sequence.blocks:
@@ -79,7 +71,7 @@ class PagedBackend(Backend):
     def _take(self) -> int:
         if not self._free:
             if len(self._users) == len(self._pool):
-                raise ModelError("The cache is full. Use fewer beams or a shorter text, or raise --cache-size.")
+                raise ModelError(CACHE_FULL)
             self._free.append(len(self._users))
             self._users.append(0)
         block = self._free.pop()

@@ -37,6 +37,7 @@ _LAYER_KEYS: Final = {
     "7a": _V7 | _names("ffn.", "s_emb.weight s_emb_x.weight s0 s1 s2"),
 }
 _UNUSED_IN_FIRST_LAYER: Final = _names("blocks.0.att.", "v0 v1 v2")
+_MAPPED_BYTES: Final = 200e6
 
 
 @dataclass(frozen=True)
@@ -44,8 +45,28 @@ class RwkvCheckpoint:
     path: Path
     version: str
     vocabulary_size: int
+    width: int
+    layers: int
+    heads: int
+    """0 in RWKV-4."""
+    count: int
+    dtype: torch.dtype
     initial_states: dict[int, torch.Tensor]
     """By layer, from state tuning: merged into the checkpoint, or in a file of its own."""
+
+
+class Tensors:
+    """A checkpoint's tensors by name. The file is mapped afresh now and then, so that what was read leaves memory."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._read, self._tensors = path, 0, read_tensors(path)
+
+    def __getitem__(self, name: str) -> torch.Tensor:
+        if self._read > _MAPPED_BYTES and is_zipfile(self._path):
+            self._read, self._tensors = 0, read_tensors(self._path)
+        tensor: torch.Tensor = self._tensors[name if name in self._tensors else name.replace("_first", "_faaaa")]
+        self._read += tensor.nbytes
+        return tensor.detach()
 
 
 def read_tensors(path: Path) -> dict[str, Any]:
@@ -74,9 +95,13 @@ def inspect_checkpoint(path: Path, state_file: str | os.PathLike[str] | None = N
         raise ModelError(f"it has weights that RWKV-{version} does not use, such as {min(unknown)}.")
     if missing := expected - keys - _UNUSED_IN_FIRST_LAYER:
         raise ModelError(f"it lacks weights that RWKV-{version} needs, such as {min(missing)}.")
+    (vocabulary_size, width), dtype = weights["emb.weight"].shape, weights["emb.weight"].dtype
+    per_head = (f"blocks.0.att.{name}" for name in ("r_k", "time_faaaa", "time_first"))
+    heads = 0 if version == "4" else next(len(weights[key]) for key in per_head if key in weights)
     if state_file:
-        states = _read_state_file(Path(state_file).expanduser(), weights, layers, version)
-    return RwkvCheckpoint(path, version, len(weights["emb.weight"]), states)
+        states = _read_state_file(Path(state_file).expanduser(), len(weights["blocks.0.att.key.weight"]), layers, heads)
+    count = sum(tensor.numel() for tensor in weights.values())
+    return RwkvCheckpoint(path, version, vocabulary_size, width, layers, heads, count, dtype, states)
 
 
 def _tuned_states(weights: dict[str, Any]) -> dict[int, torch.Tensor]:
@@ -84,8 +109,8 @@ def _tuned_states(weights: dict[str, Any]) -> dict[int, torch.Tensor]:
     return {int(match[1]): weights[match[0]].float() for match in matches if match}
 
 
-def _read_state_file(path: Path, weights: dict[str, Any], layers: int, version: str) -> dict[int, torch.Tensor]:
-    if version == "4":
+def _read_state_file(path: Path, width: int, layers: int, heads: int) -> dict[int, torch.Tensor]:
+    if not heads:
         raise ModelError("RWKV-4 has no state tuning.")
     if not path.is_file():
         raise ModelError(f"there is no state file {path}.")
@@ -93,9 +118,7 @@ def _read_state_file(path: Path, weights: dict[str, Any], layers: int, version: 
         states = _tuned_states(read_tensors(path))
     except Exception as error:
         raise ModelError(f"the state file {path.name} is not a plain file of tensors.") from error
-    per_head = ("r_k", "time_faaaa", "time_first")
-    heads = next(len(weights[key]) for name in per_head if (key := f"blocks.0.att.{name}") in weights)
-    size = len(weights["blocks.0.att.key.weight"]) // heads
+    size = width // heads
     if {layer: state.shape for layer, state in states.items()} != dict.fromkeys(range(layers), (heads, size, size)):
         raise ModelError(f"{path.name} is not a state for this model, which has {layers} layers of {heads} heads.")
     return states

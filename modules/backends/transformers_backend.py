@@ -13,11 +13,13 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from modules.backends.contract import Backend, Feed, LoadOptions, Logits
 from modules.backends.memory import cache_budget
+from modules.backends.packer import Packer
 from modules.backends.transformers_network import load_network
 from modules.backends.weights import Weights
 
 _CACHE_NAMES: Final = ("cache", "past_key_values", "cache_params", "state")
 _ATTENTION_LAYERS: Final = (DynamicLayer, DynamicSlidingWindowLayer)
+_PROBE: Final = range(10, 18)
 _CONTEXT_NAMES: Final = ("max_position_embeddings", "max_seq_len", "seq_length")
 
 
@@ -31,7 +33,7 @@ class _Sequence:
 
 
 class TransformersBackend(Backend):
-    def __init__(self, network: Any, description: str, budget: int) -> None:
+    def __init__(self, network: Any, description: str, budget: int, options: LoadOptions) -> None:
         self.description, self.budget = description, budget
         self._network, self._device = network, network.device
         self.chunk = 256 if self._device.type == "cpu" else 2048
@@ -48,7 +50,13 @@ class TransformersBackend(Backend):
         # Past this length LongRoPE turns every position differently, the cached ones too.
         self._rotary_switch = rotary.get("rope_type") == "longrope" and rotary["original_max_position_embeddings"]
         self._reads_chunks = True
-        self._reads_chunks = self._chunks_add_up()
+        probe = self.open([10])
+        self.forward([Feed(probe, _PROBE[:4], 1)])
+        kinds = {type(layer) for layer in _layers(probe.cache)}
+        self._reads_chunks = (bool(kinds) and kinds <= set(_ATTENTION_LAYERS)) or self._chunks_add_up(probe)
+        # In 16 bits, tokens that are read together round differently enough to change a seeded reply.
+        exact = kinds == {DynamicLayer} and network.dtype == torch.float32 and not self._rotary_switch
+        self.speculates = exact and not options.no_speculation
 
     def cache_bytes(self, length: int) -> int:
         return length * self._token_bytes
@@ -112,20 +120,16 @@ class TransformersBackend(Backend):
             arguments["logits_to_keep"] = max(count, 1)  # 0 would mean all
         return arguments
 
-    def _chunks_add_up(self) -> bool:
+    def _chunks_add_up(self, half_read: _Sequence) -> bool:
         """Some recurrent layers, such as Mamba's, forget their state when they get more than one token."""
-        tokens, split = list(range(10, 18)), self.open([10])
-        self.forward([Feed(split, tokens[:4], 1)])
-        if (layers := _layers(split.cache)) and all(type(layer) in _ATTENTION_LAYERS for layer in layers):
-            return True
-        whole, parts = self.forward([Feed(self.open([10]), tokens, 4), Feed(split, tokens[4:], 4)])
+        whole, parts = self.forward([Feed(self.open([10]), _PROBE, 4), Feed(half_read, _PROBE[4:], 4)])
         return bool(np.allclose(whole, parts, atol=1e-3))
 
 
-def load_general(folder: Path, config: Any, weights: Weights, options: LoadOptions, on_cpu: bool, why: str) -> Backend:
-    network, how = load_network(folder, config, weights, options, on_cpu)
+def load_general(folder: Path, config: Any, weights: Weights, packer: Packer, options: LoadOptions, on_cpu: bool, why: str) -> Backend:
+    network, how = load_network(folder, config, weights, packer, options, on_cpu)
     budget = cache_budget(options, on_cuda=network.device.type == "cuda")
-    return TransformersBackend(network, f"general path: transformers {how} ({why})", budget)
+    return TransformersBackend(network, f"general path: transformers {how} ({why})", budget, options)
 
 
 def _layers(cache: Any) -> list[Any]:

@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Final
+from typing import Any
 
 import torch
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedTokenizerFast
@@ -11,13 +11,13 @@ from transformers.utils import logging as transformers_logging
 from modules.backends import llama
 from modules.backends.contract import Backend, LoadOptions, Tokenizer
 from modules.backends.memory import cache_budget
+from modules.backends.packer import Packer
 from modules.backends.paged import PagedBackend
 from modules.backends.transformers_tokenizer import TransformersTokenizer
 from modules.backends.weights import Weights, type_name
 from modules.errors import ModelError
+from modules.hub import weight_files
 from modules.kernels.cpu import CpuOps
-
-_CHUNK_WORK: Final = 3e10  # weights times tokens: about a second on two cores
 
 
 def load_transformers(folder: Path, options: LoadOptions) -> tuple[Backend, Tokenizer]:
@@ -25,16 +25,13 @@ def load_transformers(folder: Path, options: LoadOptions) -> tuple[Backend, Toke
     config = AutoConfig.from_pretrained(folder, trust_remote_code=options.trust_remote_code)
     weights, tokenizer = Weights(folder), _load_tokenizer(folder, config, options)
     on_cpu = options.cpu or not torch.accelerator.is_available()
+    half_cache = (options.cache_type or ("float32" if options.weights == "exact" else "float16")) == "float16"
+    packer = Packer(CpuOps(half_cache), options.weights, weight_files(folder))
     if reason := _obstacle(folder, config, weights, options, on_cpu):
         from modules.backends.transformers_backend import load_general  # its imports take seconds
 
-        return load_general(folder, config, weights, options, on_cpu, reason), tokenizer
-    network = llama.Llama(config, weights, CpuOps())
-    description = f"tuned {network.name} forward on the CPU, {type_name(weights.dtype)} weights"
-    chunk = 24 * min(max(round(_CHUNK_WORK / weights.count / 24), 1), 8)  # whole tiles and spans
-    backend = PagedBackend(network, description, cache_budget(options), chunk)
-    backend.warm_up()
-    return backend, tokenizer
+        return load_general(folder, config, weights, packer, options, on_cpu, reason), tokenizer
+    return PagedBackend(llama.Llama(config, weights, packer), weights.count, type_name(weights.dtype), options), tokenizer
 
 
 def load_gguf(path: Path, options: LoadOptions) -> tuple[Backend, Tokenizer]:
@@ -47,7 +44,7 @@ def load_gguf(path: Path, options: LoadOptions) -> tuple[Backend, Tokenizer]:
     tokenizer = PreTrainedTokenizerFast.from_pretrained(path.parent, gguf_file=path.name)
     network, how = load_gguf_network(path, config, options.cpu or not torch.accelerator.is_available())
     budget = cache_budget(options, on_cuda=network.device.type == "cuda")
-    backend = TransformersBackend(network, f"general path: transformers {how} (unpacked from GGUF)", budget)
+    backend = TransformersBackend(network, f"general path: transformers {how} (unpacked from GGUF)", budget, options)
     return backend, TransformersTokenizer(tokenizer, _end_tokens([config]))
 
 

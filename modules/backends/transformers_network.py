@@ -9,23 +9,26 @@ from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, GgufConfig
 
 from modules.backends.contract import LoadOptions
 from modules.backends.packed import pack_model
+from modules.backends.packer import Packer
 from modules.backends.weights import Weights, type_name
 from modules.errors import ModelError
 from modules.kernels.matmul import CARRIERS
 
 
-def load_network(folder: Path, config: Any, weights: Weights, options: LoadOptions, on_cpu: bool) -> tuple[Any, str]:
+def load_network(folder: Path, config: Any, weights: Weights, packer: Packer, options: LoadOptions, on_cpu: bool) -> tuple[Any, str]:
     """The model, and a few words on how it runs."""
     trust = {"trust_remote_code": options.trust_remote_code}
 
     def load(**arguments: Any) -> Any:
         return _load_whole(folder, config, **trust, **arguments)
 
+    if packer.bits and (not on_cpu or hasattr(config, "quantization_config")):
+        raise ModelError(f"--weights {options.weights} needs --cpu, and a checkpoint that is not quantised already.")
     if not on_cpu:
         network = load(dtype="auto", device_map="auto")
         return network, f"on {network.device.type}, {type_name(network.dtype)}"
     dtype = weights.dtype or config.dtype
-    if dtype not in CARRIERS or hasattr(config, "quantization_config"):
+    if (dtype not in CARRIERS and not packer.bits) or hasattr(config, "quantization_config"):
         return load(dtype=torch.float32, device_map="cpu"), "on the CPU, float32"
     network = load(dtype=dtype, device_map="cpu", experts_implementation="eager")
 
@@ -40,9 +43,9 @@ def load_network(folder: Path, config: Any, weights: Weights, options: LoadOptio
         for name, buffer in rounded.items():
             buffer.data = exact.get_buffer(name)
 
-    pack_model(network)
+    pack_model(network, packer)
     network.config.dtype = torch.float32
-    return network, f"with the tuned CPU kernel, {type_name(dtype)} weights"
+    return network, f"with the tuned CPU kernel, {options.weights if packer.bits else type_name(dtype)} weights"
 
 
 def load_gguf_network(path: Path, config: Any, on_cpu: bool) -> tuple[Any, str]:

@@ -9,6 +9,7 @@ from typing import NamedTuple, Protocol
 from modules.engine.draft import Draft, FinishReason
 from modules.engine.lane import Lane
 from modules.engine.logprobs import TokenLogprob
+from modules.engine.sampler import Guesser
 from modules.errors import ModelError, TokenloomError, describe
 
 
@@ -46,6 +47,8 @@ class Task(Protocol):
 class Job(ABC):
     """Any thread may `cancel`. The rest is for the engine's thread."""
 
+    takes_guesses = False
+
     def __init__(self, index: int, lane: Lane, draft: Draft, send: Callable[[Update], None]) -> None:
         self.lanes = [lane]
         self.seed = draft.sampler.seed
@@ -70,6 +73,10 @@ class Job(ABC):
         """Before each step, also while the job waits."""
         if self.cancelled or not (self._budget or self._scorer):
             self._end("cancelled" if self.cancelled else "length")
+
+    def guesser(self) -> Guesser | None:
+        """None if guesses are of no use now."""
+        return None
 
     def advance(self) -> None:
         """Every lane has its logits."""

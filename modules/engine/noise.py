@@ -28,11 +28,16 @@ def uniform(key: int, position: int, tokens: NDArray[np.int64]) -> NDArray[np.fl
 
 def gumbel_max(candidates: Candidates, key: int, position: int) -> int:
     """A draw from the softmax of the logits."""
+    tokens, scores = contenders(candidates, key, position)
+    return int(tokens[scores.argmax()])
+
+
+def contenders(candidates: Candidates, key: int, position: int) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
+    """The tokens that could win a draw, and their logits with the noise."""
     logits, draws = candidates.logits, uniform(key, position, candidates.ids)
     # A token's noise is below -log(draw), which rules out nearly all before any logarithm is taken.
     hopeful = np.flatnonzero(draws <= np.exp(logits - logits.max() - np.float32(_LEAST_GUMBEL)))
-    scores = logits[hopeful] - np.log(-np.log1p(-draws[hopeful]))
-    return int(candidates.ids[hopeful[scores.argmax()]])
+    return candidates.ids[hopeful], logits[hopeful] - np.log(-np.log1p(-draws[hopeful]))
 
 
 def _scramble(values: NDArray[np.uint64]) -> NDArray[np.uint64]:

@@ -34,7 +34,7 @@ class Prefixes:
         """Take over a lane's sequence. It replaces those that it continues, also if they end in a stop."""
         if not lane.read:
             return lane.close()
-        lane.length, lane.logits = lane.read, None
+        lane.rest()
         for other in list(self._warm):
             shared = lane.shared_with(other)
             if shared == lane.length < other.length and not self._backend.recurrent:

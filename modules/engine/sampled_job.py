@@ -8,6 +8,7 @@ from modules.engine.draft import Draft, FinishReason
 from modules.engine.job import Job, Piece, Update
 from modules.engine.lane import Lane
 from modules.engine.logprobs import TokenLogprob, describe_token, log_softmax
+from modules.engine.sampler import Guesser
 from modules.errors import TokenloomError
 from modules.settings import Settings
 
@@ -21,6 +22,7 @@ class SampledJob(Job):
         self._backtracker = Backtracker(settings.banned_strings)
         self._forced: deque[int] = deque()
         self._begun = False
+        self.takes_guesses = draft.budget > 1
 
     def prepare(self) -> None:
         super().prepare()
@@ -29,6 +31,12 @@ class SampledJob(Job):
             if self._draft.is_complete:
                 self._end("stop")
             self._write_forced()
+
+    def guesser(self) -> Guesser | None:
+        draft = self._draft
+        if self._forced or not self.takes_guesses or (self._scorer and not draft.written):
+            return None
+        return Guesser(draft.sampler, draft.written, room=draft.budget - draft.written - 1)
 
     def _take_logits(self) -> None:
         lane, draft, logits = self._lane, self._draft, self._lane.logits

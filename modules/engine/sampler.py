@@ -11,7 +11,7 @@ from modules.backends.contract import Logits, Tokenizer
 from modules.engine.candidates import Candidates
 from modules.engine.logprobs import log_softmax
 from modules.engine.ngrams import Ngrams
-from modules.engine.noise import gumbel_max, stream_key
+from modules.engine.noise import contenders, gumbel_max, stream_key
 from modules.engine.samplers import STAGES, Stage, Step
 from modules.errors import InputError, ModelError
 from modules.settings import Settings
@@ -66,6 +66,19 @@ class Sampler:
             return int(candidates.ids[candidates.logits.argmax()])
         return gumbel_max(candidates, self._key, written)
 
+    def guess(self, logits: Logits, tokens: NDArray[np.int64], written: int) -> tuple[int, float] | None:
+        """What it would choose if a drafter's logits were the model's, and by how much that wins."""
+        logits = logits[: self._tokenizer.ids[-1] + 1]
+        logits[list(self.bans(written))] = -np.inf
+        if not np.isfinite(logits.max()):
+            return None
+        candidates = self.shape(logits, tokens, written)
+        greedy = self._settings.greedy
+        ids, scores = (candidates.ids, candidates.logits.copy()) if greedy else contenders(candidates, self._key, written)
+        first = scores.argmax()
+        best, scores[first] = scores[first], -np.inf
+        return int(ids[first]), float(best - scores.max())
+
     def accept(self, token: int) -> None:
         settings, offered, self._offered = self._settings, self._offered, None
         if self._ngrams:
@@ -73,6 +86,20 @@ class Sampler:
         if settings.mirostat_mode and offered:
             for logprob in log_softmax(offered.logits)[offered.find([token])[0]].tolist():
                 self._surprise_limit -= settings.mirostat_eta * (-logprob / np.log(2) - settings.mirostat_tau)
+
+
+class Guesser:
+    """Runs ahead of a job on a copy of its sampler. Filters are left out, because they may only see accepted tokens."""
+
+    def __init__(self, sampler: Sampler, written: int, room: int) -> None:
+        self._sampler, self._written, self.room = sampler.copy(), written, room
+
+    def guess(self, logits: Logits, tokens: NDArray[np.int64]) -> tuple[int, float] | None:
+        return self._sampler.guess(logits, tokens, self._written)
+
+    def accept(self, token: int) -> None:
+        self._sampler.accept(token)
+        self._written += 1
 
 
 def _stages(settings: Settings) -> list[Stage]:

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Final, NamedTuple
 
-from modules.backends.contract import Backend, Feed
+from modules.backends.contract import MOST_GUESSES, Backend
 from modules.engine.job import Job
 from modules.engine.lane import Lane
 from modules.engine.prefixes import Prefixes
+from modules.engine.speculation import Speculator
 
 RUNNING_JOBS: Final = 32
 _WORTH_WAITING: Final = 16  # tokens of a prompt that an earlier job is about to read
@@ -16,28 +18,31 @@ _WORTH_WAITING: Final = 16  # tokens of a prompt that an earlier job is about to
 class _Turn(NamedTuple):
     job: Job
     lane: Lane
-    feed: Feed
+    tokens: int
 
 
 class Scheduler:
     def __init__(self, backend: Backend, prefixes: Prefixes) -> None:
         self._backend, self._prefixes = backend, prefixes
+        self._speculator = Speculator(backend) if backend.speculates else None
 
     def step(self, jobs: Sequence[Job]) -> None:
         for job in jobs:
             with self._on_behalf_of(job):
                 job.prepare()
         running = self._admit([job for job in jobs if not job.finished])
+        if self._speculator:
+            self._speculator.follow(running)
         turns = self._plan(running)
         for batch in [turns] if self._backend.batches and turns else [[turn] for turn in turns]:
-            self._forward(batch)
+            self._run(batch)
 
     def _admit(self, jobs: list[Job]) -> list[Job]:
         """The oldest jobs that fit. When replies outgrow the budget, the newest steps back, and reads again later."""
         running: list[Job] = []
-        room = self._backend.budget
+        room, spare = self._backend.budget, MOST_GUESSES if self._speculator else 0
         for job in jobs[:RUNNING_JOBS]:
-            need = sum(self._backend.cache_bytes(lane.length) for lane in job.lanes)
+            need = sum(self._backend.cache_bytes(lane.length + spare) for lane in job.lanes)
             if running and need > room:
                 break
             running.append(job)
@@ -62,30 +67,44 @@ class Scheduler:
         turns, room = [], self._backend.chunk
         for job, lane in sorted(lanes, key=lambda pair: pair[1].length - pair[1].read):
             if lane.length - lane.read == 1:
-                turns.append(_Turn(job, lane, lane.feed(1)))
+                turns.append(_Turn(job, lane, 1))
             elif room:
-                turns.append(_Turn(job, lane, lane.feed(room)))
-                room -= len(turns[-1].feed.tokens)
+                turns.append(_Turn(job, lane, min(room, lane.length - lane.read)))
+                room -= turns[-1].tokens
         return turns
 
-    def _forward(self, turns: list[_Turn]) -> None:
+    def _run(self, turns: list[_Turn]) -> None:
         if not (turns := [turn for turn in turns if not turn.job.finished and not turn.job.cancelled]):
             return
+        forward, advance = partial(self._forward, turns), partial(self._advance, turns)
+        if self._speculator and all(lane.length - lane.read == 1 for _, lane, _ in turns):
+            self._speculator.run([(job, lane) for job, lane, _ in turns], forward, advance)
+        elif forward():
+            advance()
+
+    def _forward(self, turns: list[_Turn]) -> bool:
+        feeds = [turn.lane.feed(turn.tokens) for turn in turns]
         try:
-            results = self._backend.forward([turn.feed for turn in turns])
+            results = self._backend.forward(feeds)
         except Exception as error:
             for turn in turns:
-                if len(turns) > 1:  # find out whose fault it is
-                    self._forward([turn])
-                else:
+                if len(turns) == 1:
                     self._fail(turn.job, error)
-            return
-        for turn, logits in zip(turns, results, strict=True):
-            turn.lane.record(turn.feed, logits)
+                elif not turn.job.finished and self._forward([turn]):  # find out whose fault it is
+                    self._advance([turn])
+            return False
+        for turn, feed, logits in zip(turns, feeds, results, strict=True):
+            turn.lane.record(feed, logits)
+        return True
+
+    def _advance(self, turns: list[_Turn]) -> None:
+        """A job goes on for as long as it chooses what was guessed."""
         for job in dict.fromkeys(turn.job for turn in turns):
-            if all(lane.logits is not None for lane in job.lanes):
-                with self._on_behalf_of(job):
+            with self._on_behalf_of(job):
+                while not job.finished and all(lane.logits is not None for lane in job.lanes):
                     job.advance()
+                for lane in job.lanes:
+                    lane.take_back()
 
     @contextmanager
     def _on_behalf_of(self, job: Job) -> Iterator[None]:

@@ -1,8 +1,9 @@
 """Rotary attention over a pool of blocks.
 
 The pool is [block, layer, key head, keys or values, BLOCK * padded head size]. Both are laid out as panels: keys in
-panels of positions, and values in panels of dimensions. So both products are `multiply_panel`. A query meets the blocks
-in order, so its result does not depend on how the prompt was chunked or on what else is in the batch.
+panels of positions, and values in panels of dimensions. So both products are `multiply_panel`. The blocks are dealt to
+a fixed number of strands, which threads can share, and a query meets each strand's in order. So its result does not
+depend on the threads, on how the prompt was chunked, or on what else is in the batch.
 """
 
 from typing import Any, Final
@@ -11,11 +12,13 @@ import numpy as np
 from numba import prange
 
 from modules.kernels.compiling import VECTOR_MATH, compiled
-from modules.kernels.panel import PANEL, multiply_panel
+from modules.kernels.panel import multiply_panel
 from modules.kernels.rows import exp, normalise
+from modules.kernels.vectors import PANEL, largest, narrowed
 
 BLOCK: Final = 64
 SPAN: Final = 12  # tokens whose queries share one pass over the cache
+_STRANDS: Final = 4
 _F: Final = np.float32
 _MASKED, _NOTHING_YET = _F(-1e30), _F(-1e29)
 
@@ -26,66 +29,91 @@ def pool_shape(layers: int, key_heads: int, head_size: int) -> tuple[int, ...]:
 
 
 @compiled()
-def rotate_and_store(
+def attend(
+    qkv: Any,
+    norms: Any,
+    epsilon: float,
+    window: int,
+    pool: Any,
+    layer: int,
+    cos: Any,
+    sin: Any,
+    slots: Any,
+    spans: Any,
+    tables: Any,
+) -> Any:
+    """`norms` is the queries' and then the keys', or empty. A span is (first token, tokens, position, row of `tables`)."""
+    size, key_heads = 2 * cos.shape[1], pool.shape[2]
+    heads = qkv.reshape(len(qkv), -1, size)
+    _rotate_and_store(heads, norms, epsilon, cos, sin, pool, layer, slots)
+    group = heads.shape[1] // key_heads - 2
+    strands = min(_STRANDS, tables.shape[1])  # any others would be empty
+    mixed = np.empty((key_heads, strands, len(qkv) * group, pool.shape[4] // BLOCK), _F)
+    peaks, totals = np.empty(mixed.shape[:3], _F), np.empty(mixed.shape[:3], _F)
+    _attend_strands(heads, pool, layer, window, spans, tables, mixed, peaks, totals)
+    return _join_strands(mixed, peaks, totals, group, size)
+
+
+@compiled()
+def _rotate_and_store(
     heads: Any, norms: Any, epsilon: float, cos: Any, sin: Any, pool: Any, layer: int, slots: Any
 ) -> None:
-    """`heads` is [token, query, key and value heads, size]. `norms` is [query or key, size], or has no rows."""
+    """`heads` is [token, query, key and value heads, size]."""
     key_heads, size = pool.shape[2], heads.shape[2]
     queries, half = heads.shape[1] - 2 * key_heads, size // 2
     for token in range(len(heads)):
         for index in range(queries + key_heads):
-            head = heads[token, index]
+            head, scale = heads[token, index], _F(size**-0.5 if index < queries else 1)
             if len(norms):
-                normalise(head, norms[int(index >= queries)], epsilon, head)
+                normalise(head, norms[:size] if index < queries else norms[size:], epsilon, head)
             low, high, c, s = head[:half], head[half:], cos[token], sin[token]
             for d in range(half):
-                low[d], high[d] = low[d] * c[d] - high[d] * s[d], high[d] * c[d] + low[d] * s[d]
+                low[d], high[d] = (low[d] * c[d] - high[d] * s[d]) * scale, (high[d] * c[d] + low[d] * s[d]) * scale
         block, place = divmod(slots[token], BLOCK)
         for index in range(key_heads):
             keys, values = pool[block, layer, index, 0], pool[block, layer, index, 1]
+            key, value = heads[token, queries + index], heads[token, queries + key_heads + index]
             for d in range(size):
-                keys[(place // PANEL * size + d) * PANEL + place % PANEL] = heads[token, queries + index, d]
-                values[(d // PANEL * BLOCK + place) * PANEL + d % PANEL] = heads[token, queries + key_heads + index, d]
+                keys[(place // PANEL * size + d) * PANEL + place % PANEL] = narrowed(key[d], pool)
+                values[(d // PANEL * BLOCK + place) * PANEL + d % PANEL] = narrowed(value[d], pool)
 
 
 @compiled(parallel=True)
-def attend(heads: Any, pool: Any, layer: int, window: int, spans: Any, tables: Any, out: Any) -> None:
-    """A span is (first token in the batch, tokens, first position, row of `tables`)."""
-    for item in prange(pool.shape[2] * len(spans)):
-        key_head, index = divmod(np.int64(item), len(spans))
-        first, count, position, table = spans[index]
-        _attend_span(heads, pool, layer, window, key_head, first, count, position, tables[table], out)
+def _attend_strands(
+    heads: Any, pool: Any, layer: int, window: int, spans: Any, tables: Any, mixed: Any, peaks: Any, totals: Any
+) -> None:
+    key_heads, strands = peaks.shape[:2]
+    for item in prange(key_heads * strands * len(spans)):
+        which, index = divmod(np.int64(item), len(spans))
+        head, strand = divmod(which, strands)
+        sums = (mixed[head, strand], peaks[head, strand], totals[head, strand])
+        _attend_span(heads, pool, layer, window, head, strand, spans[index], tables[spans[index, 3]], sums)
 
 
 @compiled()
 def _attend_span(
-    heads: Any,
-    pool: Any,
-    layer: int,
-    window: int,
-    key_head: int,
-    first: int,
-    count: int,
-    position: int,
-    table: Any,
-    out: Any,
+    heads: Any, pool: Any, layer: int, window: int, key_head: int, strand: int, span: Any, table: Any, sums: Any
 ) -> None:
-    _, layers, key_heads, _, extent = pool.shape
-    size, padded, group = heads.shape[2], extent // BLOCK, out.shape[1] // key_heads
-    rows, end = count * group, position + count
-    queries, scale = np.empty((rows, size), _F), _F(size**-0.5)
+    (_, layers, key_heads, _, extent), (first, count, position, _) = pool.shape, span
+    size, padded, group = heads.shape[2], extent // BLOCK, heads.shape[1] // key_heads - 2
+    rows, end, own = count * group, position + count, slice(first * group, (first + count) * group)
+    mixed, peaks, totals = sums[0][own], sums[1][own], sums[2][own]
+    work = np.empty(rows * (size + BLOCK), _F)
+    queries, scores = work[: rows * size].reshape(rows, size), work[rows * size :].reshape(rows, BLOCK)
     for row in range(rows):
+        peaks[row], totals[row], query = _NOTHING_YET, 0, heads[first + row // group, key_head * group + row % group]
         for d in range(size):
-            queries[row, d] = heads[first + row // group, key_head * group + row % group, d] * scale
-    scores, mixed = np.empty((rows, BLOCK), _F), np.zeros((rows, padded), _F)
-    peaks, totals = np.full(rows, _NOTHING_YET), np.zeros(rows, _F)
+            queries[row, d] = query[d]
+        for d in range(padded):
+            mixed[row, d] = 0
 
-    last = (end - 1) // BLOCK
-    for index in range(max(position - window + 1, 0) // BLOCK, last + 1):
+    oldest, last = max(position - window + 1, 0) // BLOCK, (end - 1) // BLOCK
+    for index in range(oldest + (strand - oldest) % _STRANDS, last + 1, _STRANDS):
         start = index * BLOCK
         filled = min(end - start, BLOCK)
         keys = ((table[index] * layers + layer) * key_heads + key_head) * 2 * extent
-        next_keys = (table[min(index + 1, last)] - table[index]) * layers * key_heads * 2 * extent - extent
+        following = table[index + _STRANDS if index + _STRANDS <= last else min(strand + 1, last)]
+        next_keys = (following - table[index]) * layers * key_heads * 2 * extent - extent
         for at in range(0, filled, PANEL):
             multiply_panel((pool, keys + at * size, extent), (queries, 0, size), (scores, at, BLOCK), rows, size, False)
         for row in range(rows):
@@ -95,10 +123,6 @@ def _attend_span(
             values = (pool, keys + extent + at * BLOCK, next_keys)
             multiply_panel(values, (scores, 0, BLOCK), (mixed, at, padded), rows, filled, True)
 
-    for row in range(rows):
-        for d in range(size):
-            out[first + row // group, key_head * group + row % group, d] = mixed[row, d] / totals[row]
-
 
 @compiled(math=VECTOR_MATH)
 def _weigh(scores: Any, mixed: Any, peaks: Any, totals: Any, row: int, low: int, high: int) -> None:
@@ -106,12 +130,8 @@ def _weigh(scores: Any, mixed: Any, peaks: Any, totals: Any, row: int, low: int,
     if low > 0 or high < BLOCK:
         for key in range(BLOCK):
             scores[row, key] = scores[row, key] if low <= key < high else _MASKED
-    peak, higher = peaks[row], 0
-    for key in range(BLOCK):  # this vectorises, and a maximum would not
-        higher += scores[row, key] > peak
-    if higher:
-        for key in range(BLOCK):
-            peak = max(peak, scores[row, key])
+    peak = max(peaks[row], largest(scores[row], BLOCK))
+    if peak > peaks[row]:
         fade = exp(peaks[row] - peak)
         peaks[row] = peak
         totals[row] *= fade
@@ -122,3 +142,22 @@ def _weigh(scores: Any, mixed: Any, peaks: Any, totals: Any, row: int, low: int,
         scores[row, key] = weight = exp(scores[row, key] - peak)
         total += weight
     totals[row] += total
+
+
+@compiled()
+def _join_strands(mixed: Any, peaks: Any, totals: Any, group: int, size: int) -> Any:
+    key_heads, strands, rows = peaks.shape
+    out = np.zeros((rows // group, key_heads, group, size), _F)
+    for head in range(key_heads):
+        for row in range(rows):
+            peak, total, result = _NOTHING_YET, _F(0), out[row // group, head, row % group]
+            for strand in range(strands):
+                peak = max(peak, peaks[head, strand, row])
+            for strand in range(strands):
+                peaks[head, strand, row] = exp(peaks[head, strand, row] - peak)
+                total += peaks[head, strand, row] * totals[head, strand, row]
+            for strand in range(strands):
+                share = peaks[head, strand, row] / total
+                for d in range(size):
+                    result[d] += share * mixed[head, strand, row, d]
+    return out.reshape(len(out), -1)

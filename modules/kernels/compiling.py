@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from hashlib import sha256
 from pathlib import Path
@@ -14,6 +15,8 @@ VECTOR_MATH: Final = frozenset({"contract", "reassoc", "nsz"})
 
 # Where OpenMP is missing, as on macOS, Numba's own thread pool aborts if two threads enter it.
 THREAD_POOL: Final = threading.Lock()
+
+_CONTAINER_QUOTA: Final = Path("/sys/fs/cgroup/cpu.max")
 
 
 def compiled(parallel: bool = False, math: frozenset[str] = frozenset()) -> Callable[[Callable[..., Any]], Any]:
@@ -32,6 +35,9 @@ def use_threads(count: int) -> int:
     """Give the calling thread's kernels this many threads, at most one a core that the process may use."""
     # With OpenMP, Numba and torch share one pool of spinning threads. Two pools would fight over the cores.
     numba.config.THREADING_LAYER_PRIORITY = ["omp", "tbb", "workqueue"]
+    with suppress(OSError, ValueError):
+        quota, period = map(int, _CONTAINER_QUOTA.read_text().split())
+        count = min(count, max(quota // period, 1))
     numba.set_num_threads(min(count, numba.config.NUMBA_NUM_THREADS))
     return int(numba.get_num_threads())
 

@@ -2,42 +2,93 @@
 
 from collections.abc import Sequence
 from math import prod
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from modules.kernels import attention, rows
+from modules.kernels import attention, recurrence, rows
+from modules.kernels.arena import Arena, aligned_empty
 from modules.kernels.attention import BLOCK, SPAN, pool_shape
 from modules.kernels.compiling import THREAD_POOL
-from modules.kernels.matmul import Floats, Matrix, aligned_empty
-from modules.kernels.ops import Extent, Rotary
+from modules.kernels.matmul import Floats, Matrix
+from modules.kernels.ops import Extent, Rotary, Run
+from modules.kernels.sparse import SparseMatrix
+from modules.kernels.vectors import HAS_FLOAT16, PANEL
+
+Integers = NDArray[np.int64]
 
 
 class _Plan(NamedTuple):
     cos: Floats
     sin: Floats
-    slots: NDArray[np.int64]
-    spans: NDArray[np.int64]
-    tables: NDArray[np.int64]
+    slots: Integers
+    spans: Integers
+    tables: Integers
 
 
 class CpuOps:
     block_size = BLOCK
+    quantised_format = f"panels of {PANEL}, version 1"
+
+    def __init__(self, half_cache: bool = False) -> None:
+        self._cache_type = np.dtype(np.int16 if half_cache and HAS_FLOAT16 else np.float32)
+        self._arena = Arena()
+        self._no_norms = np.empty(0, np.float32)
 
     def array(self, tensor: torch.Tensor) -> Floats:
         return tensor.float().numpy().copy()
 
-    def matrix(self, parts: Sequence[torch.Tensor]) -> Matrix:
-        return Matrix(parts)
+    def matrix(self, parts: Sequence[torch.Tensor], bits: int | None = None) -> Matrix:
+        return Matrix.of(parts).quantised(bits, self._arena.empty) if bits else Matrix.of(parts, self._arena.empty)
+
+    def sparse_matrix(self, weight: torch.Tensor) -> SparseMatrix:
+        return SparseMatrix(weight, self._arena.empty)
+
+    def rough(self, part: Any) -> Any:
+        return part.quantised(4, self._arena.empty) if isinstance(part, Matrix) else part
+
+    def save(self, matrix: Matrix, path: Path) -> None:
+        with path.open("wb") as file:
+            np.save(file, matrix.panels)
+            np.save(file, (matrix.rows, matrix.columns))
+
+    def restore(self, path: Path) -> Matrix:
+        with path.open("rb") as file:
+            stored, shape = np.load(file), np.load(file)
+        panels = self._arena.empty(stored.shape, stored.dtype)
+        panels[:] = stored
+        return Matrix(panels, *shape.tolist())
+
+    def embed(self, matrix: Matrix, tokens: Sequence[int]) -> Floats:
+        return matrix.gather(np.array(tokens, np.int64))
+
+    def linear(self, rows: Floats, matrix: Matrix, bias: Floats | None = None, onto: Floats | None = None) -> Floats:
+        out = matrix.multiply(rows, onto)
+        if bias is not None:
+            out += bias
+        return out
+
+    def squared_relu_linear(self, rows: Floats, matrix: Matrix | SparseMatrix) -> Floats:
+        return matrix.multiply(rows if isinstance(matrix, SparseMatrix) else np.square(np.maximum(rows, 0)))
+
+    rms_norm = staticmethod(rows.rms_norm)
+    layer_norm = staticmethod(rows.layer_norm)
+    swiglu = staticmethod(rows.swiglu)
+    sigmoid = staticmethod(rows.sigmoids)
+    tanh = staticmethod(np.tanh)
+
+    def to_host(self, array: Floats) -> Floats:
+        return array
 
     def block_bytes(self, layers: int, key_heads: int, head_size: int) -> int:
-        return 4 * prod(pool_shape(layers, key_heads, head_size))
+        return self._cache_type.itemsize * prod(pool_shape(layers, key_heads, head_size))
 
-    def pool(self, blocks: int, layers: int, key_heads: int, head_size: int) -> Floats:
+    def pool(self, blocks: int, layers: int, key_heads: int, head_size: int) -> NDArray[Any]:
         """The system gives it memory only as blocks are first written."""
-        return aligned_empty((blocks, *pool_shape(layers, key_heads, head_size)), np.float32)
+        return aligned_empty((blocks, *pool_shape(layers, key_heads, head_size)), self._cache_type)
 
     def plan(self, extents: Sequence[Extent], rotary: Rotary) -> _Plan:
         tables = np.zeros((len(extents), max(len(extent.blocks) for extent in extents)), np.int64)
@@ -53,29 +104,30 @@ class CpuOps:
         slots = tables[table_rows, positions // BLOCK] * BLOCK + positions % BLOCK
         return _Plan(cos, sin, slots, np.array(spans, np.int64), tables)
 
-    def embed(self, matrix: Matrix, tokens: Sequence[int]) -> Floats:
-        return matrix.gather(np.array(tokens, np.int64))
-
-    def linear(self, rows: Floats, matrix: Matrix, bias: Floats | None = None) -> Floats:
-        out = matrix.multiply(rows)
-        if bias is not None:
-            out += bias
-        return out
-
-    rms_norm = staticmethod(rows.rms_norm)
-    swiglu = staticmethod(rows.swiglu)
-
     def attend(
-        self, qkv: Floats, norms: Floats | None, epsilon: float, window: int, pool: Floats, layer: int, plan: _Plan
+        self, qkv: Floats, norms: Floats | None, epsilon: float, window: int, pool: Any, layer: int, plan: _Plan
     ) -> Floats:
-        size = 2 * plan.cos.shape[1]
-        heads = qkv.reshape(len(qkv), -1, size)
-        norms = np.empty((0, size), np.float32) if norms is None else norms.reshape(2, size)
-        attention.rotate_and_store(heads, norms, epsilon, plan.cos, plan.sin, pool, layer, plan.slots)
-        out = np.empty((len(qkv), heads.shape[1] - 2 * pool.shape[2], size), np.float32)
+        norms = self._no_norms if norms is None else norms
         with THREAD_POOL:
-            attention.attend(heads, pool, layer, window, plan.spans, plan.tables, out)
-        return out.reshape(len(qkv), -1)
+            mixed: Floats = attention.attend(qkv, norms, epsilon, window, pool, layer, *plan)
+        return mixed
 
-    def to_host(self, rows: Floats) -> Floats:
-        return rows
+    def states(self, slots: int, layers: int, size: int) -> Floats:
+        return aligned_empty((slots, layers, size), np.float32)
+
+    def plan_runs(self, runs: Sequence[Run]) -> tuple[Integers, Integers]:
+        table: list[tuple[int, int, int]] = []
+        keep: list[int] = []
+        for source, length, targets in runs:
+            table.append((len(keep), length, source))
+            keep += [*[-1] * (length - len(targets)), *targets]
+        return np.array(table, np.int64), np.array(keep, np.int64)
+
+    def shift(self, rows: Floats, shares: Floats, pool: Floats, layer: int, which: int, plan: Any) -> Any:
+        return recurrence.shift(rows, shares, pool, layer, which, *plan)
+
+    def recur(self, rows: tuple[Floats, ...], vectors: Floats, heads: int, pool: Floats, layer: int, plan: Any) -> Any:
+        if not heads:
+            return recurrence.recur_4(rows, vectors, pool, layer, *plan)
+        with THREAD_POOL:
+            return recurrence.recur_in_heads(rows, vectors, heads, pool, layer, *plan)

@@ -1,76 +1,107 @@
-"""Multiply float32 activations by a weight matrix in its own type, without rounding either."""
+"""Multiply float32 activations by a weight matrix: in its own type without rounding either, or quantised."""
 
-from collections.abc import Sequence
-from math import prod
-from typing import Any, Final
+from collections.abc import Callable, Sequence
+from typing import Any, Final, Self
 
 import numpy as np
 import torch
 from numba import prange
 from numpy.typing import DTypeLike, NDArray
 
+from modules.kernels.arena import aligned_empty
 from modules.kernels.compiling import THREAD_POOL, compiled
-from modules.kernels.panel import PANEL, TILE, WIDENS_FLOAT16, multiply_panel
+from modules.kernels.panel import TILE, multiply_panel
+from modules.kernels.quantising import GROUP, group_bytes, quantise, quantise_inputs, restore_rows
+from modules.kernels.vectors import HAS_FLOAT16, PANEL, widened
 
 Floats = NDArray[np.float32]
+Allocate = Callable[[tuple[int, ...], DTypeLike], NDArray[Any]]
 
-# The integer type under which the kernel knows each 16-bit format.
-CARRIERS: Final = {torch.bfloat16: torch.uint16} | ({torch.float16: torch.int16} if WIDENS_FLOAT16 else {})
+# The integer type under which the kernels know each format.
+CARRIERS: Final = {torch.bfloat16: torch.uint16} | ({torch.float16: torch.int16} if HAS_FLOAT16 else {})
+_QUANTISED: Final = {8: np.int8, 4: np.uint8}
 _BLOCK_BYTES: Final = 192 * 1024  # inputs that stay in the level-2 cache while the panels stream past
-_PREFETCH: Final = 1024
-_CACHE_LINE: Final = 64
+_PREFETCH_BYTES: Final = 1536
+
+
+def carried(parts: Sequence[torch.Tensor]) -> list[NDArray[Any]]:
+    """The same values in one type that the kernels read."""
+    dtype = parts[0].dtype if all(part.dtype == parts[0].dtype in CARRIERS for part in parts) else torch.float32
+    return [part.detach().to(dtype).contiguous().view(CARRIERS.get(dtype, dtype)).numpy() for part in parts]
 
 
 class Matrix:
-    """Weights stacked by rows, stored as panels."""
+    """Weights as panels. `bits` is 8 or 4 if they are quantised."""
 
-    def __init__(self, parts: Sequence[torch.Tensor], in_place: bool = False) -> None:
-        """`in_place` may rewrite a single part where it lies, for when its memory cannot be given back."""
-        self.rows, self.columns = sum(map(len, parts)), parts[0].shape[1]
-        one_type = len({part.dtype for part in parts}) == 1
-        self._dtype = parts[0].dtype if one_type and parts[0].dtype in CARRIERS else torch.float32
-        carrier = CARRIERS.get(self._dtype, torch.float32)
-        arrays = [part.detach().to(self._dtype).contiguous().view(carrier).numpy() for part in parts]
-        if in_place and len(parts) == 1 and self.rows % PANEL == 0:
+    def __init__(self, panels: NDArray[Any], rows: int, columns: int) -> None:
+        self.panels, self.rows, self.columns = panels, rows, columns
+        self.bits = next((bits for bits, dtype in _QUANTISED.items() if panels.dtype == dtype), None)
+        self._width = len(panels) * PANEL
+
+    @classmethod
+    def of(cls, parts: Sequence[torch.Tensor], allocate: Allocate | None = aligned_empty) -> Self:
+        """Stacked by rows. Without `allocate`, it may rewrite a part whose memory could not be given back."""
+        arrays = carried(parts)
+        rows, columns = sum(map(len, arrays)), arrays[0].shape[1]
+        if allocate is None and len(arrays) == 1 and rows % PANEL == 0:
             stacked = arrays[0]
         else:
-            stacked = aligned_empty((self.rows + -self.rows % PANEL, self.columns), arrays[0].dtype)
-            np.concatenate(arrays, out=stacked[: self.rows])
-            stacked[self.rows :] = 0
-        self.panels = stacked.reshape(-1, self.columns, PANEL)
+            stacked = (allocate or aligned_empty)((rows + -rows % PANEL, columns), arrays[0].dtype)
+            np.concatenate(arrays, out=stacked[:rows])
+            stacked[rows:] = 0
+        panels = stacked.reshape(-1, columns, PANEL)
         with THREAD_POOL:
-            _transpose_panels(self.panels)
+            _transpose_panels(panels)
+        return cls(panels, rows, columns)
 
-    def multiply(self, inputs: Floats) -> Floats:
-        """`inputs @ weights.T`"""
+    def quantised(self, bits: int, allocate: Allocate = aligned_empty) -> Self:
+        panels = allocate((len(self.panels), -(-self.columns // GROUP), group_bytes(bits)), np.uint8)
+        with THREAD_POOL:
+            quantise(self.panels, bits, panels)
+        return type(self)(panels.view(_QUANTISED[bits]), self.rows, self.columns)
+
+    def multiply(self, inputs: Floats, onto: Floats | None = None) -> Floats:
+        """`inputs @ weights.T`, added in place to `onto` if there is one."""
         if inputs.shape[1] != self.columns:
             raise ValueError(f"cannot multiply {inputs.shape[1]} inputs by weights that take {self.columns}")
-        outputs = np.empty((len(inputs), len(self.panels) * PANEL), np.float32)
+        if onto is not None and onto.shape != (len(inputs), self._width):
+            onto += self.multiply(inputs)
+            return onto
+        outputs = np.empty((len(inputs), self._width), np.float32) if onto is None else onto
+        inputs = np.ascontiguousarray(inputs, np.float32)
         with THREAD_POOL:
-            _multiply(self.panels, np.ascontiguousarray(inputs, np.float32), outputs)
-        return np.ascontiguousarray(outputs[:, : self.rows]) if self.rows % PANEL else outputs
+            _multiply(self.panels, quantise_inputs(inputs, self.bits) if self.bits else inputs, outputs, onto is outputs)
+        return outputs if self.rows == self._width else np.ascontiguousarray(outputs[:, : self.rows])
 
     def gather(self, rows: NDArray[np.int64]) -> Floats:
-        picked = np.ascontiguousarray(self.panels[rows // PANEL, :, rows % PANEL])
-        return torch.from_numpy(picked).view(self._dtype).float().numpy()
-
-
-def aligned_empty(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
-    """Starts on a cache line, so that no vector load straddles two."""
-    size = prod(shape) * np.dtype(dtype).itemsize
-    raw = np.empty(size + _CACHE_LINE, np.uint8)
-    return raw[-raw.ctypes.data % _CACHE_LINE :][:size].view(dtype).reshape(shape)
+        if rows.size and not 0 <= rows.min() <= rows.max() < self.rows:
+            raise IndexError(f"the table has rows from 0 to {self.rows - 1}")
+        picked: Floats
+        if self.bits:
+            picked = restore_rows(self.panels.view(np.uint8), self.bits, rows.ravel())[:, : self.columns]
+        else:
+            picked = _gather(self.panels, rows.ravel())
+        return np.ascontiguousarray(picked).reshape(*rows.shape, self.columns)
 
 
 @compiled(parallel=True)
-def _multiply(panels: Any, inputs: Any, outputs: Any) -> None:
-    (tokens, depth), width = inputs.shape, outputs.shape[1]
-    block = max(_BLOCK_BYTES // (4 * depth * TILE), 4) * TILE
+def _multiply(panels: Any, inputs: Any, outputs: Any, add: bool) -> None:
+    (tokens, stride), width, (_, depth, step) = inputs.shape, outputs.shape[1], panels.shape
+    block, ahead = max(_BLOCK_BYTES // (4 * stride * TILE), 4) * TILE, _PREFETCH_BYTES // panels.itemsize
     for start in range(0, tokens, block):
         for index in prange(len(panels)):
-            column = np.int64(index) * PANEL
-            panel, target = (panels, column * depth, _PREFETCH), (outputs, start * width + column, width)
-            multiply_panel(panel, (inputs, start * depth, depth), target, min(block, tokens - start), depth, False)
+            panel = (panels, np.int64(index) * depth * step, ahead)
+            target = (outputs, start * width + np.int64(index) * PANEL, width)
+            multiply_panel(panel, (inputs, start * stride, stride), target, min(block, tokens - start), depth, add)
+
+
+@compiled()
+def _gather(panels: Any, rows: Any) -> Any:
+    out = np.empty((len(rows), panels.shape[1]), np.float32)
+    for index, row in enumerate(rows):
+        for column in range(panels.shape[1]):
+            out[index, column] = widened(panels[row // PANEL, column, row % PANEL])
+    return out
 
 
 @compiled(parallel=True)

@@ -1,6 +1,7 @@
 """The op set that tuned forwards are written over. Arrays, matrices, pools and plans belong to the device."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -14,20 +15,66 @@ class Extent(NamedTuple):
     blocks: Sequence[int]
 
 
+class Run(NamedTuple):
+    """The same in a recurrent model: the slot of the state to start from, and slots for those after its last tokens."""
+
+    source: int
+    length: int
+    targets: Sequence[int]
+
+
 class Rotary(NamedTuple):
     frequencies: torch.Tensor
     scale: float
 
 
 class Ops(Protocol):
-    """Activations are [tokens, width], and support `+=` and indexing by a list of rows."""
+    """Activations are [tokens, width], and support arithmetic, slices and indexing by a list of rows."""
 
     block_size: int
+    quantised_format: str
+    """It changes whenever what `save` writes does."""
+
+    # Weights
 
     def array(self, tensor: torch.Tensor) -> Any: ...
 
-    def matrix(self, parts: Sequence[torch.Tensor]) -> Any:
-        """Weights stacked by rows, for `linear` and `embed`."""
+    def matrix(self, parts: Sequence[torch.Tensor], bits: int | None = None) -> Any:
+        """Weights stacked by rows, for `linear` and `embed`. `bits` quantises them."""
+
+    def sparse_matrix(self, weight: torch.Tensor) -> Any:
+        """For `squared_relu_linear` alone."""
+
+    def rough(self, part: Any) -> Any:
+        """A 4-bit copy of a matrix, and anything else as it is."""
+
+    def save(self, matrix: Any, path: Path) -> None: ...
+
+    def restore(self, path: Path) -> Any: ...
+
+    # Rows
+
+    def embed(self, matrix: Any, tokens: Sequence[int]) -> Any: ...
+
+    def linear(self, rows: Any, matrix: Any, bias: Any = None, onto: Any = None) -> Any:
+        """The result is added in place to `onto`, if there is one."""
+
+    def squared_relu_linear(self, rows: Any, matrix: Any) -> Any: ...
+
+    def rms_norm(self, rows: Any, weight: Any, epsilon: float) -> Any: ...
+
+    def layer_norm(self, rows: Any, weight_and_bias: Any, epsilon: float) -> Any: ...
+
+    def swiglu(self, rows: Any) -> Any: ...
+
+    def sigmoid(self, rows: Any) -> Any: ...
+
+    def tanh(self, rows: Any) -> Any: ...
+
+    def to_host(self, array: Any) -> Any:
+        """As a float32 NumPy array."""
+
+    # Attention
 
     def block_bytes(self, layers: int, key_heads: int, head_size: int) -> int: ...
 
@@ -37,16 +84,24 @@ class Ops(Protocol):
     def plan(self, extents: Sequence[Extent], rotary: Rotary) -> Any:
         """What `attend` needs to know of a batch, worked out once for all layers."""
 
-    def embed(self, matrix: Any, tokens: Sequence[int]) -> Any: ...
-
-    def linear(self, rows: Any, matrix: Any, bias: Any = None) -> Any: ...
-
-    def rms_norm(self, rows: Any, weight: Any, epsilon: float) -> Any: ...
-
-    def swiglu(self, rows: Any) -> Any: ...
-
     def attend(self, qkv: Any, norms: Any, epsilon: float, window: int, pool: Any, layer: int, plan: Any) -> Any:
         """Normalise queries and keys if there are `norms`, rotate them, store keys and values, and attend."""
 
-    def to_host(self, rows: Any) -> Any:
-        """As a float32 NumPy array."""
+    # Recurrence
+
+    def states(self, slots: int, layers: int, size: int) -> Any:
+        """A float32 pool. A layer's state is the last input of each of its two mixes, and then its memory."""
+
+    def plan_runs(self, runs: Sequence[Run]) -> Any: ...
+
+    def shift(self, rows: Any, shares: Any, pool: Any, layer: int, which: int, plan: Any) -> Any:
+        """[share, token, width]: each token moved towards the one before it. `which` is the mix, 0 or 1."""
+
+    def recur(self, rows: tuple[Any, ...], vectors: Any, heads: int, pool: Any, layer: int, plan: Any) -> Any:
+        """RWKV's memory, with the norm and the gate that follow it.
+
+        Version  Rows                                        Vectors
+        4        receptance, key, value (and no heads)       decay, bonus
+        6        receptance, key, value, gate, decay         norm weight and bias, decay, bonus
+        7        receptance, key, value, gate, decay, rate   norm weight and bias, k_k, k_a, r_k
+        """

@@ -1,84 +1,107 @@
-"""The inner loop of every product: some rows of float32 inputs times one panel.
+"""The inner loop of every product: some rows of inputs times one panel.
 
-A panel is [depth, PANEL]: PANEL rows of a matrix, transposed, so that one pass over memory serves them all. NumPy has
-no bfloat16 and Numba no float16, so the array's type names the format: uint16 is bfloat16 and int16 is float16.
+A panel is PANEL rows of a matrix, interleaved, so that one pass over memory serves them all. One of floats is
+[column, PANEL] and takes float32 inputs. `quantising.py` lays out the int8 and int4 ones, and their inputs.
 """
 
 from typing import Any, Final
 
-from llvmlite import binding, ir
+from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
 from modules.kernels.compiling import compiled
+from modules.kernels.quantising import GROUP, group_bytes, group_words
+from modules.kernels.vectors import I64, LANES, PANEL, Vectors
 
-_FEATURES: Final = frozenset(name for name, present in binding.get_host_cpu_features().items() if present)
-LANES = 16 if "avx512f" in _FEATURES else 8  # LLVM splits 8 lanes over NEON's or SSE's narrower registers
-PANEL = 2 * LANES
-WIDENS_FLOAT16: Final = "f16c" in _FEATURES or "sse2" not in _FEATURES  # only old x86 lacks the instruction
 TILE: Final = 6  # rows at once: twelve sums, two weight vectors and one input fill AVX2's sixteen registers
 
 _UNROLL: Final = 4
-_CACHE_LINE_BITS: Final = 512
-_F32, _I32, _I64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
+_CACHE_LINE: Final = 64
 
 
-class _Vectors:
-    """The few vector instructions that a tile is made of."""
+class _Tile:
+    """Adds up the products of a panel and some rows, with two vectors of sums a row."""
 
-    def __init__(self, builder: ir.IRBuilder) -> None:
-        self.builder = builder
-        self.floats = ir.VectorType(_F32, LANES)
-        self.words = ir.VectorType(_I32, LANES)
+    def __init__(self, vectors: Vectors, weights: ir.Value, ahead: ir.Value, sources: list[ir.Value]) -> None:
+        self._vectors, self._builder = vectors, vectors.builder
+        self._weights, self._ahead, self._sources = weights, ahead, sources
+        self.sums = [[cgutils.alloca_once_value(self._builder, vectors.floats(None)) for _ in range(2)] for _ in sources]
 
-    def load(self, pointer: ir.Value, kind: ir.Type) -> ir.Value:
-        return self.builder.load(self.builder.bitcast(pointer, kind.as_pointer()), align=1)
+    def add_floats(self, depth: ir.Value, dtype: Any) -> None:
+        vectors, builder = self._vectors, self._builder
 
-    def store(self, value: ir.Value, pointer: ir.Value) -> None:
-        self.builder.store(value, self.builder.bitcast(pointer, value.type.as_pointer()), align=1)
+        def add_column(column: ir.Value, starts_line: bool) -> None:
+            pointer = vectors.at(self._weights, column, PANEL)
+            if starts_line:
+                vectors.prefetch(vectors.at(pointer, self._ahead))
+            halves = vectors.widen(pointer, dtype)
+            for source, totals in zip(self._sources, self.sums, strict=True):
+                value = vectors.broadcast(vectors.at(source, column), vectors.floats)
+                for half, total in zip(halves, totals, strict=True):
+                    vectors.accumulate(total, half, value)
 
-    def shuffle(self, first: ir.Value, second: ir.Value, lanes: list[int]) -> ir.Value:
-        return self.builder.shuffle_vector(first, second, ir.VectorType(_I32, len(lanes))(lanes))
+        unrolled = builder.and_(depth, I64(-_UNROLL))
+        with cgutils.for_range_slice(builder, I64(0), unrolled, I64(_UNROLL)) as (column, _):
+            for step in range(_UNROLL):
+                add_column(builder.add(column, I64(step)), step * PANEL * dtype.bitwidth // 8 % _CACHE_LINE == 0)
+        with cgutils.for_range_slice(builder, unrolled, depth, I64(1)) as (column, _):
+            add_column(column, starts_line=False)
 
-    def broadcast(self, pointer: ir.Value) -> ir.Value:
-        one = self.builder.insert_element(self.floats(None), self.builder.load(pointer), _I32(0))
-        return self.shuffle(one, one, [0] * LANES)
+    def add_groups(self, groups: ir.Value, bits: int) -> None:
+        """Each group is summed in integers, and then scaled."""
+        vectors, builder = self._vectors, self._builder
+        with cgutils.for_range(builder, groups) as loop:
+            group = vectors.at(self._weights, loop.index, group_bytes(bits))
+            inputs = [vectors.at(source, loop.index, group_words(bits)) for source in self._sources]
+            for line in range(0, group_bytes(bits), _CACHE_LINE):
+                vectors.prefetch(vectors.at(vectors.at(group, line), self._ahead))
+            dots = (self._dots_of_int8 if bits == 8 else self._dots_of_int4)(vectors.at(group, 2 * PANEL), inputs)
+            scales = vectors.widen(group, types.uint16)
+            for source, pair, totals in zip(inputs, dots, self.sums, strict=True):
+                step = vectors.broadcast(vectors.at(source, group_words(bits) - 1), vectors.floats)
+                for dot, scale, total in zip(pair, scales, totals, strict=True):
+                    vectors.accumulate(total, builder.sitofp(dot, vectors.floats), builder.fmul(scale, step))
 
-    def call(self, name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
-        signature = ir.FunctionType(result, [argument.type for argument in arguments])
-        return self.builder.call(cgutils.get_or_insert_function(self.builder.module, signature, name), arguments)
+    def _dots_of_int8(self, weights: ir.Value, inputs: list[ir.Value]) -> list[list[ir.Value]]:
+        vectors, builder, shorts = self._vectors, self._builder, self._vectors.shorts
 
-    def accumulate(self, total: ir.Value, left: ir.Value, right: ir.Value) -> None:
-        fused = self.call(f"llvm.fmuladd.v{LANES}f32", self.floats, left, right, self.builder.load(total))
-        self.builder.store(fused, total)
+        def halves(both: ir.Value) -> list[ir.Value]:
+            return [builder.shl(both, shorts(8)), builder.and_(both, shorts(-256))]
 
-    def prefetch(self, pointer: ir.Value) -> None:
-        self.call("llvm.prefetch.p0", ir.VoidType(), pointer, _I32(0), _I32(3), _I32(1))
+        return self._dots(weights, inputs, [vectors.words(0)] * len(inputs), GROUP // 2, halves)
 
-    def widen(self, pointer: ir.Value, dtype: Any) -> list[ir.Value]:
-        """PANEL weights as two float32 vectors: the even and the odd ones for bfloat16, else the two halves."""
-        builder = self.builder
-        if dtype == types.uint16:
-            pairs = self.load(pointer, self.words)
-            even, odd = builder.shl(pairs, self.words([16] * LANES)), builder.and_(pairs, self.words([-65536] * LANES))
-            return [builder.bitcast(even, self.floats), builder.bitcast(odd, self.floats)]
-        starts = [builder.gep(pointer, [_I64(start)]) for start in (0, LANES)]
-        if dtype == types.int16:
-            halves = ir.VectorType(ir.HalfType(), LANES)
-            return [builder.fpext(self.load(start, halves), self.floats) for start in starts]
-        return [self.load(start, self.floats) for start in starts]
+    def _dots_of_int4(self, weights: ir.Value, inputs: list[ir.Value]) -> list[list[ir.Value]]:
+        vectors, builder, shorts = self._vectors, self._builder, self._vectors.shorts
 
-    def join(self, first: ir.Value, second: ir.Value, dtype: Any) -> ir.Value:
-        """Undo the order that `widen` made."""
-        order = [row // 2 + row % 2 * LANES if dtype == types.uint16 else row for row in range(PANEL)]
-        return self.shuffle(first, second, order)
+        def halves(both: ir.Value) -> list[ir.Value]:
+            nibbles = (builder.and_(half, shorts(0x0F0F)) for half in (both, builder.lshr(both, shorts(4))))
+            return [builder.bitcast(half, vectors.bytes) for half in nibbles]
+
+        offsets = [vectors.broadcast(vectors.at(source, GROUP // 4), shorts) for source in inputs]
+        dots = self._dots(weights, inputs, offsets, GROUP // 4, halves)
+        return [[vectors.pair_products(dot, shorts(1)) for dot in pair] for pair in dots]
+
+    def _dots(
+        self, weights: ir.Value, inputs: list[ir.Value], starts: list[ir.Value], steps: int, halves: Any
+    ) -> list[list[ir.Value]]:
+        vectors, builder = self._vectors, self._builder
+        dots = [[start, start] for start in starts]
+        for step in range(steps):
+            parts = halves(vectors.load(vectors.at(weights, step, 4 * LANES), vectors.shorts))
+            for source, pair in zip(inputs, dots, strict=True):
+                value = vectors.broadcast(vectors.at(source, step), parts[0].type)
+                for half, part in enumerate(parts):
+                    pair[half] = vectors.in_order(builder.add(pair[half], vectors.pair_products(part, value)))
+        return dots
 
 
 @intrinsic(prefer_literal=True)
 def _tile(_: Any, panel: Any, inputs: Any, outputs: Any, depth: Any, add: Any, first: Any, count: Any) -> Any:
-    """`count` rows from `first` on, with all their sums in registers. `count` is a constant."""
+    """`count` rows from `first` on. `count` is a constant."""
     dtype = panel[0].dtype
+    bits = {types.int8: 8, types.uint8: 4}.get(dtype)
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: list[ir.Value]) -> Any:
         def place(index: int) -> tuple[ir.Value, ir.Value]:
@@ -87,31 +110,17 @@ def _tile(_: Any, panel: Any, inputs: Any, outputs: Any, depth: Any, add: Any, f
             return builder.gep(data, [start]), step
 
         def rows(start: ir.Value, stride: ir.Value) -> list[ir.Value]:
-            indices = (builder.add(first, _I64(row)) for row in range(count.literal_value))
+            indices = (builder.add(first, I64(row)) for row in range(count.literal_value))
             return [builder.gep(start, [builder.mul(index, stride)]) for index in indices]
 
-        vectors, (depth, add, first) = _Vectors(builder), arguments[3:6]
-        (weights, ahead), sources, targets = place(0), rows(*place(1)), rows(*place(2))
-        sums = [[cgutils.alloca_once_value(builder, vectors.floats(None)) for _ in range(2)] for _ in sources]
-
-        def add_column(column: ir.Value, starts_line: bool) -> None:
-            pointer = builder.gep(weights, [builder.mul(column, _I64(PANEL))])
-            if starts_line:
-                vectors.prefetch(builder.gep(pointer, [ahead]))
-            halves = vectors.widen(pointer, dtype)
-            for source, totals in zip(sources, sums, strict=True):
-                value = vectors.broadcast(builder.gep(source, [column]))
-                for half, total in zip(halves, totals, strict=True):
-                    vectors.accumulate(total, half, value)
-
-        unrolled = builder.and_(depth, _I64(-_UNROLL))
-        with cgutils.for_range_slice(builder, _I64(0), unrolled, _I64(_UNROLL)) as (column, _):
-            for step in range(_UNROLL):
-                add_column(builder.add(column, _I64(step)), step * PANEL * dtype.bitwidth % _CACHE_LINE_BITS == 0)
-        with cgutils.for_range_slice(builder, unrolled, depth, _I64(1)) as (column, _):
-            add_column(column, starts_line=False)
-
-        results = [vectors.join(builder.load(even), builder.load(odd), dtype) for even, odd in sums]
+        vectors, (depth, add, first) = Vectors(builder), arguments[3:6]
+        tile, targets = _Tile(vectors, *place(0), rows(*place(1))), rows(*place(2))
+        if bits:
+            tile.add_groups(depth, bits)
+        else:
+            tile.add_floats(depth, dtype)
+        order = types.uint16 if bits else dtype
+        results = [vectors.join(builder.load(even), builder.load(odd), order) for even, odd in tile.sums]
         with builder.if_else(add) as branches:
             for adding, branch in zip((True, False), branches, strict=True):
                 with branch:
@@ -129,7 +138,7 @@ def multiply_panel(panel: Any, inputs: Any, outputs: Any, rows: int, depth: int,
     """Write PANEL outputs a row, or add to them. A row's result does not depend on the others.
 
     `inputs` and `outputs` are (array, start, stride), and `panel` is (array, start, how far ahead to prefetch), all
-    counted in elements.
+    counted in elements. `depth` counts columns, or groups of them in a quantised panel.
     """
     row = 0
     while row < rows:

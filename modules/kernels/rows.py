@@ -34,6 +34,11 @@ def exp(value: Any) -> Any:
     return _F(0) if value < _F(-87) else series * _power_of_two(exponent)
 
 
+@compiled()
+def sigmoid(value: Any) -> Any:
+    return _F(1) / (_F(1) + exp(-value))
+
+
 @compiled(math=VECTOR_MATH)
 def normalise(row: Any, weight: Any, epsilon: float, out: Any) -> None:
     squares = _F(0)
@@ -60,5 +65,35 @@ def swiglu(rows: Any) -> Any:
     for row in range(len(rows)):
         gates, values, result = rows[row, :width], rows[row, width:], out[row]
         for index in range(width):
-            result[index] = gates[index] / (_F(1) + exp(-gates[index])) * values[index]
+            result[index] = gates[index] * sigmoid(gates[index]) * values[index]
+    return out
+
+
+@compiled(math=VECTOR_MATH)
+def standardise(row: Any, weight: Any, bias: Any, epsilon: float, out: Any) -> None:
+    total = squares = _F(0)
+    for index in range(len(row)):
+        total += row[index]
+    mean = total / _F(len(row))
+    for index in range(len(row)):
+        squares += (row[index] - mean) * (row[index] - mean)
+    scale = _F(1 / np.sqrt(squares / len(row) + epsilon))
+    for index in range(len(row)):
+        out[index] = (row[index] - mean) * scale * weight[index] + bias[index]
+
+
+@compiled()
+def layer_norm(rows: Any, weight_and_bias: Any, epsilon: float) -> Any:
+    out = np.empty_like(rows)
+    for index in range(len(rows)):
+        standardise(rows[index], weight_and_bias[0], weight_and_bias[1], epsilon, out[index])
+    return out
+
+
+@compiled()
+def sigmoids(rows: Any) -> Any:
+    out = np.empty_like(rows)
+    for row in range(len(rows)):
+        for index in range(rows.shape[1]):
+            out[row, index] = sigmoid(rows[row, index])
     return out

@@ -6,106 +6,49 @@ import threading
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from importlib.resources import files
 from importlib.util import module_from_spec, spec_from_file_location
-from pathlib import Path
 from typing import Any, Final
 
 import numpy as np
 import torch
 
-from modules.backends.contract import Backend, Feed, LoadOptions, Logits, Tokenizer
+from modules.backends.contract import Feed, LoadOptions, Logits
 from modules.backends.memory import cache_budget
-from modules.backends.rwkv_checkpoint import RwkvCheckpoint, inspect_checkpoint
-from modules.backends.rwkv_tokenizer import rwkv_tokenizer
+from modules.backends.recurrent import RecurrentBackend
+from modules.backends.rwkv_checkpoint import RwkvCheckpoint
 from modules.errors import ModelError
 
 _DEVICE_AND_TYPE: Final = r"(cuda(:\d+)?|cpu|mps) (fp32|fp16|bf16)"
 _STAGE: Final = rf"{_DEVICE_AND_TYPE}(i8)?( \*\d+\+?)?"
 _ENVIRONMENT: Final = threading.Lock()
-_RECENT: Final = 16
-_LANDMARKS: Final = 6
 
 
-State = list[torch.Tensor]
-
-
-@dataclass
-class _Sequence:
-    """States by length. Their tensors are never written in, so forks share them."""
-
-    recent: dict[int, State]
-    """After the latest single tokens, to go back to before a stop. The last is the present."""
-    landmarks: dict[int, State]
-    """Around prompt chunks: where turns begin and end."""
-
-
-class RwkvBackend(Backend):
+class PackageBackend(RecurrentBackend):
     chunk = 128
-    recurrent = True
 
     def __init__(self, checkpoint: RwkvCheckpoint, strategy: str, options: LoadOptions) -> None:
+        _check_strategy(strategy, checkpoint.version)
         self.description = f"general path: RWKV-{checkpoint.version} on the rwkv package, {strategy}"
         self._model = _load_package_model(checkpoint, strategy)
         self._writes_in_place = "cuda" in strategy
         self.budget = cache_budget(options, on_cuda="cuda" in strategy)
         _, example = self._model.forward([0], None)
-        self._state_bytes: int = sum(part.nbytes for part in example)
-        self._initial: State = []
+        self._state_bytes = sum(part.nbytes for part in example)
+        self._initial = []
         if tuned := checkpoint.initial_states:
             self._initial = [torch.zeros_like(part) for part in example]
             for layer, state in tuned.items():
                 self._initial[3 * layer + 1].copy_(state if checkpoint.version.startswith("7") else state.mT)
 
-    def cache_bytes(self, length: int) -> int:
-        return (_RECENT + _LANDMARKS) * self._state_bytes
+    def _advance(self, feeds: Sequence[Feed]) -> list[tuple[Logits, list[Any]]]:
+        return [self._advance_one(*feed) for feed in feeds]
 
-    def open(self, source: Sequence[int] = ()) -> _Sequence:
-        return _Sequence({0: self._initial}, {})
-
-    def forward(self, feeds: Sequence[Feed]) -> list[Logits]:
-        return [self._forward(*feed) for feed in feeds]
-
-    def fork(self, sequence: _Sequence) -> _Sequence:
-        return _Sequence(dict(sequence.recent), dict(sequence.landmarks))
-
-    def rewind(self, sequence: _Sequence, length: int) -> int:
-        known = {0: self._initial} | sequence.landmarks | sequence.recent
-        # One or two tokens before the end may yet be split differently by the text that follows.
-        sequence.recent = {at: known[at] for at in sorted(at for at in known if at <= length)[-3:]}
-        sequence.landmarks = {at: state for at, state in sequence.landmarks.items() if at <= length}
-        return max(sequence.recent)
-
-    def reach(self, sequence: _Sequence, length: int) -> int:
-        return max(at for at in (0, *sequence.landmarks, *sequence.recent) if at <= length)
-
-    def free(self, sequence: _Sequence) -> None:
-        sequence.recent, sequence.landmarks = {}, {}
-
-    def _forward(self, sequence: _Sequence, tokens: Sequence[int], count: int) -> Logits:
-        length = max(sequence.recent)
-        before = sequence.recent[length]
+    def _advance_one(self, before: list[torch.Tensor], tokens: Sequence[int], count: int) -> tuple[Logits, list[Any]]:
         state = [part.clone() if self._writes_in_place else part for part in before]
         logits, after = self._model.forward(list(tokens), state or None, count > 1)
-        sequence.recent = _latest(sequence.recent | {length + len(tokens): after}, _RECENT)
-        if not count:  # only a prompt is read without wanting logits
-            sequence.landmarks = _latest(sequence.landmarks | {length: before, length + len(tokens): after}, _LANDMARKS)
         rows = np.atleast_2d(logits.float().cpu().numpy())
-        return rows[len(rows) - count :]
-
-
-def _latest(states: dict[int, State], count: int) -> dict[int, State]:
-    return dict(sorted(states.items())[-count:])
-
-
-def load_rwkv(path: Path, options: LoadOptions) -> tuple[Backend, Tokenizer]:
-    checkpoint = inspect_checkpoint(path, options.rwkv_state)
-    tokenizer = rwkv_tokenizer(checkpoint.vocabulary_size, path)
-    default = "cuda fp16" if torch.cuda.is_available() and not options.cpu else "cpu fp32"
-    strategy = " ".join((options.rwkv_strategy or default).lower().split())
-    _check_strategy(strategy, checkpoint.version)
-    return RwkvBackend(checkpoint, strategy, options), tokenizer
+        return rows[len(rows) - count :], [after]
 
 
 def _check_strategy(strategy: str, version: str) -> None:

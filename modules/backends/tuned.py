@@ -1,0 +1,60 @@
+"""What the back ends of tuned forwards have in common: a batch in one pass, and a 4-bit copy that guesses."""
+
+import copy
+import logging
+from abc import abstractmethod
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any, Final, Generic, TypeVar
+
+from modules.backends.contract import Backend, Feed, LoadOptions, Logits
+from modules.backends.memory import cache_budget, free_memory
+from modules.backends.network import Network
+
+logger = logging.getLogger(__name__)
+
+CACHE_FULL: Final = "The cache is full. Use fewer beams or a shorter text, or raise --cache-size."
+_CHUNK_WORK: Final = 3e10  # weights times tokens: about a second on two cores
+_ROUGH_BYTES: Final = 0.5625  # a weight
+_SPARE_BYTES: Final = 1e9
+
+_N = TypeVar("_N", bound=Network)
+
+
+class TunedBackend(Backend, Generic[_N]):
+    batches = True
+    _pool: Any
+
+    def __init__(self, network: _N, weights: int, weight_type: str, options: LoadOptions) -> None:
+        self._network, self.speculates = network, not options.no_speculation
+        shown = weight_type if options.weights == "exact" else options.weights
+        self.description = f"tuned {network.name} forward on the CPU, {shown} weights"
+        self.chunk = 24 * min(max(round(_CHUNK_WORK / weights / 24), 1), 8)  # whole tiles and spans
+        rough = network.rough() if _wants_rough_copy(weights, options) else None
+        self.budget = cache_budget(options)
+        self._make_pool()
+        self.warm_up()
+        if rough:
+            self.rough = twin = copy.copy(self)
+            twin._network = rough
+            twin.warm_up()
+
+    @abstractmethod
+    def _make_pool(self) -> None: ...
+
+    def _compute(self, feeds: Sequence[Feed], places: Sequence[Any]) -> list[Logits]:
+        ends = accumulate(len(feed.tokens) for feed in feeds)
+        wanted = [row for feed, end in zip(feeds, ends, strict=True) for row in range(end - feed.logits, end)]
+        tokens = [token for feed in feeds for token in feed.tokens]
+        logits = self._network.ops.to_host(self._network.forward(tokens, places, wanted, self._pool))
+        ends = accumulate(feed.logits for feed in feeds)
+        return [logits[end - feed.logits : end] for feed, end in zip(feeds, ends, strict=True)]
+
+
+def _wants_rough_copy(weights: int, options: LoadOptions) -> bool:
+    if options.no_speculation or options.draft_model or options.weights != "exact":
+        return False
+    if free_memory() < 2 * weights * _ROUGH_BYTES + _SPARE_BYTES:  # the cache needs room too
+        logger.info("Memory is too short for a 4-bit copy of the model, so only repeats are guessed.")
+        return False
+    return True

@@ -1,0 +1,61 @@
+"""What speculation has measured on this machine and this model: how long passes take, and how often guesses are right."""
+
+from collections import deque
+from math import log2
+from typing import Final
+
+import numpy as np
+
+_FRESH_PASSES: Final = 200  # an older time is measured again, so that one busy moment does not rule for ever
+_HOPE: Final = 0.05  # what a row more is taken to cost, until that is measured
+
+
+class Costs:
+    """Seconds of a pass, by its rows and roughly by the tokens that they attend to."""
+
+    def __init__(self) -> None:
+        self._times: dict[int, dict[int, deque[tuple[int, float]]]] = {}
+
+    def record(self, now: int, context: int, rows: int, seconds: float) -> None:
+        self._times.setdefault(_band(context), {}).setdefault(rows, deque(maxlen=5)).append((now, seconds))
+
+    def curve(self, now: int, context: int) -> "Curve":
+        measured = self._times.get(_band(context), {}).items()
+        fresh = {rows: sorted(time for at, time in times if at > now - _FRESH_PASSES) for rows, times in measured}
+        return Curve({rows: times[(len(times) - 1) // 2] for rows, times in sorted(fresh.items()) if times})
+
+
+class Curve:
+    def __init__(self, known: dict[int, float]) -> None:
+        self.known = known
+
+    def __call__(self, rows: int) -> float:
+        """Beyond what is known it is hopeful, so that it gets tried."""
+        counts, times = list(self.known), list(self.known.values())
+        if not counts or rows < counts[0]:
+            return times[0] * rows / counts[0] if counts else 0.0
+        if rows <= counts[-1]:
+            return self.known.get(rows) or float(np.interp(rows, counts, times))
+        slope = (times[-1] - times[0]) / (counts[-1] - counts[0]) if len(counts) > 1 else _HOPE * times[0] / counts[0]
+        return times[-1] + max(slope, 0) * (rows - counts[-1])
+
+
+class Chance:
+    """How often something came true lately. It drifts back to what was first expected, and so is tried again."""
+
+    def __init__(self, expected: float, memory: int) -> None:
+        self._expected, self._fade = expected, 1 - 1 / memory
+        self._hits = self._tries = 0.0
+        self._at = 0
+
+    def at(self, now: int) -> float:
+        weight = self._fade ** (now - self._at)
+        return (self._hits * weight + 4 * self._expected) / (self._tries * weight + 4)
+
+    def record(self, now: int, hit: bool) -> None:
+        weight, self._at = self._fade ** (now - self._at), now
+        self._hits, self._tries = self._hits * weight + hit, self._tries * weight + 1
+
+
+def _band(context: int) -> int:
+    return round(3 * log2(context + 1024))

@@ -1,0 +1,143 @@
+"""The processor's vector instructions, as LLVM IR. Each has a portable form.
+
+NumPy has no bfloat16 and Numba no float16, so an array's type names its format: uint16 is bfloat16 and int16 is float16.
+"""
+
+from typing import Any, Final
+
+import numba
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.codegen import get_host_cpu_features
+from numba.extending import intrinsic
+
+_TARGET: Final = get_host_cpu_features() if numba.config.CPU_FEATURES is None else numba.config.CPU_FEATURES
+FEATURES: Final = frozenset(feature[1:] for feature in _TARGET.split(",") if feature.startswith("+"))
+LANES = 16 if "avx512bw" in FEATURES else 8  # LLVM splits 8 lanes over NEON's or SSE's narrower registers
+PANEL = 2 * LANES
+HAS_FLOAT16: Final = not FEATURES.isdisjoint({"f16c", "fp-armv8"})
+
+F32, I8, I16, I32, I64 = ir.FloatType(), *(ir.IntType(bits) for bits in (8, 16, 32, 64))
+# By lanes and by the width of what is multiplied.
+_PAIR_INSTRUCTIONS: Final = {
+    (8, 8): ("avx2", "llvm.x86.avx2.pmadd.ub.sw"),
+    (8, 16): ("avx2", "llvm.x86.avx2.pmadd.wd"),
+    (16, 8): ("avx512bw", "llvm.x86.avx512.pmaddubs.w.512"),
+    (16, 16): ("avx512bw", "llvm.x86.avx512.pmaddw.d.512"),
+}
+
+
+class Vectors:
+    def __init__(self, builder: ir.IRBuilder) -> None:
+        self.builder = builder
+        self.floats, self.words = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
+        self.shorts, self.bytes = ir.VectorType(I16, 2 * LANES), ir.VectorType(I8, 4 * LANES)
+
+    def at(self, pointer: ir.Value, index: ir.Value | int, stride: int = 1) -> ir.Value:
+        offset = I64(index * stride) if isinstance(index, int) else self.builder.mul(index, I64(stride))
+        return self.builder.gep(pointer, [offset])
+
+    def load(self, pointer: ir.Value, kind: ir.Type) -> ir.Value:
+        return self.builder.load(self.builder.bitcast(pointer, kind.as_pointer()), align=1)
+
+    def store(self, value: ir.Value, pointer: ir.Value) -> None:
+        self.builder.store(value, self.builder.bitcast(pointer, value.type.as_pointer()), align=1)
+
+    def shuffle(self, first: ir.Value, second: ir.Value, lanes: list[int]) -> ir.Value:
+        return self.builder.shuffle_vector(first, second, ir.VectorType(I32, len(lanes))(lanes))
+
+    def broadcast(self, pointer: ir.Value, kind: ir.Type) -> ir.Value:
+        """Four bytes, repeated."""
+        one = self.builder.insert_element(self.floats(None), self.load(pointer, F32), I32(0))
+        return self.builder.bitcast(self.shuffle(one, one, [0] * LANES), kind)
+
+    def call(self, name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
+        signature = ir.FunctionType(result, [argument.type for argument in arguments])
+        return self.builder.call(cgutils.get_or_insert_function(self.builder.module, signature, name), arguments)
+
+    def multiply_add(self, left: ir.Value, right: ir.Value, total: ir.Value) -> ir.Value:
+        return self.call(f"llvm.fmuladd.v{LANES}f32", self.floats, left, right, total)
+
+    def accumulate(self, total: ir.Value, left: ir.Value, right: ir.Value) -> None:
+        self.builder.store(self.multiply_add(left, right, self.builder.load(total)), total)
+
+    def pair_products(self, left: ir.Value, right: ir.Value) -> ir.Value:
+        """Multiply integers and add neighbours, in twice the bits. Bytes on the left are unsigned."""
+        builder, bits, count = self.builder, left.type.element.width, left.type.count
+        feature, name = _PAIR_INSTRUCTIONS[LANES, bits]
+        if feature in FEATURES:
+            return self.call(name, self.shorts if bits == 8 else self.words, left, right)
+        wide = ir.VectorType(ir.IntType(2 * bits), count)
+        products = builder.mul((builder.zext if bits == 8 else builder.sext)(left, wide), builder.sext(right, wide))
+        return builder.add(*(self.shuffle(products, products, list(range(odd, count, 2))) for odd in (0, 1)))
+
+    def in_order(self, value: ir.Value) -> ir.Value:
+        """Pin a sum of integers. LLVM would regroup a long one, and run out of registers."""
+        if "avx2" not in FEATURES or self.words.count * 32 > (512 if "avx512bw" in FEATURES else 256):
+            return value
+        return self.builder.asm(ir.FunctionType(value.type, [value.type]), "", "=v,0", [value], side_effect=True)
+
+    def prefetch(self, pointer: ir.Value) -> None:
+        self.call("llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(3), I32(1))
+
+    def widen(self, pointer: ir.Value, dtype: Any) -> list[ir.Value]:
+        """PANEL weights as two float32 vectors: the even and the odd ones for bfloat16, else the two halves."""
+        builder = self.builder
+        if dtype == types.uint16:
+            pairs = self.load(pointer, self.words)
+            even, odd = builder.shl(pairs, self.words(16)), builder.and_(pairs, self.words(-65536))
+            return [builder.bitcast(even, self.floats), builder.bitcast(odd, self.floats)]
+        starts = [pointer, self.at(pointer, LANES)]
+        if dtype == types.int16:
+            halves = ir.VectorType(ir.HalfType(), LANES)
+            return [builder.fpext(self.load(start, halves), self.floats) for start in starts]
+        return [self.load(start, self.floats) for start in starts]
+
+    def join(self, first: ir.Value, second: ir.Value, dtype: Any) -> ir.Value:
+        """Undo the order that `widen` made."""
+        order = [row // 2 + row % 2 * LANES if dtype == types.uint16 else row for row in range(PANEL)]
+        return self.shuffle(first, second, order)
+
+
+@intrinsic
+def widened(_: Any, value: Any) -> Any:
+    """One weight, in any format, as float32."""
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: list[ir.Value]) -> Any:
+        if value == types.uint16:
+            return builder.bitcast(builder.shl(builder.zext(arguments[0], I32), I32(16)), F32)
+        if value == types.int16:
+            return builder.fpext(builder.bitcast(arguments[0], ir.HalfType()), F32)
+        return arguments[0]
+
+    return types.float32(value), emit
+
+
+@intrinsic
+def narrowed(_: Any, value: Any, array: Any) -> Any:
+    """A float32 in the format of an array: bfloat16 or float16, rounded, or itself."""
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: list[ir.Value]) -> Any:
+        if array.dtype == types.uint16:
+            return builder.trunc(builder.lshr(builder.add(builder.bitcast(arguments[0], I32), I32(0x8000)), I32(16)), I16)
+        if array.dtype == types.int16:
+            return builder.bitcast(builder.fptrunc(arguments[0], ir.HalfType()), I16)
+        return arguments[0]
+
+    return array.dtype(types.float32, array), emit
+
+
+@intrinsic(prefer_literal=True)
+def largest(_: Any, floats: Any, count: Any) -> Any:
+    """Of the first `count`, a constant. A loop for a maximum would not vectorise."""
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: list[ir.Value]) -> Any:
+        vectors, size = Vectors(builder), count.literal_value
+        values = vectors.load(context.make_array(floats)(context, builder, arguments[0]).data, ir.VectorType(F32, size))
+        while size := size // 2:
+            low, high = (vectors.shuffle(values, values, list(range(at, at + size))) for at in (0, size))
+            values = builder.select(builder.fcmp_ordered(">", low, high), low, high)
+        return builder.extract_element(values, I32(0))
+
+    return types.float32(floats, count), emit
