@@ -17,6 +17,8 @@ from pydoc_data.topics import topics
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import psutil
+
 from modules.content import SHIPPED
 
 MODELS = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")}
@@ -100,3 +102,10 @@ def server(model: str, preset: dict[str, Any], *more: str) -> Iterator[str]:
                 yield url
             finally:
                 run.terminate()
+
+
+def server_peaks() -> list[int]:
+    """The most memory that each of our running servers has had, oldest first. Linux only."""
+    ours = [child for child in psutil.Process().children() if str(SHIPPED / "server.py") in child.cmdline()]
+    statuses = (Path(f"/proc/{child.pid}/status").read_text() for child in sorted(ours, key=psutil.Process.create_time))
+    return [1024 * int(re.findall(r"VmHWM:\s*(\d+)", status)[0]) for status in statuses]

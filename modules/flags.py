@@ -10,7 +10,7 @@ DEFAULT_MODEL: Final = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 
 def parser() -> argparse.ArgumentParser:
-    flags = argparse.ArgumentParser("tokenloom", description="Chat, write and script with a local language model.")
+    flags = argparse.ArgumentParser("tokenloom", description="Chat, write and script with a local language model.", epilog="Other commands: `tokenloom bench` measures this machine, and `tokenloom import FOLDER` moves you in.")
 
     page = flags.add_argument_group("page")
     tab = page.add_mutually_exclusive_group()
@@ -22,11 +22,52 @@ def parser() -> argparse.ArgumentParser:
         "--extensions", nargs="+", action="extend", default=[], metavar="NAME", help="extensions to run, in order"
     )
 
+    _add_model_flags(flags, default_help=f"the last one, else {DEFAULT_MODEL}")
+
+    files = flags.add_argument_group("files")
+    files.add_argument(
+        "--user-data-dir",
+        type=_path,
+        default=default_data_dir(),
+        metavar="DIR",
+        help="chats, and your own characters, presets and extensions (default: your platform's data folder)",
+    )
+    files.add_argument(
+        "--settings", type=_path, metavar="FILE", help="extension params (default: settings.yaml in the data folder)"
+    )
+
+    network = flags.add_argument_group("network")
+    network.add_argument("--listen-port", type=_port, default=7860, metavar="N", help="default: %(default)s")
+    network.add_argument("--listen", action="store_true", help="let other machines connect, with a login")
+    network.add_argument("--listen-host", metavar="HOST", help="the address or name to serve on")
+    network.add_argument("--gradio-auth", type=_logins, metavar="USER:PASSWORD", help="logins, separated by commas")
+    network.add_argument("--api-key", metavar="KEY", help="a key that every client must send")
+    network.add_argument(
+        "--cors-origins",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="ORIGIN",
+        help="web pages that may call the API",
+    )
+    network.add_argument("--nowebui", action="store_true", help="serve the APIs without the page")
+    return flags
+
+
+def bench_parser() -> argparse.ArgumentParser:
+    flags = argparse.ArgumentParser("tokenloom bench", description="Measure how fast a model runs on this machine.")
+    flags.add_argument("--rounds", type=int, choices=range(1, 6), default=3, help="default: %(default)s")
+    flags.add_argument("--tokens", type=_count, default=96, metavar="N", help="of each reply (default: %(default)s)")
+    _add_model_flags(flags, default_help=DEFAULT_MODEL)
+    flags.set_defaults(model=DEFAULT_MODEL)
+    return flags
+
+
+def _add_model_flags(flags: argparse.ArgumentParser, default_help: str) -> None:
     model = flags.add_argument_group("model")
     model.add_argument(
         "--model",
-        help=f"a Hub id, folder, .pth, .gguf, name under --model-dir or server URL "
-        f"(default: the last one, else {DEFAULT_MODEL})",
+        help=f"a Hub id, folder, .pth, .gguf, name under --model-dir or server URL (default: {default_help})",
     )
     model.add_argument(
         "--model-dir", type=_path, metavar="DIR", help="your models (default: models in the data folder)"
@@ -58,35 +99,6 @@ def parser() -> argparse.ArgumentParser:
     model.add_argument("--extra-flags", metavar="FLAGS", help="for a .gguf: more flags for llama-server")
     model.add_argument("--remote-key", metavar="KEY", help="the API key of a remote server")
     model.add_argument("--remote-model", metavar="NAME", help="which of a remote server's models (default: its first)")
-
-    files = flags.add_argument_group("files")
-    files.add_argument(
-        "--user-data-dir",
-        type=_path,
-        default=default_data_dir(),
-        metavar="DIR",
-        help="chats, and your own characters, presets and extensions (default: your platform's data folder)",
-    )
-    files.add_argument(
-        "--settings", type=_path, metavar="FILE", help="extension params (default: settings.yaml in the data folder)"
-    )
-
-    network = flags.add_argument_group("network")
-    network.add_argument("--listen-port", type=_port, default=7860, metavar="N", help="default: %(default)s")
-    network.add_argument("--listen", action="store_true", help="let other machines connect, with a login")
-    network.add_argument("--listen-host", metavar="HOST", help="the address or name to serve on")
-    network.add_argument("--gradio-auth", type=_logins, metavar="USER:PASSWORD", help="logins, separated by commas")
-    network.add_argument("--api-key", metavar="KEY", help="a key that every client must send")
-    network.add_argument(
-        "--cors-origins",
-        nargs="+",
-        action="extend",
-        default=[],
-        metavar="ORIGIN",
-        help="web pages that may call the API",
-    )
-    network.add_argument("--nowebui", action="store_true", help="serve the APIs without the page")
-    return flags
 
 
 def _path(text: str) -> Path:

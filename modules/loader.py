@@ -27,6 +27,10 @@ _CHECKPOINTS: Final = (".pth", ".gguf")
 _CHOICES: Final = {"weights": ("exact", "int8", "int4"), "cache_type": (None, "float32", "float16")}
 
 
+class DraftError(ModelError):
+    """The model might load without its draft."""
+
+
 def load_model(
     name: str | os.PathLike[str], *, model_dir: Path | None = None, report: Report = lambda _: None, **options: Any
 ) -> AnyModel:
@@ -55,7 +59,8 @@ def load_model(
             return RemoteModel(name, child.address, chosen, child)
         return Model(name, partial(_load_with_draft, path, draft, chosen), chosen.ctx_size)
     except Exception as error:
-        raise ModelError(f"Cannot load {public_name(name)}: {_explain(error)}") from error
+        kind = DraftError if isinstance(error, DraftError) else ModelError
+        raise kind(f"Cannot load {public_name(name)}: {_explain(error)}") from error
 
 
 def find_local(name: str, model_dir: Path | None = None) -> Path | None:
@@ -92,7 +97,7 @@ def _blaming_the_draft(name: object) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        raise ModelError(f"its draft model {name} cannot be used: {_explain(error)}") from error
+        raise DraftError(f"its draft model {name} cannot be used: {_explain(error)}") from error
 
 
 def _checkpoints(folder: Path) -> list[Path]:

@@ -69,16 +69,17 @@ def random_transformer(folder, architecture="llama", dtype=torch.bfloat16, **con
     return folder
 
 
-def random_rwkv(path, version, vocabulary=256, width=64, layers=2, heads=2, extra=None):
+def random_rwkv(path, version, vocabulary=256, width=64, layers=2, heads=2, extra=None, inner=3, ranks=(8,) * 4, spread=0.2):
     torch.manual_seed(0)
     size, row, square = width // heads, (1, 1, width), (width, width)
     layer = {f"att.{name}.weight": square for name in ("key", "value", "receptance", "output")}
-    layer |= {"ffn.key.weight": (3 * width, width), "ffn.value.weight": (width, 3 * width)}
+    layer |= {"ffn.key.weight": (inner * width, width), "ffn.value.weight": (width, inner * width)}
     norms = ["ln1", "ln2"] + ["att.ln_x"] * (version != "4")
     layer |= {f"{norm}.{part}": (width,) for norm in norms for part in ("weight", "bias")}
     if version.startswith("7"):
         layer |= {f"att.{name}": row for name in "x_r x_w x_k x_v x_a x_g w0 a0 v0 k_k k_a".split()}  # noqa: SIM905
-        layer |= {f"att.{name}1": (width, 8) for name in "wavg"} | {f"att.{name}2": (8, width) for name in "wavg"}
+        for name, rank in zip("wavg", ranks, strict=True):
+            layer |= {f"att.{name}1": (width, rank), f"att.{name}2": (rank, width)}
         layer |= {"att.r_k": (heads, size), "ffn.x_k": row}
     else:
         gated, mix = version in ("5.1", "5.2", "6"), "maa" if version == "6" else "mix"
@@ -96,6 +97,6 @@ def random_rwkv(path, version, vocabulary=256, width=64, layers=2, heads=2, extr
     shapes = {f"blocks.{index}.{name}": shape for index in range(layers) for name, shape in layer.items()}
     shapes |= {f"{norm}.{part}": (width,) for norm in ("blocks.0.ln0", "ln_out") for part in ("weight", "bias")}
     shapes |= {"emb.weight": (vocabulary, width), "head.weight": (vocabulary, width)}
-    weights = {name: torch.randn(shape) * 0.2 + ("ln" in name and "weight" in name) for name, shape in shapes.items()}
-    torch.save({name: weight.bfloat16() for name, weight in weights.items()} | (extra or {}), path)
+    weights = ((name, torch.randn(shape) * spread + ("ln" in name and "weight" in name)) for name, shape in shapes.items())
+    torch.save({name: weight.bfloat16() for name, weight in weights} | (extra or {}), path)
     return path

@@ -1,5 +1,7 @@
 """The tokens that are still in the running. Samplers drop some, so those that come later have less to do."""
 
+from functools import cache
+
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
@@ -10,8 +12,8 @@ class Candidates:
     """`ids` ascend, and each has a finite logit."""
 
     def __init__(self, logits: Logits) -> None:
-        self.ids = np.flatnonzero(logits > -np.inf)
-        self._complete = len(self.ids) == len(logits)
+        self._complete = bool(logits.min() > -np.inf)
+        self.ids = _every_id(len(logits)) if self._complete else np.flatnonzero(logits > -np.inf)
         self.logits = logits if self._complete else logits[self.ids]
 
     def __len__(self) -> int:
@@ -38,3 +40,8 @@ class Candidates:
         """Each token may be named once."""
         places, present = self.find(tokens)
         self.logits[places] -= np.broadcast_to(amounts, present.shape)[present]
+
+
+@cache
+def _every_id(count: int) -> NDArray[np.int64]:
+    return np.arange(count)

@@ -168,7 +168,9 @@ def _divide(candidates: Candidates, value: float) -> None:
     with np.errstate(over="ignore"):
         # Shifting would change what a repetition penalty does later, so only a temperature that might overflow does.
         logits = candidates.logits - candidates.logits.max() if value < 1e-3 else candidates.logits
-        candidates.logits = np.maximum(logits / max(value, 1e-30), _FLOOR)
+        candidates.logits = logits = logits / max(value, 1e-30)
+    if logits.min() < _FLOOR:
+        np.maximum(logits, _FLOOR, out=logits)
 
 
 def _entropy(candidates: Candidates) -> float:

@@ -17,7 +17,7 @@ from modules.kernels.rows import exp, normalise
 from modules.kernels.vectors import PANEL, largest, narrowed
 
 BLOCK: Final = 64
-SPAN: Final = 12  # tokens whose queries share one pass over the cache
+SPAN: Final = 24  # tokens whose queries share one pass over the cache
 _STRANDS: Final = 4
 _F: Final = np.float32
 _MASKED, _NOTHING_YET = _F(-1e30), _F(-1e29)
@@ -45,49 +45,48 @@ def attend(
     """`norms` is the queries' and then the keys', or empty. A span is (first token, tokens, position, row of `tables`)."""
     size, key_heads = 2 * cos.shape[1], pool.shape[2]
     heads = qkv.reshape(len(qkv), -1, size)
-    _rotate_and_store(heads, norms, epsilon, cos, sin, pool, layer, slots)
     group = heads.shape[1] // key_heads - 2
     strands = min(_STRANDS, tables.shape[1])  # any others would be empty
     mixed = np.empty((key_heads, strands, len(qkv) * group, pool.shape[4] // BLOCK), _F)
     peaks, totals = np.empty(mixed.shape[:3], _F), np.empty(mixed.shape[:3], _F)
-    _attend_strands(heads, pool, layer, window, spans, tables, mixed, peaks, totals)
+    _in_parallel(heads, norms, epsilon, window, pool, layer, cos, sin, slots, spans, tables, mixed, peaks, totals)
     return _join_strands(mixed, peaks, totals, group, size)
+
+
+@compiled(parallel=True)
+def _in_parallel(heads: Any, norms: Any, epsilon: float, window: int, pool: Any, layer: int, *arrays: Any) -> None:
+    cos, sin, slots, spans, tables, mixed, peaks, totals = arrays
+    key_heads, strands = peaks.shape[:2]
+    for item in prange(key_heads * len(heads)):
+        head, token = divmod(np.int64(item), len(heads))
+        _rotate_and_store(heads[token], head, norms, epsilon, cos[token], sin[token], pool, layer, slots[token])
+    for item in prange(key_heads * strands * len(spans)):
+        which, index = divmod(np.int64(item), len(spans))
+        head, strand = divmod(which, strands)
+        own = (mixed[head, strand], peaks[head, strand], totals[head, strand])
+        _attend_span(heads, pool, layer, window, head, strand, spans[index], tables[spans[index, 3]], own)
 
 
 @compiled()
 def _rotate_and_store(
-    heads: Any, norms: Any, epsilon: float, cos: Any, sin: Any, pool: Any, layer: int, slots: Any
+    heads: Any, key_head: int, norms: Any, epsilon: float, cos: Any, sin: Any, pool: Any, layer: int, slot: int
 ) -> None:
-    """`heads` is [token, query, key and value heads, size]."""
-    key_heads, size = pool.shape[2], heads.shape[2]
-    queries, half = heads.shape[1] - 2 * key_heads, size // 2
-    for token in range(len(heads)):
-        for index in range(queries + key_heads):
-            head, scale = heads[token, index], _F(size**-0.5 if index < queries else 1)
-            if len(norms):
-                normalise(head, norms[:size] if index < queries else norms[size:], epsilon, head)
-            low, high, c, s = head[:half], head[half:], cos[token], sin[token]
-            for d in range(half):
-                low[d], high[d] = (low[d] * c[d] - high[d] * s[d]) * scale, (high[d] * c[d] + low[d] * s[d]) * scale
-        block, place = divmod(slots[token], BLOCK)
-        for index in range(key_heads):
-            keys, values = pool[block, layer, index, 0], pool[block, layer, index, 1]
-            key, value = heads[token, queries + index], heads[token, queries + key_heads + index]
-            for d in range(size):
-                keys[(place // PANEL * size + d) * PANEL + place % PANEL] = narrowed(key[d], pool)
-                values[(d // PANEL * BLOCK + place) * PANEL + d % PANEL] = narrowed(value[d], pool)
-
-
-@compiled(parallel=True)
-def _attend_strands(
-    heads: Any, pool: Any, layer: int, window: int, spans: Any, tables: Any, mixed: Any, peaks: Any, totals: Any
-) -> None:
-    key_heads, strands = peaks.shape[:2]
-    for item in prange(key_heads * strands * len(spans)):
-        which, index = divmod(np.int64(item), len(spans))
-        head, strand = divmod(which, strands)
-        sums = (mixed[head, strand], peaks[head, strand], totals[head, strand])
-        _attend_span(heads, pool, layer, window, head, strand, spans[index], tables[spans[index, 3]], sums)
+    """One key head of one token, with its queries. `heads` is [query, key and value heads, size]."""
+    key_heads, size, half = pool.shape[2], heads.shape[1], len(cos)
+    group = len(heads) // key_heads - 2
+    key, value = heads[group * key_heads + key_head], heads[(group + 1) * key_heads + key_head]
+    for index in range(group + 1):
+        head, scale = (heads[key_head * group + index], _F(size**-0.5)) if index < group else (key, _F(1))
+        if len(norms):
+            normalise(head, norms[:size] if index < group else norms[size:], epsilon, head)
+        low, high = head[:half], head[half:]
+        for d in range(half):
+            low[d], high[d] = (low[d] * cos[d] - high[d] * sin[d]) * scale, (high[d] * cos[d] + low[d] * sin[d]) * scale
+    block, place = divmod(slot, BLOCK)
+    keys, values = pool[block, layer, key_head, 0], pool[block, layer, key_head, 1]
+    for d in range(size):
+        keys[(place // PANEL * size + d) * PANEL + place % PANEL] = narrowed(key[d], pool)
+        values[(d // PANEL * BLOCK + place) * PANEL + d % PANEL] = narrowed(value[d], pool)
 
 
 @compiled()

@@ -58,7 +58,9 @@ class _Tile:
             for line in range(0, group_bytes(bits), _CACHE_LINE):
                 vectors.prefetch(vectors.at(vectors.at(group, line), self._ahead))
             dots = (self._dots_of_int8 if bits == 8 else self._dots_of_int4)(vectors.at(group, 2 * PANEL), inputs)
-            scales = vectors.widen(group, types.uint16)
+            pairs = vectors.load(group, vectors.words)
+            even, odd = builder.shl(pairs, vectors.words(16)), builder.and_(pairs, vectors.words(-65536))
+            scales = [builder.bitcast(half, vectors.floats) for half in (even, odd)]
             for source, pair, totals in zip(inputs, dots, self.sums, strict=True):
                 step = vectors.broadcast(vectors.at(source, group_words(bits) - 1), vectors.floats)
                 for dot, scale, total in zip(pair, scales, totals, strict=True):
@@ -119,8 +121,7 @@ def _tile(_: Any, panel: Any, inputs: Any, outputs: Any, depth: Any, add: Any, f
             tile.add_groups(depth, bits)
         else:
             tile.add_floats(depth, dtype)
-        order = types.uint16 if bits else dtype
-        results = [vectors.join(builder.load(even), builder.load(odd), order) for even, odd in tile.sums]
+        results = [vectors.join(builder.load(low), builder.load(high), dtype) for low, high in tile.sums]
         with builder.if_else(add) as branches:
             for adding, branch in zip((True, False), branches, strict=True):
                 with branch:

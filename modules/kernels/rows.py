@@ -34,7 +34,7 @@ def exp(value: Any) -> Any:
     return _F(0) if value < _F(-87) else series * _power_of_two(exponent)
 
 
-@compiled()
+@compiled(math=frozenset({"contract"}))
 def sigmoid(value: Any) -> Any:
     return _F(1) / (_F(1) + exp(-value))
 

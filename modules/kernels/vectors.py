@@ -74,7 +74,7 @@ class Vectors:
 
     def in_order(self, value: ir.Value) -> ir.Value:
         """Pin a sum of integers. LLVM would regroup a long one, and run out of registers."""
-        if "avx2" not in FEATURES or self.words.count * 32 > (512 if "avx512bw" in FEATURES else 256):
+        if _PAIR_INSTRUCTIONS[LANES, 16][0] not in FEATURES:
             return value
         return self.builder.asm(ir.FunctionType(value.type, [value.type]), "", "=v,0", [value], side_effect=True)
 
@@ -82,22 +82,26 @@ class Vectors:
         self.call("llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(3), I32(1))
 
     def widen(self, pointer: ir.Value, dtype: Any) -> list[ir.Value]:
-        """PANEL weights as two float32 vectors: the even and the odd ones for bfloat16, else the two halves."""
+        """PANEL weights as two float32 vectors, in the order that `halves` gives."""
         builder = self.builder
-        if dtype == types.uint16:
-            pairs = self.load(pointer, self.words)
-            even, odd = builder.shl(pairs, self.words(16)), builder.and_(pairs, self.words(-65536))
-            return [builder.bitcast(even, self.floats), builder.bitcast(odd, self.floats)]
+        if dtype == types.uint16:  # a shuffle, unlike a shift and a mask, leaves the multipliers free
+            shorts = self.load(pointer, self.shorts)
+            padded = ([at for place in half for at in (place, PANEL + place)] for half in halves(dtype))
+            return [builder.bitcast(self.shuffle(self.shorts(0), shorts, lanes), self.floats) for lanes in padded]
         starts = [pointer, self.at(pointer, LANES)]
         if dtype == types.int16:
-            halves = ir.VectorType(ir.HalfType(), LANES)
-            return [builder.fpext(self.load(start, halves), self.floats) for start in starts]
+            return [builder.fpext(self.load(at, ir.VectorType(ir.HalfType(), LANES)), self.floats) for at in starts]
         return [self.load(start, self.floats) for start in starts]
 
     def join(self, first: ir.Value, second: ir.Value, dtype: Any) -> ir.Value:
-        """Undo the order that `widen` made."""
-        order = [row // 2 + row % 2 * LANES if dtype == types.uint16 else row for row in range(PANEL)]
-        return self.shuffle(first, second, order)
+        order = [place for half in halves(dtype) for place in half]
+        return self.shuffle(first, second, [order.index(place) for place in range(PANEL)])
+
+
+def halves(dtype: Any) -> list[list[int]]:
+    """Which of a panel's rows each of two vectors holds: whatever is cheapest to get from the format."""
+    run = {types.uint16: 4, types.int8: 1, types.uint8: 1}.get(dtype, LANES)
+    return [[row for row in range(PANEL) if row // run % 2 == half] for half in range(2)]
 
 
 @intrinsic
