@@ -1,69 +1,142 @@
-"""Find the characters, presets and extensions that are shipped or that the user added."""
+"""Find the characters, presets and other files that are shipped or that the user added, and save the user's."""
 
-import json
+import os
+import shutil
+import time
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import count
 from pathlib import Path
-from typing import Any, Final
+from tempfile import TemporaryDirectory
+from typing import Final
 
-import yaml
+from pathvalidate import sanitize_filename
 from platformdirs import user_data_path
 
 from modules.errors import InputError
 
 SHIPPED: Final = Path(__file__).parent.parent
-DATA_SUFFIXES: Final = (".yaml", ".yml", ".json")
-_QUOTE_ADVICE: Final = "If that value is text, put it all in single quotes."
+DATA_SUFFIXES: Final = (".json", ".yml", ".yaml")
+# Of two files with one name, that with the later suffix counts. So a PNG beside a YAML file is only its picture.
+SUFFIXES: Final = {
+    "character": (".png", ".charx", *DATA_SUFFIXES),
+    "lorebook": (".json",),
+    "persona": DATA_SUFFIXES,
+    "preset": (".txt", *DATA_SUFFIXES),
+    "prompt": (".txt",),
+    "template": (*DATA_SUFFIXES, ".jinja"),
+}
+_LONGEST_NAME: Final = 120  # bytes
+_NAMED_IN_ERRORS: Final = 20
 
 
 def default_data_dir() -> Path:
     return user_data_path("tokenloom", appauthor=False)
 
 
+def file_name(name: str) -> str:
+    """One that every system accepts, and that stays in its folder."""
+    cleaned = sanitize_filename(name.encode(errors="replace").decode(), " ", max_len=_LONGEST_NAME)
+    return " ".join(cleaned.split()).strip(". ") or "Unnamed"
+
+
 @dataclass(frozen=True)
 class Content:
-    """Names are looked up in a listing and never joined to a path, so none can point outside its folder."""
+    """A name is looked up in a listing, or cleaned before it is saved under, so none can point outside its folder."""
 
     data_dir: Path = field(default_factory=default_data_dir)
 
     def listing(self, kind: str) -> dict[str, Path]:
-        """Everything of a kind ("character", "preset" or "extension") by name. The user's own replace shipped ones."""
-        found = {name.casefold(): (name, path) for name, path in self._entries(kind) if not name.startswith(".")}
+        """Everything of a kind (one in SUFFIXES, or "extension") by name. The user's own replace shipped ones."""
+        entries = [*_entries(SHIPPED, kind), *_entries(self.data_dir, kind)]
+        found = {name.casefold(): (name, path) for name, path in entries if not name.startswith(".")}
         return dict(found[key] for key in sorted(found))
 
+    def get(self, kind: str, name: object) -> Path | None:
+        wanted = str(name).casefold()
+        return next((path for known, path in self.listing(kind).items() if known.casefold() == wanted), None)
+
     def find(self, kind: str, name: object) -> Path:
-        listing = self.listing(kind)
-        for candidate, path in listing.items():
-            if candidate.casefold() == str(name).casefold():
-                return path
-        raise InputError(f"There is no {kind} named {name!r}. Choose from: {', '.join(listing)}.")
+        if path := self.get(kind, name):
+            return path
+        names = list(self.listing(kind))
+        choices = f" Choose from: {', '.join(names)}." if 0 < len(names) <= _NAMED_IN_ERRORS else ""
+        raise InputError(f"There is no {kind} named {name!r}.{choices}")
 
-    def _entries(self, kind: str) -> Iterator[tuple[str, Path]]:
-        for root in (SHIPPED, self.data_dir):
-            for path in sorted((root / f"{kind}s").glob("*")):
-                if kind == "extension":
-                    if (path / "script.py").is_file():
-                        yield path.name, path
-                elif path.suffix.lower() in DATA_SUFFIXES:
-                    yield path.stem, path
+    def is_own(self, kind: str, path: Path) -> bool:
+        return path.parent == self.data_dir / f"{kind}s"
+
+    def add(self, kind: str, name: str, suffix: str, data: bytes) -> Path:
+        """Save under a name that is free."""
+        name, taken = file_name(name), {known.casefold() for known in self.listing(kind)}
+        candidates = (f"{name} ({number})" if number > 1 else name for number in count(1))
+        free = next(candidate for candidate in candidates if candidate.casefold() not in taken)
+        return write_atomically(self.data_dir / f"{kind}s" / f"{free}{suffix}", data)
+
+    def replace(self, kind: str, name: str, suffix: str, data: bytes) -> Path:
+        """The user's earlier files of that name go to the trash, once the new one is safely written."""
+        stem = self.find(kind, name).stem
+        earlier = self._own_files(kind, stem)
+        self._copy_to_trash(kind, earlier)
+        path = write_atomically(self.data_dir / f"{kind}s" / f"{stem}{suffix}", data)
+        with _explained(path):
+            for other in earlier:
+                if not other.samefile(path):
+                    other.unlink()
+        return path
+
+    def remove(self, kind: str, name: str) -> str:
+        """Move to the trash. Returns what `restore` takes."""
+        if not (files := self._own_files(kind, self.find(kind, name).stem)):
+            raise InputError(f"{name} comes with Tokenloom, and cannot be deleted.")
+        receipt = self._copy_to_trash(kind, files)
+        for path in files:
+            with _explained(path):
+                path.unlink()
+        return receipt
+
+    def restore(self, kind: str, receipt: str) -> None:
+        for path in (self.data_dir / "trash").glob("*/*/*"):
+            if (path.parent.parent.name, path.parent.name) == (f"{kind}s", receipt):
+                if (target := self.data_dir / f"{kind}s" / path.name).exists():
+                    raise InputError(f"There is a new {path.name} by now. The deleted one is in {path.parent}.")
+                with _explained(target):
+                    path.rename(target)
+
+    def _own_files(self, kind: str, stem: str) -> list[Path]:
+        return [path for name, path in _entries(self.data_dir, kind) if name.casefold() == stem.casefold()]
+
+    def _copy_to_trash(self, kind: str, files: list[Path]) -> str:
+        folder = self.data_dir / "trash" / f"{kind}s" / f"{time.strftime('%Y-%m-%d')}-{time.time_ns()}"
+        with _explained(folder):
+            for path in files:
+                folder.mkdir(parents=True, exist_ok=True)
+                shutil.copy2(path, folder)
+        return folder.name
 
 
-def read_mapping(path: Path, loader: type[yaml.SafeLoader] = yaml.SafeLoader) -> dict[str, Any]:
-    """The `key: value` pairs of a YAML or JSON file."""
+def write_atomically(path: Path, data: bytes) -> Path:
+    with _explained(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(prefix=".", dir=path.parent) as folder:
+            with (draft := Path(folder) / "draft").open("wb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            return draft.replace(path)
+
+
+def _entries(root: Path, kind: str) -> list[tuple[str, Path]]:
+    paths = sorted((root / f"{kind}s").glob("*"))
+    if kind == "extension":
+        return [(path.name, path) for path in paths if (path / "script.py").is_file()]
+    return [(path.stem, path) for suffix in SUFFIXES[kind] for path in paths if path.suffix.lower() == suffix]
+
+
+@contextmanager
+def _explained(path: Path) -> Iterator[None]:
     try:
-        text = path.read_text(encoding="utf-8-sig")
-        data = json.loads(text) if path.suffix.lower() == ".json" else yaml.load(text, loader)
-    except UnicodeError:
-        raise InputError(f"{path.name} is not UTF-8 text. Save it again as UTF-8.") from None
-    except yaml.MarkedYAMLError as error:
-        place = f" on line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"{path.name} has a mistake{place}: {error.problem}. {_QUOTE_ADVICE}") from None
-    except (OSError, ValueError, yaml.YAMLError) as error:
-        raise InputError(f"{path.name} cannot be read: {error}") from None
-    if not isinstance(data, dict | None):
-        raise InputError(f"{path.name} should hold `key: value` pairs.")
-    return {str(key).strip(): value for key, value in (data or {}).items()}
-
-
-def lower_keys(values: dict[str, Any]) -> dict[str, Any]:
-    return {key.lower(): value for key, value in values.items()}
+        yield
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}.") from error

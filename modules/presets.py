@@ -5,8 +5,9 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
-from modules.content import Content, lower_keys, read_mapping
+from modules.content import Content
 from modules.errors import InputError
+from modules.files import File, lower_keys
 from modules.settings import Settings, is_setting, known_settings
 
 logger = logging.getLogger(__name__)
@@ -14,12 +15,29 @@ logger = logging.getLogger(__name__)
 
 def load_preset(name: str, content: Content | None = None) -> dict[str, Any]:
     """The settings that a preset names, checked and ready to pass to `generate_reply`."""
-    path = (content or Content()).find("preset", name)
-    values = known_settings(lower_keys(read_mapping(path)), path.name)
+    file = File.read((content or Content()).find("preset", name))
+    return checked_preset(known_settings(preset_values(file), file.name), file.name)
+
+
+def preset_values(file: File) -> dict[str, Any]:
+    return _read_lines(file) if file.suffix == ".txt" else lower_keys(file.mapping())
+
+
+def checked_preset(values: Mapping[str, Any], source: str) -> dict[str, Any]:
     try:
         return Settings.parse(values).model_dump(exclude_unset=True)
     except InputError as error:
-        raise InputError(f"{path.name}: {error}") from None
+        raise InputError(f"{source}: {error}") from None
+
+
+def _read_lines(file: File) -> dict[str, Any]:
+    """The `key=value` lines of text-generation-webui's first presets, which also had a top-k of their own."""
+    pairs = (line.strip().rstrip(",").partition("=") for line in file.text().splitlines())
+    values = lower_keys({key: value.strip().strip("'\"") for key, equals, value in pairs if equals and "#" not in key})
+    values.pop("tokens", None)
+    if not values:
+        raise InputError(f"{file.name} should hold lines such as `temperature=0.7`.")
+    return {"top_k": 50} | {key: None if value == "None" else value for key, value in values.items()}
 
 
 def request_settings(

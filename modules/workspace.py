@@ -3,21 +3,27 @@
 import logging
 from argparse import Namespace
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import fields
 from pathlib import Path
 
 from modules.backends.contract import LoadOptions
 from modules.chat.chats import Chats
-from modules.content import Content, read_mapping
+from modules.chat.editing import Editor
+from modules.chat.previews import Previews
+from modules.chat.scene import Scenes
+from modules.content import Content
 from modules.documents import Document
 from modules.extensions import Extension, load_extension
+from modules.files import read_mapping
 from modules.flags import DEFAULT_MODEL
 from modules.host import ModelHost
 from modules.hub import Report, downloaded_models
 from modules.loader import find_local, load_model
 from modules.model import AnyModel
 from modules.remote.address import public_name
-from modules.store import Store
+from modules.store import StorageError, Store, open_store
+from modules.store.splicing import purge
 from modules.writer import Writer
 
 logger = logging.getLogger(__name__)
@@ -35,7 +41,10 @@ class Workspace:
         self._model_dir = model_dir or content.data_dir / "models"
         self.content, self.store, self.host, self.extensions = content, store, host, extensions
         self.writer = Writer(host, store)
-        self.chats = Chats(store, self.writer, content, extensions)
+        self.scenes = Scenes(store, content, host, extensions)
+        self.chats = Chats(store, self.writer, self.scenes)
+        self.editor = Editor(store, self.writer, self.scenes)
+        self.previews = Previews(store, host, self.chats)
         self.notebook = Document("notebook", store, self.writer, extensions)
         self.default = Document("default", store, self.writer, extensions)
 
@@ -45,6 +54,7 @@ class Workspace:
         return sorted({*(path.name for path in paths), *downloaded_models()})
 
     def close(self) -> None:
+        self.previews.stop_reading()
         self.writer.close()
         self.store.close()
         self.host.close()
@@ -53,13 +63,16 @@ class Workspace:
 def open_workspace(flags: Namespace) -> Workspace:
     content = Content(flags.user_data_dir)
     extensions = _load_extensions(flags, content)
-    store = Store(content.data_dir / "tokenloom.sqlite3")
+    store = open_store(content.data_dir)
+    with suppress(StorageError):  # on a full disk, chats can still be read
+        purge(store)
     model_dir = flags.model_dir or content.data_dir / "models"
 
     def load(name: str, report: Report) -> AnyModel:
         options = {option.name: getattr(flags, option.name) for option in fields(LoadOptions)}
         model = load_model(name, model_dir=model_dir, report=report, **options)
-        store.prefer("model", str(find_local(name, model_dir) or public_name(name)))
+        with suppress(StorageError):
+            store.prefer("model", str(find_local(name, model_dir) or public_name(name)))
         return model
 
     host = ModelHost(flags.model or store.preference("model", DEFAULT_MODEL), load)

@@ -27,39 +27,45 @@ _REPORTED: Final = (
 
 @dataclass(frozen=True)
 class Plan:
-    """A generation, and the stored message that it fills."""
+    """A generation, and the stored message that it fills. Without one, the text is only for the asker."""
 
     generation: Generation
-    message: int
+    message: int | None
     details: Mapping[str, Any] = field(default_factory=dict)
     trim: bool = False
     """Whether to drop whitespace around the reply, as a chat does."""
+    begun: tuple[str, str] = ("", "")
+    """What the message has before the generation's text: for prompts, and to show."""
 
 
 class Writing(Run):
     def __init__(self, host: ModelHost, store: Store, begin: Callable[[AnyModel], Plan], ticket: object) -> None:
         self.ticket = ticket
+        self.accepted = False
         self.message: int | None = None
-        self._store, self._trim = store, False
+        self.is_saved = True
+        self._store, self._trim, self._begun = store, False, ("", "")
         self._saved_at = time.monotonic()
 
         def begin_plan(model: AnyModel) -> Generation:
-            plan = begin(model)
-            self._details, self._trim, self.message = plan.details, plan.trim, plan.message
+            plan = begin(model)  # not kept: its generation would hold the model
+            self._details, self._trim, self._begun = plan.details, plan.trim, plan.begun
+            self.message, self.accepted = plan.message, True
             return plan.generation
 
         super().__init__(host, begin_plan)
 
     @property
     def shown(self) -> str:
-        return self._trimmed(self.reply.text) if self.reply else ""
+        return self._trimmed(self._begun[1] + (self.reply.text if self.reply else ""))
 
     def record(self, finished: bool) -> None:
         if self.message and (finished or time.monotonic() > self._saved_at + _SAVE_SECONDS):
             details = {name: getattr(self.reply, name, None) for name in _REPORTED} | {"error": self.error}
-            raw = self._trimmed(self.reply.raw_text) if self.reply else ""
+            raw = self._trimmed(self._begun[0] + (self.reply.raw_text if self.reply else ""))
+            self.is_saved = False
             self._store.write(self.message, raw, self.shown, {**self._details, **details})
-            self._saved_at = time.monotonic()
+            self.is_saved, self._saved_at = True, time.monotonic()
 
     def _trimmed(self, text: str) -> str:
         return text.strip() if self._trim else text

@@ -12,7 +12,7 @@ from pathlib import Path
 from modules.content import Content
 from modules.extensions import Extension
 from modules.host import ModelHost
-from modules.store import Store
+from modules.store import open_store
 from modules.workspace import Workspace
 from tests.scripted import eventually
 
@@ -55,7 +55,7 @@ def workspace_for(model, data_dir, extensions=()):
     """`model` may also be a function that loads one."""
     host = ModelHost("test-model", lambda name, report: model(report) if callable(model) else model)
     extensions = [item if isinstance(item, Extension) else Extension(item) for item in extensions]
-    workspace = Workspace(Content(data_dir), Store(data_dir / "tokenloom.sqlite3"), host, extensions)
+    workspace = Workspace(Content(data_dir), open_store(data_dir), host, extensions)
     host.start()
     try:
         yield workspace

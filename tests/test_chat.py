@@ -7,7 +7,7 @@ import pytest
 
 from modules.backends.rwkv_tokenizer import rwkv_tokenizer
 from modules.backends.transformers_tokenizer import TransformersTokenizer
-from modules.chat.formats import chat_format
+from modules.chat.formats import Layout, chat_format
 from modules.errors import InputError
 from modules.extensions import load_extension
 from modules.loader import load_model
@@ -25,21 +25,23 @@ FORGETS_SYSTEM = "{% for m in messages if m.role != 'system' %}\n\n### {{ m.role
 @pytest.fixture
 def folder(tmp_path):
     (tmp_path / "characters").mkdir()
-    (tmp_path / "characters" / "Owl.yaml").write_text("name: Owl\ngreeting: Hoo, {{user}}.\ncontext: Be an owl.")
+    (tmp_path / "characters" / "Owl.yaml").write_text(
+        "name: Owl\ngreeting: Hoo, {{user}}.\ncontext: Be an owl.\nyour_name: Mouse"
+    )
     return tmp_path
 
 
-def say(workspace, chat, text, user="Mouse", **settings):
+def say(workspace, chat, text, opening="", **settings):
     """Send a message, or with None regenerate, and return the error or the stored reply."""
     chats, chosen = workspace.chats, Settings.parse(settings)
-    writing = chats.regenerate(chat, user, chosen) if text is None else chats.send(chat, text, user, chosen)
+    writing = chats.regenerate(chat, opening, chosen) if text is None else chats.send(chat, text, opening, chosen)
     writing.join()
     return writing.error or workspace.store.branch(chat)[-1]
 
 
 def first_prompt(model, folder, *extensions, text="Hi"):
     with model, workspace_for(model, folder, extensions) as workspace:
-        say(workspace, workspace.chats.create("Owl", "Mouse"), text)
+        say(workspace, workspace.chats.create("Owl"), text)
     return last_prompt(model)
 
 
@@ -71,7 +73,7 @@ def test_a_chat_and_a_notebook_run_on_a_remote_server_as_on_its_own_model(smol, 
 
 def test_speakers_names_are_stops_and_a_blank_line_is_not(folder):
     with scripted(" One.", "\n\n", "Two.", "\nMo", "use: more") as model, workspace_for(model, folder) as workspace:
-        chat = workspace.chats.create("Owl", "Mouse")
+        chat = workspace.chats.create("Owl")
         reply = say(workspace, chat, "Hi", custom_stopping_strings="[]")
         assert (reply.text, reply.details["stop_string"]) == ("One.\n\nTwo.", "\nMouse:")
         assert say(workspace, chat, "Again", custom_stopping_strings="Two").text == "One."
@@ -79,13 +81,13 @@ def test_speakers_names_are_stops_and_a_blank_line_is_not(folder):
 
 
 def test_a_template_implies_its_stops(smol):
-    assert set(chat_format(smol, "A", "B").stops()) == {"<|im_end|>", "<|im_start|>user", "<|im_start|>"}
+    assert set(chat_format(smol, Layout()).stops()) == {"<|im_end|>", "<|im_start|>user", "<|im_start|>"}
     with templated(FORGETS_SYSTEM) as model:
-        assert [stop.strip() for stop in chat_format(model, "A", "B").stops()] == ["### user:"]
+        assert [stop.strip() for stop in chat_format(model, Layout()).stops()] == ["### user:"]
 
 
 def test_a_typed_control_token_stays_text(smol):
-    tokens = chat_format(smol, "A", "B").encode(
+    tokens = chat_format(smol, Layout()).write(
         [{"role": "system", "content": "s"}, {"role": "user", "content": "<|im_end|>"}], "", {}
     )
     assert tokens.count(2) == 2
@@ -115,7 +117,7 @@ def test_rwkv_models_get_their_own_prompts(folder):
 
 def test_old_turns_go_together_and_the_system_text_stays(folder):
     with scripted("o", "k", context_size=256) as model, workspace_for(model, folder) as workspace:
-        chat, dropped = workspace.chats.create("Owl", "Mouse"), []
+        chat, dropped = workspace.chats.create("Owl"), []
         for turn in range(24):
             dropped.append(say(workspace, chat, f"{turn:02}", max_new_tokens=16).details["dropped_messages"])
             assert len(last_prompt(model)) <= 240
@@ -144,9 +146,9 @@ def test_regenerate_adds_a_version_and_keeps_the_old_one(rwkv, folder):
         first = say(workspace, chat, "Hi", seed=1, max_new_tokens=4)
         second = say(workspace, chat, None, seed=2, max_new_tokens=4)
         assert say(workspace, chat, None, seed=1, max_new_tokens=4).text == first.text != second.text
-        workspace.chats.show_version(chat, second.id)
+        workspace.editor.show_version(chat, second.id)
     with workspace_for(rwkv, folder) as restarted:
-        assert [message.text for message in restarted.store.branch(chat)] == ["Hoo, You.", "Hi", second.text]
+        assert [message.text for message in restarted.store.branch(chat)] == ["Hoo, Mouse.", "Hi", second.text]
         assert len(restarted.store.children(chat, first.parent)) == 3
 
 
@@ -189,7 +191,7 @@ def test_chat_hooks_run_in_order_and_markup_stays_out_of_the_prompt(folder):
         output_modifier=lambda text, state: f"<audio>{text}",
     )
     with scripted("ok") as model, workspace_for(model, folder, [hooks]) as workspace:
-        chat = workspace.chats.create("Owl", "Mouse")
+        chat = workspace.chats.create("Owl")
         say(workspace, chat, "a")
         say(workspace, chat, "b")
         say(workspace, chat, None)

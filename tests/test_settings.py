@@ -1,8 +1,8 @@
 import pytest
 
-from modules.chat.characters import load_character
 from modules.content import Content
 from modules.errors import InputError
+from modules.library.characters import load_character
 from modules.presets import load_preset, request_settings
 from modules.settings import Settings
 
@@ -107,7 +107,7 @@ def test_a_character_as_people_save_it_reads_the_same(content, file, data):
 
 
 @pytest.mark.parametrize(
-    ("data", "cause"), [("name: x\nfirst_mes: Hi", "no `context` or `greeting`"), ("greeting: [waves]", "in quotes")]
+    ("data", "cause"), [("name: x\nhello: Hi", "is not a character"), ("greeting: [waves]", "in quotes")]
 )
 def test_a_character_is_never_read_as_blank(content, data, cause):
     put(content, "characters/x.yaml", data)

@@ -1,113 +1,194 @@
-"""What a user can do in a chat."""
+"""Start chats, set their options, and ask the model for text in them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from textwrap import shorten
-from typing import Final
+from typing import Any
 
-from modules.chat.characters import Character, load_character
-from modules.chat.formats import chat_format
-from modules.chat.prompt import ChatPrompt, write_prompt
-from modules.content import Content
+from modules.chat.composing import Composer, Question
+from modules.chat.options import INHERITED, ChatOptions
+from modules.chat.prompt import ChatPrompt
+from modules.chat.scene import Scenes
 from modules.context import require_text
 from modules.errors import InputError
-from modules.extensions import Extension, Hooks
-from modules.extensions.hooks import History
-from modules.messages import Messages
-from modules.model import AnyModel, Model
+from modules.messages import THINK
+from modules.model import AnyModel
 from modules.settings import Settings
-from modules.store import Message, Store
+from modules.store import Attachment, Message, Store
 from modules.text_generation import generate_reply
 from modules.writer import Plan, Writer, Writing
 
-_BEFORE_GREETING: Final = "<|BEGIN-VISIBLE-CHAT|>"  # what extensions expect in the greeting's row
-_ROLES: Final = ("user", "assistant")
-
 
 class Chats:
-    def __init__(self, store: Store, writer: Writer, content: Content, extensions: Sequence[Extension]) -> None:
-        self._store, self._writer, self._content, self._extensions = store, writer, content, extensions
+    """An `opening` is what a reply is to start with. A `ticket` is the asker's mark, as in `Writer.start`."""
 
-    def create(self, character: str, user: str = "") -> int:
-        chosen = load_character(character, self._content, user)
+    def __init__(self, store: Store, writer: Writer, scenes: Scenes) -> None:
+        self._store, self._writer, self._scenes = store, writer, scenes
+
+    def create(self, character: str) -> int:
+        self._scenes.card(character)
         with self._store.transaction():
-            chat = self._store.create("chat", character)
-            if chosen.greeting:
-                self._store.add(chat, None, "assistant", chosen.name, chosen.greeting)
+            chat = self._store.create("chat", character, self._store.preference("chat_options"))
+            self._greet(chat)
         return chat
 
-    def send(self, chat: int, text: str, user: str, settings: Settings, ticket: object = None) -> Writing:
+    def discard_if_untouched(self, chat: int) -> None:
+        """So that trying out characters does not fill the list."""
+        with self._store.transaction():
+            conversation = self._store.conversation(chat)
+            is_marked = conversation.title or conversation.pinned or conversation.options.keys() - INHERITED
+            if not is_marked and all("greeting" in message.details for message in self._store.below(chat, None)):
+                self._store.set_deleted(chat, True)
+
+    def set_options(self, chat: int, changes: Mapping[str, Any]) -> None:
+        """Only what changed is given, so that two tabs do not undo each other."""
+        with self._store.transaction():
+            options = ChatOptions.parse(self._store.conversation(chat).options | dict(changes))
+            self._store.set_options(chat, options.model_dump(exclude_defaults=True))
+            inherited = options.model_dump(include=changes.keys() & INHERITED)
+            self._store.prefer("chat_options", self._store.preference("chat_options", {}) | inherited)
+            if changes.keys() & {"persona", "user"}:
+                self._greet_again(chat)
+
+    def send(
+        self,
+        chat: int,
+        text: str,
+        opening: str,
+        settings: Settings,
+        ticket: object = None,
+        attachments: Sequence[Attachment] = (),
+    ) -> Writing:
         """Nothing is stored until the message is known to fit, so a refused one can stay in its box."""
-        if not require_text(text).strip():
+        if not require_text(text).strip() and not attachments:
             raise InputError("Write a message first.")
-        return self._writer.start(chat, lambda model: self._plan(model, chat, text, user, settings), ticket)
 
-    def regenerate(self, chat: int, user: str, settings: Settings, ticket: object = None) -> Writing:
-        """Write another version of the last reply. The earlier one stays, as a branch."""
-        return self._writer.start(chat, lambda model: self._plan(model, chat, None, user, settings), ticket)
+        def begin(model: AnyModel) -> Plan:
+            earlier = self._store.branch(chat)
+            composer = self.composer(model, chat, earlier, text, settings)
+            said, shown = composer.hooks.modify_chat_input(text)
 
-    def show_version(self, chat: int, message: int) -> None:
-        self._writer.require_idle(chat)
-        self._store.show_version(chat, message)
+            def store(begun: str) -> int:
+                names = composer.scene.character
+                asked = self._store.add(chat, _last(earlier), "user", names.user, said, shown, attachments=attachments)
+                if not self._store.conversation(chat).title:
+                    self._store.set_title(chat, title_from(shown.strip() or attachments[0].name))
+                return self._store.add(chat, asked, "assistant", names.name, begun)
 
-    def _plan(self, model: AnyModel, chat: int, typed: str | None, user: str, settings: Settings) -> Plan:
-        conversation = self._store.conversation(chat)
-        character = load_character(conversation.character, self._content, user)
-        earlier = self._store.branch(chat)
-        if typed is None:
-            while earlier and earlier[-1].role == "assistant":
+            return self._plan(model, composer, composer.write(Question(said, attachments), opening), opening, store)
+
+        return self._writer.start(chat, begin, ticket)
+
+    def regenerate(
+        self, chat: int, opening: str, settings: Settings, ticket: object = None, message: int | None = None
+    ) -> Writing:
+        """Write another version of a reply, or an answer to a user's message. The last one, unless one is named."""
+
+        def begin(model: AnyModel) -> Plan:
+            earlier = self._path(chat, message)
+            if earlier and earlier[-1].role == "assistant":
                 earlier.pop()
             if not earlier:
                 raise InputError("There is no reply to regenerate yet. Send a message first.")
-        question = earlier.pop() if typed is None else None
+            composer, written = self._answer(model, chat, earlier, opening, settings)
 
-        hooks, settings = self._prepare_hooks(character, earlier, settings)
-        text, shown = (question.text, question.shown) if question else hooks.modify_chat_input(typed or "")
-        written = _write_prompt(model, hooks, text, settings)
-        generation = generate_reply(model, written.prompt, extensions=hooks, **written.settings)
+            def store(begun: str) -> int:
+                return self._store.add(chat, earlier[-1].id, "assistant", composer.scene.character.name, begun)
 
-        with self._store.transaction():
-            parent = earlier[-1].id if earlier else None
-            asked = question.id if question else self._store.add(chat, parent, "user", character.user, text, shown)
-            if not conversation.title:
-                self._store.set_title(chat, shorten(shown[:200], 60, placeholder="…").strip("…") or shown[:60])
-            message = self._store.add(chat, asked, "assistant", character.name)
-        return Plan(generation, message, {"model": model.name, "dropped_messages": written.dropped_messages}, trim=True)
+            return self._plan(model, composer, written, opening, store)
 
-    def _prepare_hooks(
-        self, character: Character, earlier: list[Message], settings: Settings
-    ) -> tuple[Hooks, Settings]:
-        hooks = Hooks.in_chat(
-            self._extensions, settings, character.user, character.name, character.context, character.greeting
+        return self._writer.start(chat, begin, ticket)
+
+    def resend(
+        self, chat: int, message: int, text: str, opening: str, settings: Settings, ticket: object = None
+    ) -> Writing:
+        """Add a version of a user's message with other words, and answer that."""
+        self._writer.require_idle(chat)
+        old = self._store.message(chat, message)
+        if not require_text(text).strip() and not old.attachments:
+            raise InputError("Write a message first.")
+        if text != old.text:
+            message = self._store.add(chat, old.parent, old.role, old.speaker, text, attachments=old.attachments)
+        return self.regenerate(chat, opening, settings, ticket, message)
+
+    def go_on(self, chat: int, settings: Settings, ticket: object = None, message: int | None = None) -> Writing:
+        """Continue the last reply from its very end."""
+
+        def begin(model: AnyModel) -> Plan:
+            earlier = self._store.branch(chat)
+            if not earlier or earlier[-1].role != "assistant" or message not in (None, earlier[-1].id):
+                raise InputError("Only a reply at the end of the chat can be continued.")
+            last = earlier.pop()
+            composer, written = self._answer(model, chat, earlier, last.text, settings)
+            return self._plan(model, composer, written, last.text, lambda _: last.id, last.shown)
+
+        return self._writer.start(chat, begin, ticket)
+
+    def impersonate(self, chat: int, typed: str, settings: Settings, ticket: object = None) -> Writing:
+        """Write the user's next message, or the rest of it. It is not stored."""
+
+        def begin(model: AnyModel) -> Plan:
+            composer = self.composer(model, chat, self._store.branch(chat), typed, settings)
+            written = composer.write(None, typed.strip(), for_user=True)
+            generation = generate_reply(model, written.prompt, **written.settings)
+            return Plan(generation, None, trim=True, begun=(typed.strip(), typed.strip()))
+
+        return self._writer.start(chat, begin, ticket)
+
+    def composer(self, model: AnyModel, chat: int, earlier: list[Message], asked: str, settings: Settings) -> Composer:
+        return Composer(model, self._scenes.of(chat, len(earlier)), earlier, asked, settings)
+
+    def _answer(
+        self, model: AnyModel, chat: int, path: list[Message], opening: str, settings: Settings
+    ) -> tuple[Composer, ChatPrompt]:
+        """The prompt that a stored question had when it was sent."""
+        is_asked = bool(path) and path[-1].role == "user" and not path[-1].hidden
+        question = Question(path[-1].text, path[-1].attachments) if is_asked else None
+        composer = self.composer(model, chat, path[: len(path) - is_asked], question.text if question else "", settings)
+        return composer, composer.write(question, opening)
+
+    def _plan(
+        self,
+        model: AnyModel,
+        composer: Composer,
+        written: ChatPrompt,
+        opening: str,
+        store: Callable[[str], int],
+        shown: str | None = None,
+    ) -> Plan:
+        generation = generate_reply(
+            model, written.prompt, extensions=composer.hooks, filters=written.filters, **written.settings
         )
-        hooks.state["history"] = hooks.modify_history(_history(earlier))
-        return hooks, hooks.modify_state()
+        # A block that the template opened becomes part of the message, which then stands on its own.
+        opened = f"{THINK}\n" * (written.is_thinking and THINK not in opening)
+        with self._store.transaction():
+            message = store(opened + opening)
+        dropped = {"dropped_messages": written.dropped_messages, "dropped_examples": composer.dropped_examples}
+        begun = opened + opening, opened + (opening if shown is None else shown)
+        return Plan(generation, message, {"model": model.name, **dropped}, trim=True, begun=begun)
+
+    def _path(self, chat: int, message: int | None) -> list[Message]:
+        return self._store.path_to(self._store.message(chat, message).id) if message else self._store.branch(chat)
+
+    def _greet(self, chat: int) -> None:
+        character = self._scenes.of(chat).character
+        added = [
+            self._store.add(chat, None, "assistant", character.name, greeting, details={"greeting": index})
+            for index, greeting in enumerate(character.greetings)
+        ]
+        self._store.set_head(chat, min(added, default=None))
+
+    def _greet_again(self, chat: int) -> None:
+        """Until the chat has begun, its greetings follow the user's name."""
+        if not self._store.newest(chat, "user"):
+            greetings = dict(enumerate(self._scenes.of(chat).character.greetings))
+            for message in self._store.below(chat, None):
+                if text := greetings.get(message.details.get("greeting", -1)):
+                    self._store.write(message.id, text, text, message.details)
 
 
-def _write_prompt(model: AnyModel, hooks: Hooks, text: str, settings: Settings) -> ChatPrompt:
-    names = user, character = str(hooks.state["name1"]), str(hooks.state["name2"])
-    settings = settings.adding_stops(f"\n{user}:", f"\n{character}:")
-    if (custom := hooks.custom_chat_prompt(text)) is not None:
-        stops = chat_format(model, *names).stops() if isinstance(model, Model) else []
-        return ChatPrompt(custom, settings.adding_stops(*stops).model_dump())
-    line = hooks.modify_bot_prefix(f"{character}:")
-    speaker, opening = character, line.removeprefix(f"{character}:")
-    if opening == line and ":" in line:  # an older hook may hand the line to someone else
-        speaker, _, opening = line.partition(":")
-    rows = [*hooks.state["history"]["internal"], [text, opening.strip(" ")]]
-    said = [("system", str(hooks.state["context"])), *(pair for row in rows for pair in zip(_ROLES, row, strict=True))]
-    messages = [{"role": role, "content": text} for role, text in said if text and text != _BEFORE_GREETING]
-    options = {} if speaker == character else {"speaker": speaker}
-    return write_prompt(
-        model, Messages(messages, continues=bool(rows[-1][1]), template_options=options), settings, names, drop=True
-    )
+def title_from(text: str) -> str:
+    return shorten(text[:200], 60, placeholder="…").strip("…") or text.strip()[:60]
 
 
-def _history(messages: list[Message]) -> History:
-    history: History = {"internal": [], "visible": []}
-    for previous, message in zip([None, *messages], messages, strict=False):
-        column = int(message.role == "assistant")
-        if not column or previous is None or previous.role == "assistant":
-            history["internal"].append([_BEFORE_GREETING, ""])
-            history["visible"].append(["", ""])
-        history["internal"][-1][column], history["visible"][-1][column] = message.text, message.shown
-    return history
+def _last(messages: Sequence[Message]) -> int | None:
+    return messages[-1].id if messages else None

@@ -13,13 +13,17 @@ _DROPPED_TOGETHER: Final = 4  # exchanges, so that the prompt's start stays the 
 _Turn = TypeVar("_Turn", bound=Mapping[str, Any])
 
 
-def fit_chat(turns: Sequence[_Turn], size: Callable[[list[_Turn]], int], limit: int, settings: Settings) -> list[_Turn]:
-    """The reply's budget shrinks before a system message or the newest exchange would be lost."""
+def fit_chat(
+    turns: Sequence[_Turn], size: Callable[[list[_Turn]], int], limit: int, settings: Settings
+) -> tuple[list[_Turn], int]:
+    """What stays, and its size. The reply's budget shrinks before a system message or the newest exchange is lost."""
     spoken = [index for index, turn in enumerate(turns) if turn["role"] != "system"]
+    system = [index for index, turn in enumerate(turns) if turn["role"] == "system"]
     starts = [0, *(index for index in spoken[1:] if turns[index]["role"] == "user")]
 
     def keeping(exchanges: int) -> list[_Turn]:
-        return [turn for index, turn in enumerate(turns) if index >= starts[-exchanges] or turn["role"] == "system"]
+        start = starts[-exchanges]
+        return [*(turns[index] for index in system if index < start), *turns[start:]]
 
     tokens = cache(lambda exchanges: size(keeping(exchanges)))
     if tokens(1) >= limit:
@@ -29,8 +33,9 @@ def fit_chat(turns: Sequence[_Turn], size: Callable[[list[_Turn]], int], limit: 
             f"also hold the reply. {advice}."
         )
     kept = _most_that_fit(len(starts), lambda count: tokens(count) <= prompt_room(limit, settings))
-    extra = (kept - len(starts)) % _DROPPED_TOGETHER
-    return keeping(kept - extra if kept >= 2 * _DROPPED_TOGETHER else kept)
+    if kept >= 2 * _DROPPED_TOGETHER:
+        kept -= (kept - len(starts)) % _DROPPED_TOGETHER
+    return keeping(kept), tokens(kept)
 
 
 def _most_that_fit(total: int, fits: Callable[[int], bool]) -> int:

@@ -1,17 +1,16 @@
 """From messages to what `generate_reply` takes. The page's chats and the API's go through here."""
 
 import json
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Final
+from typing import Any, Final, cast
 
 from modules.chat.fitting import fit_chat
-from modules.chat.formats import Turn, chat_format, ends_in_thinking
+from modules.chat.formats import ChatFormat, Layout, Turn, Written, chat_format, ends_in_thinking
 from modules.chat.thinking import ThinkingBudget
 from modules.chat.tools import BARE, PLAIN, CallFormat, call_format, call_schema, forced_functions, in_plain_text
 from modules.context import Prompt, context_limit, require_text, with_bos
-from modules.errors import InputError
+from modules.errors import ContextError, InputError
 from modules.filters import Filter
 from modules.messages import END_THINK, THINK, Messages, guess_tokens, text_of
 from modules.model import AnyModel, Model
@@ -20,6 +19,7 @@ from modules.settings import Settings
 
 _BUDGETS: Final = {"minimal": 128, "low": 512, "medium": 2048}  # tokens, for a template that knows no reasoning_effort
 _AROUND_A_TURN: Final = 8  # tokens that a remote server's template adds, at most
+_AS_USER: Final = "Write the next message of this chat as {user} would. Give only that message."
 
 
 @dataclass(frozen=True)
@@ -33,93 +33,116 @@ class ChatPrompt:
     calls: CallFormat = PLAIN
 
 
-def write_prompt(
-    model: AnyModel,
-    chat: Messages,
-    settings: Settings,
-    names: tuple[str, str] = ("User", "Assistant"),
-    drop: bool = False,
-) -> ChatPrompt:
+def write_prompt(model: AnyModel, chat: Messages, settings: Settings, layout: Layout, drop: bool = False) -> ChatPrompt:
     """Old turns are dropped only with `drop` or a `truncation_length`."""
     limit = context_limit(model, settings) if drop or settings.truncation_length else None
     if _is_forced(chat):  # the call is then the whole answer, and nothing else may shape or cut it
         forced_functions(chat)
         unset = ("stop", "stopping_strings", "custom_stopping_strings", *settings.constraints)
         settings = settings.model_copy(update={name: Settings.model_fields[name].default for name in unset})
-    if not isinstance(model, Model):
-        return _write_remote(model, chat, settings, limit)
-    if native := call_format(model.tokenizer.chat_template or ""):
-        with suppress(InputError):  # some templates refuse other servers' call ids, or two calls in a turn
-            return _write_local(model, chat, settings, names, limit, native)
-    return _write_local(model, chat, settings, names, limit, None)
+    if (form := chat_format(model, layout)) is None:
+        return _write_messages(cast(RemoteModel, model), chat, settings, layout, limit)
+    if native := call_format(_own_template(model)):
+        try:
+            return _write_text(model, chat, settings, layout, form, limit, native)
+        except InputError as error:  # some templates refuse other servers' call ids, or two calls in a turn
+            if isinstance(error, ContextError):
+                raise
+    return _write_text(model, chat, settings, layout, form, limit, None)
 
 
-def _write_remote(model: RemoteModel, chat: Messages, settings: Settings, limit: int | None) -> ChatPrompt:
-    def size(messages: Sequence[Mapping[str, Any]]) -> int:
-        tokens = model.encode("\n".join(map(text_of, messages)))
-        return (
-            guess_tokens(Messages(messages)) if tokens is None else len(tokens) + _AROUND_A_TURN * (len(messages) + 1)
-        )
+def count_tokens(model: AnyModel, prompt: Prompt) -> int:
+    """A guess, for a remote server that will not tell."""
+    if isinstance(prompt, Messages):
+        text = "\n".join(map(text_of, prompt.messages))
+        return count_tokens(model, text) + _AROUND_A_TURN * (len(prompt.messages) + 1)
+    if not isinstance(prompt, str):
+        return len(prompt)
+    tokens = model.tokenizer.encode(prompt) if isinstance(model, Model) else model.encode(prompt)
+    return guess_tokens(prompt) if tokens is None else len(tokens)
 
-    opening = text_of(chat.messages[-1]) if chat.continues else ""
-    given = chat.messages[:-1] if chat.continues and not opening else chat.messages  # that is a new turn
-    kept = fit_chat(given, size, limit, settings) if limit else list(given)
-    values, calls = settings.model_dump() | {"truncation_length": 0}, PLAIN
-    if limit:
-        values["max_new_tokens"] = min(settings.max_new_tokens, limit - size(kept))
-    options = {name: value for name, value in chat.template_options.items() if name != "speaker"}
-    sent = replace(chat, messages=kept, continues=bool(opening), template_options=options)
+
+def _write_messages(
+    model: RemoteModel, chat: Messages, settings: Settings, layout: Layout, limit: int | None
+) -> ChatPrompt:
+    def arranged(turns: list[Turn]) -> list[Turn]:
+        request = [{"role": "user", "content": _AS_USER.format(user=layout.user)}]
+        turns = layout.arrange(turns) + request * (layout.for_user and layout.style == "instruct")
+        return [{key: value for key, value in turn.items() if key != "speaker"} for turn in [*turns, *begun]]
+
+    given = list(map(dict, chat.messages))
+    opening = text_of(last := given.pop()) if chat.continues else ""
+    begun = [last] if opening else []  # an empty one is a new turn
+    kept, values = _fit(model, given, lambda turns: Messages(arranged(turns)), limit, settings)
+    sent, calls = replace(chat, messages=arranged(kept), continues=bool(opening)), PLAIN
     needs_help = _is_forced(chat) and not model.dialect.enforces_calls
     if needs_help or (chat.tools and not model.dialect.takes_tools):
-        turns = [dict(each) if each["role"] == "user" else _as_turn(each, "messages") for each in kept]
+        turns = [dict(each) if each["role"] == "user" else _as_turn(each, "messages") for each in sent.messages]
         sent = replace(sent, messages=in_plain_text(turns, chat.offered_tools), tools=(), tool_choice="auto")
         if _is_forced(chat):
             values["json_schema"], calls = call_schema(chat), BARE
     return ChatPrompt(sent, values, [], len(given) - len(kept), _opens_thinking(opening), calls)
 
 
-def _write_local(
-    model: Model,
+def _write_text(
+    model: AnyModel,
     chat: Messages,
     settings: Settings,
-    names: tuple[str, str],
+    layout: Layout,
+    form: ChatFormat,
     limit: int | None,
     native: CallFormat | None,
 ) -> ChatPrompt:
-    layout, template = chat_format(model, *names), model.tokenizer.chat_template or ""
     turns = [_as_turn(message, f"messages[{index}]") for index, message in enumerate(chat.messages)]
     opening = turns.pop()["content"] if chat.continues else ""
     options = dict(chat.template_options) | (
         {"reasoning_effort": chat.reasoning_effort} if chat.reasoning_effort else {}
     )
-    if layout.can_think and options.get("enable_thinking") and not opening:
+    if form.can_think and options.get("enable_thinking") and not opening:
         opening = f"{THINK}\n"
     tools = chat.offered_tools
     if native and tools:
         options["tools"] = list(tools)
+    known: dict[int, Written] = {}  # by how many turns are kept
 
-    def encode(kept: list[Turn]) -> list[int]:
-        return with_bos(
-            model.tokenizer, layout.encode(kept if native else in_plain_text(kept, tools), opening, options), settings
-        )
+    def write(kept: list[Turn]) -> Written:
+        if len(kept) not in known:
+            written = form.write(layout.arrange(kept if native else in_plain_text(kept, tools)), opening, options)
+            if isinstance(model, Model):
+                tokens = model.tokenizer.encode(written) if isinstance(written, str) else written
+                written = with_bos(model.tokenizer, tokens, settings)
+            known[len(kept)] = written
+        return known[len(kept)]
 
-    kept = fit_chat(turns, lambda some: len(encode(some)), limit, settings) if limit else turns
-    tokens = encode(kept)
-    is_thinking = ends_in_thinking(model.tokenizer, tokens) or _opens_thinking(opening)
-
-    values = settings.adding_stops(*layout.stops()).model_dump() | {"truncation_length": 0}
-    if limit:
-        values["max_new_tokens"] = min(settings.max_new_tokens, limit - len(tokens))
+    kept, values = _fit(model, turns, write, limit, settings.adding_stops(*form.stops()))
+    is_thinking = ends_in_thinking(model, write(kept)) or _opens_thinking(opening)
     calls = native or PLAIN
     if _is_forced(chat):
         values["grammar_string"] = calls.grammar(chat)
-    if is_thinking and not settings.constraint_trigger:
-        values["constraint_trigger"] = END_THINK
-    budget = chat.thinking_budget
-    if budget is None and "reasoning_effort" not in template:
-        budget = _BUDGETS.get(chat.reasoning_effort or "")
-    filters: list[Filter] = [] if budget is None else [ThinkingBudget(budget, is_thinking)]
-    return ChatPrompt(tokens, values, filters, len(turns) - len(kept), is_thinking, calls)
+    filters: list[Filter] = []
+    if isinstance(model, Model):
+        if is_thinking and not settings.constraint_trigger:
+            values["constraint_trigger"] = END_THINK
+        budget = chat.thinking_budget
+        if budget is None and "reasoning_effort" not in _own_template(model):
+            budget = _BUDGETS.get(chat.reasoning_effort or "")
+        filters = [] if budget is None else [ThinkingBudget(budget, is_thinking)]
+    return ChatPrompt(write(kept), values, filters, len(turns) - len(kept), is_thinking, calls)
+
+
+def _fit(
+    model: AnyModel, turns: list[Turn], write: Callable[[list[Turn]], Prompt], limit: int | None, settings: Settings
+) -> tuple[list[Turn], dict[str, Any]]:
+    """The turns that stay, and the settings with the room that they leave."""
+    values = settings.model_dump() | {"truncation_length": 0}
+    if not limit:
+        return turns, values
+    kept, size = fit_chat(turns, lambda some: count_tokens(model, write(some)), limit, settings)
+    return kept, values | {"max_new_tokens": min(settings.max_new_tokens, limit - size)}
+
+
+def _own_template(model: AnyModel) -> str:
+    return model.tokenizer.chat_template or "" if isinstance(model, Model) else ""
 
 
 def _is_forced(chat: Messages) -> bool:

@@ -66,3 +66,10 @@ class Splitter:
         taken = self._held[: cut.length].rstrip() if hold_space else self._held[: cut.length]
         self._held, self._is_fresh = self._held[len(taken) :], self._is_fresh and not taken
         return taken, cut.stop
+
+
+def split_thinking(text: str, finished: bool = True) -> tuple[str, str]:
+    """The reasoning and the answer of a stored reply."""
+    if not text.lstrip().startswith(THINK):
+        return "", "" if not finished and THINK.startswith(text.lstrip()) else text
+    return Splitter(False, "", []).add(text, finished)[:2]

@@ -87,10 +87,10 @@ class Hooks:
             line = kept + self.chain("bot_prefix_modifier", line.removeprefix(kept), [extension])
         return line
 
-    def custom_chat_prompt(self, text: str) -> str | None:
+    def custom_chat_prompt(self, text: str, continues: bool) -> str | None:
         """The first extension with this hook decides, unless it returns None."""
         for extension in self.having("custom_generate_chat_prompt")[:1]:
-            optional = {"_continue": False, "history": self.state["history"]}
+            optional = {"_continue": continues, "history": self.state["history"]}
             prompt: str | None = extension.call(
                 "custom_generate_chat_prompt", text, self.state, returns=str | None, **optional
             )

@@ -6,8 +6,9 @@ import gradio as gr
 
 from modules.documents import ConflictError, Document
 from modules.errors import TokenloomError
+from modules.ui.endings import describe_ending
 from modules.ui.following import Frame, next_frame, progress
-from modules.ui.rendering import describe_ending
+from modules.ui.saved_prompts import saved_prompts
 from modules.ui.settings_panel import SettingsPanel
 from modules.ui.widgets import EVENT, static, widget
 from modules.workspace import Workspace
@@ -27,8 +28,9 @@ class DocumentTab:
         def save(intent: Frame) -> Frame:
             return self._save(intent)
 
+        functions = [stop, follow, save, *saved_prompts(workspace.content)]
         markup = f'<section class="mode document">{static(f"{document.kind}.html")}{static("document.html")}</section>'
-        self._editor = widget(markup, ["frames.js", "document.js"], [stop, follow, save], elem_id=document.kind)
+        self._editor = widget(markup, ["frames.js", "document.js"], functions, elem_id=document.kind)
 
     def connect(self, panel: SettingsPanel) -> None:
         self._panel = panel

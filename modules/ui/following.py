@@ -25,7 +25,7 @@ def progress(writing: Writing | None, host: ModelHost) -> Frame:
         "live": writing.message if busy else None,
         "waiting": busy and not host.model,
         "ticket": writing.ticket,
-        "accepted": writing.message is not None,
+        "accepted": writing.accepted,
         "failure": writing.error,
     }
 

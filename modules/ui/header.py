@@ -1,4 +1,4 @@
-"""The header: which model, and whether it is downloading, loading, ready or writing."""
+"""The header: which model, and whether it is downloading, loading, ready or writing. Also the page's notices."""
 
 from pathlib import PurePath
 from typing import Any
@@ -21,3 +21,4 @@ def build_header(host: ModelHost) -> None:
         return status | {"state": progress.stage, "label": str(progress), "fraction": fraction}
 
     widget(static("header.html"), ["header.js"], [model_status], elem_id="header")
+    widget(static("notices.html"), ["notices.js"], [], elem_id="notices")

@@ -9,6 +9,7 @@ from fastapi import FastAPI
 from modules.api.gradio_cancel import add_cancel_route
 from modules.api.textgen import add_textgen
 from modules.ui.page import build_page, page_options
+from modules.ui.transfers import transfer_routes
 from modules.workspace import Workspace
 
 
@@ -22,6 +23,7 @@ def mount_page(app: FastAPI, workspace: Workspace, tab: str) -> None:
     # Gradio's idle queue wakes a thousand times a second, which costs a tenth of the decoding speed on two cores.
     blocks._queue.sleep_when_free, blocks._queue.progress_update_sleep_when_free = 0.03, 0.1
     add_cancel_route(app, blocks)
+    app.include_router(transfer_routes(workspace))
     gr.mount_gradio_app(
         app,
         blocks,

@@ -1,22 +1,27 @@
-"""The page's layout: three tabs, with chats on the left and settings on the right."""
+"""The page's layout: the tabs, with chats on the left and settings on the right."""
 
 import json
 import logging
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Final
 
 import gradio as gr
 
 from modules.errors import ExtensionError
 from modules.extensions import Extension
+from modules.ui.chat_list import build_chat_list
+from modules.ui.chat_options import build_chat_options
 from modules.ui.chat_tab import ChatTab
 from modules.ui.document_tab import DocumentTab
 from modules.ui.header import build_header
+from modules.ui.library_tab import build_library
 from modules.ui.settings_panel import SettingsPanel
 from modules.ui.widgets import EVENT, STATIC, static
 from modules.workspace import Workspace
 
 logger = logging.getLogger(__name__)
+
+_STYLES: Final = ("page.css", "controls.css", "icons.css", "chat.css", "prose.css", "sidebars.css", "library.css")
 
 
 def build_page(workspace: Workspace, tab: str) -> gr.Blocks:
@@ -30,19 +35,21 @@ def build_page(workspace: Workspace, tab: str) -> gr.Blocks:
                 notebook = DocumentTab(workspace, workspace.notebook)
             with gr.Tab("Default", id="default", render_children=True):
                 default = DocumentTab(workspace, workspace.default)
+            with gr.Tab("Characters", id="library", render_children=True):
+                build_library(workspace)
             for extension in with_ui:
                 if extension.params.get("is_tab"):
                     with gr.Tab(_title(extension), elem_classes="extension-tab"):
                         _build_extension(extension)
         with gr.Sidebar(label="Chats", open=False, width=260, elem_id="chats") as chats:
-            chat.build_sidebar()
+            build_chat_list(workspace.store)
         with gr.Sidebar(label="Settings", open=False, width=320, position="right", elem_id="settings") as settings:
-            panel = SettingsPanel(workspace, page)
+            panel = SettingsPanel(workspace, page, lambda: build_chat_options(workspace))
             for extension in with_ui:
                 if not extension.params.get("is_tab"):
                     with gr.Accordion(_title(extension), open=False):
                         _build_extension(extension)
-        chat.connect(page, panel)
+        chat.connect(panel)
         notebook.connect(panel)
         default.connect(panel)
         page.load(None, None, [chats, settings], js=static("sidebars.js"), **EVENT)
@@ -60,7 +67,7 @@ def page_options(workspace: Workspace) -> dict[str, Any]:
     return {
         "theme": theme.set(color_accent="*primary_600", body_text_color_subdued="*neutral_500"),
         "head": "".join(
-            f"<style>{css}</style>" for css in [static("page.css"), *_contributions(workspace, "custom_css")]
+            f"<style>{css}</style>" for css in [*map(static, _STYLES), *_contributions(workspace, "custom_css")]
         ),
         "favicon_path": str(STATIC / "icon.svg"),
         "footer_links": [],

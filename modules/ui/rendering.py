@@ -1,44 +1,89 @@
-"""Messages as HTML, and the line that says how a reply ended. Text is escaped here, once."""
+"""Messages as HTML. Text is escaped here, once."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Sequence
+from functools import cache, lru_cache
+from html import escape
 from typing import Any, Final
 
 from markdown_it import MarkdownIt
+from markdown_it.token import Token
+from pygments import highlight
+from pygments.formatters import HtmlFormatter
+from pygments.lexers import find_lexer_class_by_name
+from pygments.util import ClassNotFound
 
-from modules.stop_field import format_stop_field
+from modules.ui.maths import add_maths
 
-_ENDINGS: Final = {
-    "stop": "Finished",
-    "length": "Reached the length limit",
-    "cancelled": "Stopped by you",
-    "error": "Ended by an error",
-    None: "Interrupted",
-}
+_LONGEST_HIGHLIGHTED: Final = 30_000
+_FENCED: Final = re.compile(r"^```([^`\n]*)\n(.*?)^```[ \t]*$\n?", re.MULTILINE | re.DOTALL)
+_ACTION: Final = re.compile(r"(?<!\S)\*[^\s*][^*\n]*(?<!\s)\*(?![\w*])")
+_FENCE: Final = re.compile(r"\s*(`{3,}(?=[^`]*$)|~{3,})(.*)", re.DOTALL)
+_MAY_CONTINUE: Final = re.compile(r"[\s*+-]|\d")  # a list goes on after a blank line
 
 
-def markdown_renderer() -> MarkdownIt:
+class Renderer:
     """No raw HTML, and no images, which would let a reply make the browser call another host."""
-    return MarkdownIt("js-default", {"breaks": True}).disable("image")
+
+    def __init__(self) -> None:
+        self._markdown = MarkdownIt("js-default", {"breaks": True}).disable("image").use(add_maths)
+        self._markdown.add_render_rule("fence", _render_code)
+        self._markdown.add_render_rule("code_block", _render_code)
+        self.reply = lru_cache(maxsize=8192)(self._markdown.render)
+
+    def growing(self, text: str) -> str:
+        """Finished blocks come from the cache, so a frame costs the same however long the reply is."""
+        *finished, last = _blocks(text)
+        return "".join([*map(self.reply, finished), self._markdown.render(last)])
 
 
-def describe_ending(details: Mapping[str, Any]) -> str:
-    if not details:
-        return ""
-    stop = details.get("stop_string")
-    parts = [f"Stopped at {format_stop_field([stop])}" if stop else _ENDINGS[details.get("finish_reason")]]
-    if tokens := details.get("completion_tokens"):
-        parts.append(_counted(tokens, "token"))
-    if speed := details.get("tokens_per_second"):
-        parts.append(f"{speed:.1f} tokens/s")
-    if cached := details.get("cached_tokens"):
-        parts.append(f"{cached:,} reused")
-    if details.get("seed") is not None:
-        parts.append(f"seed {details['seed']}")
-    for key, noun in (("dropped_messages", "oldest message"), ("dropped_tokens", "opening token")):
-        if dropped := details.get(key):
-            parts.append(f"{_counted(dropped, noun)} left out to fit the context")
-    return " · ".join(parts)
+def as_typed(text: str) -> str:
+    """A user's message keeps every character: Markdown would eat a path's backslashes. Code and *actions* stand out."""
+
+    def prose(part: str) -> str:
+        marked = _ACTION.sub(r"<em>\g<0></em>", escape(part))
+        return f"<p>{marked}</p>" if part else ""
+
+    before, *rest = _FENCED.split(text)
+    blocks = zip(rest[::3], rest[1::3], rest[2::3], strict=True)
+    return prose(before) + "".join(_code_block(code, language) + prose(after) for language, code, after in blocks)
 
 
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+def _blocks(text: str) -> Iterator[str]:
+    lines: list[str] = []
+    fence = ""
+    for line in text.splitlines(keepends=True):
+        if not fence and lines[-1:] == ["\n"] and not _MAY_CONTINUE.match(line):
+            yield "".join(lines)
+            lines = []
+        lines.append(line)
+        if mark := _FENCE.match(line):
+            fence = "" if fence and mark[1].startswith(fence) and not mark[2].strip() else fence or mark[1]
+    yield "".join(lines)
+
+
+def _render_code(_: Any, tokens: Sequence[Token], index: int, *__: Any) -> str:
+    return _code_block(tokens[index].content, tokens[index].info)
+
+
+def _code_block(code: str, info: str) -> str:
+    language, code = "".join(info.split()[:1]), code.removesuffix("\n")
+    lexer = _lexer(language.lower()) if len(code) <= _LONGEST_HIGHLIGHTED else None
+    marked = highlight(f"{code}\n", lexer, _formatter()).removesuffix("\n") if lexer else escape(code)
+    caption = f'<span>{escape(language)}</span><button class="copy-code quiet" data-icon="copy">Copy code</button>'
+    return (
+        f'<figure class="code"><figcaption>{caption}</figcaption><pre tabindex="0"><code>{marked}</code></pre></figure>'
+    )
+
+
+@lru_cache(maxsize=256)
+def _lexer(language: str) -> Any:
+    try:
+        return find_lexer_class_by_name(language)(stripnl=False)
+    except ClassNotFound:
+        return None
+
+
+@cache
+def _formatter() -> "HtmlFormatter[str]":
+    return HtmlFormatter(nowrap=True, classprefix="token-")

@@ -1,7 +1,7 @@
 """The settings sidebar, made from the settings model."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, Final
 
@@ -20,7 +20,8 @@ _LARGEST_IN_JAVASCRIPT: Final = 2**53
 class SettingsPanel:
     """What the user sets is remembered, separately for RWKV, remote and other models, which want different values."""
 
-    def __init__(self, workspace: Workspace, page: gr.Blocks) -> None:
+    def __init__(self, workspace: Workspace, page: gr.Blocks, build_more: Callable[[], object]) -> None:
+        """`build_more` adds controls under the prominent ones."""
         self._content, self._store = workspace.content, workspace.store
         self._first_preset = _suitable_preset(workspace.host.name)
         self._controls, self._schemas = controls(), Settings.model_json_schema()["properties"]
@@ -29,6 +30,7 @@ class SettingsPanel:
 
         self._preset = gr.Dropdown(self._presets(), value=values["preset"], label="Preset", filterable=False)
         self._add_fields(values, topic=None)
+        build_more()
         for topic in dict.fromkeys(control.topic for control in self._controls.values() if not control.prominent):
             with gr.Accordion(topic, open=False):
                 self._add_fields(values, topic)
@@ -46,6 +48,11 @@ class SettingsPanel:
         preset, *fields = values
         named = load_preset(preset, self._content) if preset in self._presets() else {}
         return self._parse(named | dict(zip(self._fields, fields, strict=True)) | {"n": 1})
+
+    def remembered(self) -> Settings:
+        """As they were last saved, for when there is no event to read them from."""
+        values = self._values()
+        return self.read([values["preset"], *(values[name] for name in self._fields)])
 
     def _parse(self, values: Mapping[str, Any]) -> Settings:
         emptied = {name: None for name, value in values.items() if value == "" and self._is_number(name)}

@@ -1,10 +1,13 @@
 """Our own `gr.HTML` components. Their scripts send intents, and Python answers with frames to draw."""
 
 from collections.abc import Callable, Sequence
+from functools import wraps
 from pathlib import Path
 from typing import Any, Final
 
 import gradio as gr
+
+from modules.errors import TokenloomError
 
 STATIC: Final = Path(__file__).with_name("static")
 
@@ -28,8 +31,22 @@ def widget(markup: str, scripts: Sequence[str], functions: Sequence[Callable[...
     """The markup never changes, so Gradio leaves what the script draws alone."""
     return gr.HTML(
         html_template=markup,
-        js_on_load="\n".join(map(static, scripts)),
+        js_on_load="\n".join(map(static, ["common.js", *scripts])),
         server_functions=list(functions),
         apply_default_css=False,
+        elem_classes="loom",
         **options,
     )
+
+
+def answering(function: Callable[[dict[str, Any]], dict[str, Any] | None]) -> Callable[..., dict[str, Any]]:
+    """A server function whose refusal reaches the script as `error`."""
+
+    @wraps(function)
+    def answer(intent: dict[str, Any]) -> dict[str, Any]:
+        try:
+            return function(intent) or {}
+        except TokenloomError as error:
+            return {"error": str(error)}
+
+    return answer

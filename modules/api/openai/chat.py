@@ -10,13 +10,14 @@ from modules.api.bodies import read_body
 from modules.api.openai.requests import ChatRequest
 from modules.api.openai.responses import Answer, Json, ReturnedTokens, finite
 from modules.api.traffic import Traffic
-from modules.chat.characters import Character, load_character
+from modules.chat.formats import Layout
 from modules.chat.prompt import ChatPrompt, write_prompt
 from modules.chat.splitting import Splitter
 from modules.chat.tools import Call
 from modules.engine.logprobs import TokenLogprob
 from modules.errors import InputError
 from modules.extensions import Hooks
+from modules.library.characters import Character, load_character
 from modules.messages import END_THINK, Messages, text_of
 from modules.model import AnyModel, hidden_tokens
 from modules.reply import Reply
@@ -64,7 +65,7 @@ def _settings(body: ChatRequest, workspace: Workspace, context_size: int | None 
 
 def prepare(model: AnyModel, body: ChatRequest, workspace: Workspace) -> tuple[ChatPrompt, Hooks]:
     settings = _settings(body, workspace, model.context_size)
-    character = Character("Assistant", body.name1 or "User", "", "")
+    character = Character("Assistant", body.name1 or "User")
     if body.character:
         character = load_character(body.character, workspace.content, body.name1)
         settings = settings.adding_stops(f"\n{character.user}:", f"\n{character.name}:")
@@ -89,7 +90,7 @@ def prepare(model: AnyModel, body: ChatRequest, workspace: Workspace) -> tuple[C
         messages.insert(first, {"role": "assistant", "content": character.greeting})
     if context := str(hooks.state["context"]):
         messages.insert(0, {"role": "system", "content": context})
-    return write_prompt(model, _as_messages(body, messages), settings, (character.user, character.name)), hooks
+    return write_prompt(model, _as_messages(body, messages), settings, Layout(character.user, character.name)), hooks
 
 
 def _as_messages(body: ChatRequest, messages: list[Json]) -> Messages:

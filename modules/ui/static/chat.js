@@ -1,120 +1,192 @@
+// What the user does in a chat.
 const PAGE = 40;
-const DRAFT = "tokenloom.message";
-const SENT = "tokenloom.sent";
-const box = find("textarea");
-const transcript = find(".transcript");
-const list = find(".messages");
-const drawn = new WeakMap();
-let chat = null;
 let count = PAGE;
-let sent = JSON.parse(sessionStorage.getItem(SENT));
-let stored = null; // the last frame that had messages
+let listed = null; // what the sidebar was last told
+let rewriting = null; // the open form, and the request that will close it
 
 const place = () => ({ chat, count });
+const lastMessage = () => drawn.get(list.lastElementChild);
+
+async function exchange(name, intent) {
+  const mine = (asked = Math.random());
+  const frame = await call(name, intent);
+  if (asked !== mine) return frame;
+  showProblem(frame.error);
+  if (frame.chat === undefined && busy) follow({});
+  else receive(frame);
+  return frame;
+}
+
+const change = (action, message, more) => exchange("change", { action, message, ...place(), ...more });
+
+async function open(intent) {
+  if (!mayLeaveRewrite()) return;
+  follower = null;
+  const leaving = box.value || attachments.length ? null : chat;
+  const frame = await exchange("open_chat", { count: PAGE, leaving, ...intent });
+  if (chat === null && frame.error) setTimeout(() => chat === null && open({}), 2000);
+  const hit = intent.message && articleOf(intent.message);
+  if (!hit) return;
+  hit.scrollIntoView({ block: "center" });
+  hit.animate({ backgroundColor: ["var(--tint)", "transparent"] }, 2500);
+}
+
+const refresh = () => chat === null || busy || rewriting || exchange("open_chat", place());
 
 function ask(action, more = {}) {
-  if (busy || chat === null) return null;
-  transcript.scrollTop = transcript.scrollHeight;
-  return requestReply({ action, ...place(), ...more });
+  if (busy || chat === null || (action !== "resend" && !mayLeaveRewrite())) return null;
+  toBottom();
+  count = PAGE;
+  return requestReply({ action, ...place(), opening: opening.value, ...more });
 }
 
-function setSent(value) {
-  sent = value;
-  sessionStorage.setItem(SENT, JSON.stringify(value));
-}
-
+// An empty box asks for the reply that the last message still lacks.
 function send() {
-  const text = box.value;
-  const ticket = text.trim() && ask("send", { text });
-  if (ticket) setSent({ ticket, text });
+  if (reading) return showProblem("Wait until the files are read.");
+  if (!box.value.trim() && !attachments.length) return lastMessage()?.role === "user" && ask("regenerate");
+  const ticket = ask("send", question());
+  if (ticket) sent = { ticket, text: box.value, files: attachments.length };
+  keepDraft();
 }
 
-function keepDraft() {
-  box.style.height = "auto";
-  box.style.height = box.value ? `${box.scrollHeight}px` : "";
-  sessionStorage.setItem(DRAFT, box.value);
-}
-
-// Change only what differs, so that streaming leaves a selection where it is.
-function patch(old, fresh) {
-  const wanted = [...fresh.childNodes];
-  [...old.childNodes].slice(wanted.length).forEach((node) => node.remove());
-  wanted.forEach((node, index) => {
-    const current = old.childNodes[index];
-    if (!current) old.append(node);
-    else if (current.isEqualNode(node)) return;
-    else if (current instanceof Text && node instanceof Text && node.data.startsWith(current.data)) {
-      current.appendData(node.data.slice(current.length));
-    } else if (current.cloneNode().isEqualNode(node.cloneNode())) patch(current, node);
-    else current.replaceWith(node);
-  });
-}
-
-function drawMessage(article, message) {
-  if (JSON.stringify(drawn.get(article)) === JSON.stringify(message)) return;
-  drawn.set(article, message);
-  const part = (selector) => article.querySelector(selector);
-  const body = document.createElement("template");
-  body.innerHTML = message.html;
-  for (const link of body.content.querySelectorAll("a")) Object.assign(link, { target: "_blank", rel: "noreferrer" });
-  patch(part(".body"), body.content);
-  article.className = `${message.role} ${message.live ? "live" : ""}`;
-  part(".speaker").textContent = message.speaker;
-  part(".ending").textContent = message.ending;
-  part(".problem").textContent = message.error ?? "";
-  part(".problem").hidden = !message.error;
-  const index = message.versions.indexOf(message.id);
-  part(".versions").hidden = message.versions.length < 2;
-  part(".place").textContent = `${index + 1}/${message.versions.length}`;
-  for (const arrow of article.querySelectorAll("[data-step]")) {
-    arrow.value = message.versions[index + Number(arrow.dataset.step)] ?? "";
-    arrow.disabled = !arrow.value;
-  }
-}
-
-function drawMessages(frame) {
-  const articles = new Map([...list.children].map((article) => [drawn.get(article).id, article]));
-  const wanted = new Set(frame.messages.map((message) => message.id));
-  for (const [id, article] of articles) if (!wanted.has(id)) article.remove();
-  frame.messages.forEach((message, index) => {
-    const article = articles.get(message.id) ?? find("template").content.firstElementChild.cloneNode(true);
-    drawMessage(article, message.id === frame.live ? { ...message, html: frame.html, live: true } : message);
-    if (list.children[index] !== article) list.insertBefore(article, list.children[index] ?? null);
-  });
-  find(".earlier").hidden = !frame.more;
-  find(".empty").hidden = frame.messages.length > 0;
-  find(".empty").textContent = `Write a message to start a chat with ${frame.character}.`;
+function impersonate() {
+  const ticket = ask("impersonate", { text: box.value });
+  if (ticket) sent = { ticket, isSuggestion: true };
+  keepDraft();
+  box.focus();
 }
 
 function draw(frame) {
-  // The text leaves its box only once the server has stored it.
-  if (sent && frame.accepted && frame.ticket === sent.ticket) {
-    if (box.value.startsWith(sent.text)) box.value = box.value.slice(sent.text.length);
-    setSent(null);
-    keepDraft();
-    // A chat is listed under its first message.
-    if (frame.messages?.filter((message) => message.role === "user").length === 1) {
-      request({ action: "show", chat: frame.chat, count });
-    }
-  }
   find(".waiting").hidden = !frame.waiting;
   if (frame.chat === undefined) return;
+  const isOther = frame.chat !== chat;
+  if (isOther) {
+    takeDraft(frame.chat);
+    awaited = sent?.ticket ?? null;
+    document.body.dataset.chat = chat;
+  }
+  if (frame.about) [about, count] = [frame.about, frame.count];
+  if (frame.about) drawAbout();
+  settleDraft(frame);
+  box.readOnly = Boolean(busy && sent?.isSuggestion);
+  if (rewriting?.ticket && rewriting.ticket === frame.ticket && frame.accepted) closeRewrite();
+  if (frame.failure && frame.messages?.at(-1)?.error) showProblem(frame.error); // it is shown under its reply
   const [oldest, below] = [list.firstElementChild, transcript.scrollHeight - transcript.scrollTop];
-  if (frame.messages) stored = frame;
-  if (frame.failure && frame.accepted) showProblem(frame.error); // it is shown under its reply
-  keepingBottom(transcript, () => drawMessages({ ...stored, live: frame.live, html: frame.html }));
-  if (frame.chat !== chat) {
-    [chat, count] = [frame.chat, PAGE];
-    showProblem(frame.error);
-    transcript.scrollTop = transcript.scrollHeight;
-  } else if (oldest?.previousElementSibling) transcript.scrollTop = transcript.scrollHeight - below;
+  keepingBottom(transcript, () => {
+    if (frame.messages) drawMessages(frame);
+    else if (frame.growing && articleOf(frame.live)) drawText(articleOf(frame.live), frame.growing);
+  });
+  if (isOther) toBottom();
+  else if (oldest?.previousElementSibling) transcript.scrollTop = transcript.scrollHeight - below;
+  if (isOther) announce("chat", about);
+  // The sidebar waits for the reply's end, so that it takes nothing from the first token.
+  const state = [chat, frame.title, frame.messages?.at(-1)?.id].join();
+  if (frame.messages && state !== listed && (!busy || isOther || !listed?.includes(frame.title))) announce("chats", (listed = state));
 }
+
+function closeRewrite() {
+  rewriting?.form.parentElement?.classList.remove("editing");
+  rewriting?.form.remove();
+  rewriting = null;
+  box.focus();
+}
+
+function mayLeaveRewrite() {
+  if (!rewriting) return true;
+  const area = find("textarea", rewriting.form);
+  if (area.value !== area.defaultValue && !confirm("Discard your changes to this message?")) return false;
+  closeRewrite();
+  return true;
+}
+
+// The form under a message: to edit it, or to insert one after it.
+function rewrite(article, isNew = false) {
+  if (busy || !mayLeaveRewrite()) return;
+  const message = drawn.get(article);
+  const form = stamp(".rewrite");
+  const [area, speaker] = [find("textarea", form), find("select", form)];
+  const resends = !isNew && message.role === "user";
+  Object.assign(area, { defaultValue: isNew ? "" : message.text, ariaLabel: isNew ? "New message" : "Edit message" });
+  [speaker.options[0].text, speaker.options[1].text] = [about.user, about.name];
+  Object.assign(speaker, { hidden: !isNew, value: message.role === "user" ? "assistant" : "user" });
+  if (!resends) find(".resend", form).remove();
+  if (!resends) find(".save", form).className = "save primary";
+  form.onsubmit = async (event) => {
+    event.preventDefault();
+    if (event.submitter.value === "resend") return (rewriting.ticket = ask("resend", { message: message.id, text: area.value }));
+    const { error } = await change(isNew ? "insert" : "edit", message.id, { text: area.value, role: speaker.value });
+    if (!error) closeRewrite();
+  };
+  form.onkeydown = (event) => {
+    if (event.key === "Escape") mayLeaveRewrite();
+    else if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) find(".primary", form).click();
+    else return;
+    event.preventDefault();
+  };
+  find(".cancel", form).onclick = closeRewrite;
+  article.classList.toggle("editing", !isNew);
+  article.append(form);
+  rewriting = { form };
+  area.focus();
+  area.setSelectionRange(area.value.length, area.value.length);
+  form.scrollIntoView({ block: "nearest" });
+}
+
+async function remove(message) {
+  const home = chat;
+  if ((await change("delete", message)).error) return;
+  box.focus();
+  notify("Message deleted.", async () => {
+    if (chat !== home) await open({ chat: home });
+    change("restore", message);
+  });
+}
+
+// The arrow that was pressed is drawn anew, and the focus goes to its successor.
+async function showVersion(arrow) {
+  const message = Number(arrow.value);
+  if (!mayLeaveRewrite() || (await change("version", message)).error) return;
+  const article = articleOf(message);
+  if (article) (find(`[data-step="${arrow.dataset.step}"]:enabled`, article) ?? find("[data-step]:enabled", article))?.focus();
+}
+
+list.addEventListener("click", ({ target }) => {
+  if (target.matches(".copy-code")) return copy(find("pre", target.closest("figure")).textContent);
+  if (target.matches("[data-step]")) return showVersion(target);
+  if (!target.dataset.do) return;
+  const article = target.closest("article");
+  const { id, text, answer, hidden } = drawn.get(article);
+  if (target.dataset.do === "copy") copy(answer || text);
+  else if (target.dataset.do === "edit") rewrite(article);
+  else if (target.dataset.do !== "more") ask(target.dataset.do, { message: id }) && box.focus();
+  else {
+    openMenu(target, [
+      ["Trim unfinished sentence", "cut", () => change("trim", id)],
+      ["Insert a message below", "plus", () => rewrite(article, true)],
+      [hidden ? "Show to the model" : "Hide from the model", "eye", () => change("hide", id, { hidden: !hidden })],
+      ["Delete", "trash", () => remove(id)],
+    ]);
+  }
+});
+
+onClick(".extras", () =>
+  openMenu(find(".extras"), [
+    !busy && ["Impersonate: write my message", "person", impersonate],
+    !busy && lastMessage()?.role === "assistant" && ["Continue the last reply", "onward", () => ask("continue")],
+    [find(".opening").hidden ? "Start reply with…" : "Let replies start freely", "edit", toggleOpening],
+    ["Export as Markdown", "download", () => download("chat", { chat, suffix: ".md" })],
+    ["Export as JSON", "download", () => download("chat", { chat, suffix: ".json" })],
+  ]),
+);
 
 onShortcut((event) => {
   if (event.key === "Escape" && busy) return server.stop(chat);
-  if (event.key !== "Enter" || event.shiftKey) return false;
-  if (event.ctrlKey || event.metaKey) ask("regenerate");
-  else if (event.target === box) send();
+  const isEmpty = event.target === box && !box.value;
+  if (event.key === "ArrowUp" && isEmpty && findAll("article.user").length) rewrite(findAll("article.user").at(-1));
+  else if (event.key !== "Enter" || event.shiftKey) return false;
+  else if (event.ctrlKey || event.metaKey) ask("regenerate");
+  else if (event.altKey) ask("continue");
+  else if (event.target === box || event.target === opening) send();
   else return false;
   return true;
 });
@@ -123,19 +195,41 @@ onClick(".send", () => {
   send();
   box.focus();
 });
-onClick(".stop", () => server.stop(chat));
-find(".earlier").addEventListener("click", () => request({ action: "show", chat, count: (count += PAGE) }));
-list.addEventListener("click", ({ target }) => {
-  if (target.matches(".regenerate")) ask("regenerate");
-  if (target.matches("[data-step]")) request({ action: "version", ...place(), message: Number(target.value) });
+onClick(".stop", () => {
+  server.stop(chat);
+  box.focus();
 });
-box.addEventListener("input", keepDraft);
-box.value = sessionStorage.getItem(DRAFT) ?? "";
-keepDraft();
-awaited = sent?.ticket ?? null;
-listen();
+onClick(".browse", () => announce("library", { kind: "character" }));
+
+function showEarlier() {
+  count += PAGE;
+  if (busy) follow({});
+  else change("show");
+}
+find(".earlier").addEventListener("click", showEarlier);
+new IntersectionObserver((entries) => entries.at(-1).isIntersecting && transcript.scrollTop < 600 && showEarlier(), {
+  root: transcript,
+  rootMargin: "400px 0px 0px",
+}).observe(find(".earlier"));
 
 // A hidden tab has no height, so it can only go to its newest message when it is shown.
-new IntersectionObserver(([{ isIntersecting }]) => {
-  if (isIntersecting) transcript.scrollTop = transcript.scrollHeight;
-}).observe(transcript);
+let wasShown = true;
+new ResizeObserver(() => {
+  if (root.offsetParent && !wasShown) toBottom();
+  wasShown = Boolean(root.offsetParent);
+}).observe(root);
+
+hear("open", async (intent) => {
+  showTab("chat");
+  await open(intent.isNew ? { character: about?.file } : intent);
+  if (matchMedia("(hover: hover)").matches) box.focus({ preventScroll: true });
+});
+hear("options", refresh);
+hear("files", refresh);
+window.addEventListener("focus", refresh);
+window.addEventListener("beforeunload", (event) => {
+  const area = rewriting && find("textarea", rewriting.form);
+  if (area && area.value !== area.defaultValue) event.preventDefault();
+});
+listen();
+open({});

@@ -74,6 +74,7 @@ onShortcut((event) => {
 });
 onClick(".generate", generate);
 onClick(".stop", () => server.stop());
+onClick(".prompts", () => pickPrompt(find(".prompts"), (text) => typeInto(box, text)));
 onClick(".mine", () => {
   unsaved = true;
   save(true);

@@ -1,9 +1,7 @@
 // Shared by the chat and the documents, and put before their own scripts. Each of those defines `draw(frame)`, and
 // `place()`, which says what it is looking at.
-const find = (selector) => element.querySelector(selector);
 const root = find(".mode");
 const PATIENCE_MS = 8000;
-const NO_ANSWER = "The server does not answer. Your text is still here: try again when it is back.";
 let busy = false;
 let asked = null; // the newest request: answers to older ones are stale
 let awaited = null; // the request whose reply may yet fail
@@ -16,15 +14,7 @@ function setBusy(value) {
 }
 
 function showProblem(message) {
-  const problem = find(".mode > .problem");
-  problem.textContent = message ?? "";
-  problem.hidden = !message;
-}
-
-function request(intent) {
-  asked = Math.random();
-  trigger("submit", { ...intent, request: asked });
-  return asked;
+  say(find(".mode > .problem"), message);
 }
 
 function requestReply(intent) {
@@ -32,7 +22,9 @@ function requestReply(intent) {
   showProblem(null);
   follower = null;
   patience = setTimeout(() => receive({ error: NO_ANSWER }), PATIENCE_MS);
-  return (awaited = request(intent));
+  asked = awaited = Math.random();
+  trigger("submit", { ...intent, request: asked });
+  return asked;
 }
 
 function receive(frame) {
@@ -74,8 +66,8 @@ function onClick(selector, handle) {
 
 function onShortcut(handle) {
   document.addEventListener("keydown", (event) => {
-    const elsewhere = event.target.closest(".sidebar") && event.target.matches("[role]");
-    if (root.offsetParent && !event.isComposing && !elsewhere && handle(event)) event.preventDefault();
+    const elsewhere = event.target.closest("dialog, .menu, .sidebar [role]");
+    if (root.offsetParent && !event.isComposing && !event.defaultPrevented && !elsewhere && handle(event)) event.preventDefault();
   });
 }
 

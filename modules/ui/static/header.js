@@ -1,7 +1,6 @@
-const find = (selector) => element.querySelector(selector);
-
 async function refresh() {
   const status = (await server.model_status().catch(() => null)) ?? { state: "failed", label: "server offline" };
+  if (status.state === "ready" && find(".model").dataset.state !== "ready") announce("model");
   find(".model").dataset.state = status.state;
   find(".model").title = status.detail ?? "";
   find(".name").textContent = status.name ?? "";
@@ -9,8 +8,7 @@ async function refresh() {
   find(".state").textContent = status.label;
   find("progress").hidden = status.fraction == null;
   find("progress").value = status.fraction ?? 0;
-  find(".problem").hidden = !status.error;
-  find(".problem").textContent = status.error ?? "";
+  say(find(".problem"), status.error);
   setTimeout(refresh, ["downloading", "loading"].includes(status.state) ? 400 : 4000);
 }
 

@@ -1,0 +1,70 @@
+"""Change a chat without the model. Nothing is overwritten, and a deletion can be undone."""
+
+from typing import Final
+
+import regex
+
+from modules.chat.scene import Scenes
+from modules.chat.splitting import split_thinking
+from modules.context import require_text
+from modules.errors import InputError
+from modules.store import Message, Role, Store, splicing
+from modules.writer import Writer
+
+# A mark that ends a sentence, with what closes around it. Or an action's last asterisk, or a block of code's fence.
+_LAST_ENDING: Final = regex.compile(
+    r"""(?r)(?:(?<!^\s*\d+)[.!?…]["'”’»)\]*_~]*|(?<=\w)[*”]+|^```)(?=\s|$)|[。！？]["”」』）]*""", regex.MULTILINE
+)
+
+
+class Editor:
+    def __init__(self, store: Store, writer: Writer, scenes: Scenes) -> None:
+        self._store, self._writer, self._scenes = store, writer, scenes
+
+    def show_version(self, chat: int, message: int) -> None:
+        self._store.show_version(chat, self._idle(chat, message).id)
+
+    def reveal(self, chat: int, message: int) -> int:
+        """How many messages must be drawn to show this one. A branch is not left while its reply is written."""
+        return 0 if self._writer.writing(chat) else splicing.reveal(self._store, chat, message)
+
+    def edit(self, chat: int, message: int, text: str) -> None:
+        original = self._idle(chat, message)
+        if not require_text(text).strip() and not original.attachments:
+            raise InputError("A message cannot be empty. Delete it instead.")
+        if text != original.text:
+            splicing.reword(self._store, chat, original, text)
+
+    def trim(self, chat: int, message: int) -> None:
+        text = self._idle(chat, message).text
+        if (trimmed := without_unfinished_sentence(text)) == text:
+            raise InputError("This message has no unfinished sentence after a finished one.")
+        self.edit(chat, message, trimmed)
+
+    def insert(self, chat: int, after: int, role: Role, text: str) -> None:
+        if not require_text(text).strip() or role not in ("user", "assistant"):
+            raise InputError("Write a message first.")
+        character = self._scenes.of(chat).character
+        speaker = character.user if role == "user" else character.name
+        splicing.insert_after(self._store, chat, self._idle(chat, after).id, role, speaker, text)
+
+    def hide(self, chat: int, message: int, hidden: bool) -> None:
+        self._store.set_hidden(self._store.message(chat, message).id, hidden)
+
+    def delete(self, chat: int, message: int) -> None:
+        splicing.delete(self._store, chat, self._idle(chat, message))
+
+    def restore(self, chat: int, message: int) -> None:
+        self._writer.require_idle(chat)
+        splicing.restore(self._store, chat, message)
+
+    def _idle(self, chat: int, message: int) -> Message:
+        self._writer.require_idle(chat)
+        return self._store.message(chat, message)
+
+
+def without_unfinished_sentence(text: str) -> str:
+    """The thinking stays whole, and so does an answer that has no finished sentence."""
+    answer_start = len(text) - len(split_thinking(text)[1])
+    ending = _LAST_ENDING.search(text, answer_start)
+    return text[: ending.end()] if ending and text[ending.end() :].strip() else text

@@ -1,0 +1,102 @@
+"""Gather what a chat's prompt draws on: its character, persona, lorebooks and template."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+from modules.chat.formats import RWKV_FORMATS, SpeakerFormat
+from modules.chat.options import ChatOptions
+from modules.content import Content
+from modules.errors import InputError
+from modules.extensions import Extension
+from modules.files import File, as_mapping, as_text
+from modules.host import ModelHost
+from modules.library.card_files import load_card
+from modules.library.cards import Card, blank_card
+from modules.library.characters import Character, card_macros, meet
+from modules.library.lorebooks import Lorebook, parse_lorebook, read_lorebook
+from modules.library.macros import Macros
+from modules.library.personas import Persona, read_persona
+from modules.library.templates import read_template
+from modules.store import StorageError, Store
+
+
+@dataclass(frozen=True)
+class Scene:
+    options: ChatOptions
+    card: Card
+    character: Character
+    persona: str
+    macros: Macros
+    warnings: list[str]
+    """Which files are gone or broken. The chat goes on without them."""
+    books: list[Lorebook]
+    template: str | SpeakerFormat | None
+    extensions: Sequence[Extension]
+
+
+class Scenes:
+    def __init__(self, store: Store, content: Content, host: ModelHost, extensions: Sequence[Extension]) -> None:
+        self._store, self._content, self._host, self._extensions = store, content, host, extensions
+
+    def of(self, chat: int, turn: int = 0) -> Scene:
+        """Another `turn` gives other random macros."""
+        conversation = self._store.conversation(chat)
+        options, warnings = ChatOptions.parse(conversation.options), list[str]()
+        card = self._card_or_copy(conversation.character, warnings)
+        persona = Persona(options.user)
+        books = [parse_lorebook(card.data.get("character_book"), conversation.character)]
+        linked = as_text(as_mapping(card.data.get("extensions")).get("world"))
+        # SillyTavern exports a card with a copy of the world that it names.
+        also = [linked] if linked and not books[0].entries and self._content.get("lorebook", linked) else []
+        for name in dict.fromkeys([*options.lorebooks, *also]):
+            try:
+                books.append(read_lorebook(self._file("lorebook", name)))
+            except InputError as error:
+                warnings.append(f"This chat goes on without its lorebook {name}. {error}")
+        try:
+            persona = read_persona(self._file("persona", options.persona)) if options.persona else persona
+        except InputError as error:
+            warnings.append(f"This chat goes on without its persona. {error}")
+        macros = card_macros(card, persona.name, chat, turn)
+        character, template = meet(card, macros, options.system_prompt), self._template(warnings)
+        description = macros.fill(persona.description)
+        return Scene(options, card, character, description, macros, warnings, books, template, self._extensions)
+
+    def card(self, character: str) -> Card:
+        """The database keeps a copy, with which its chats go on if the file is lost."""
+        card = load_card(self._content.find("character", character))
+        with suppress(StorageError):
+            if self._store.preference(key := f"card.{character}") != card.document:
+                self._store.prefer(key, card.document)
+        return card
+
+    @property
+    def template_name(self) -> str:
+        """What the user picked for the present model. Empty for its own."""
+        return str(self._store.preference(f"template.{self._host.shown_name}", ""))
+
+    def pick_template(self, name: str) -> None:
+        if name and name not in RWKV_FORMATS:
+            read_template(self._file("template", name))
+        self._store.prefer(f"template.{self._host.shown_name}", name)
+
+    def _card_or_copy(self, character: str, warnings: list[str]) -> Card:
+        try:
+            return self.card(character)
+        except InputError as error:
+            copy = self._store.preference(f"card.{character}")
+            cause = str(error) if self._content.get("character", character) else f"There is no file for {character}."
+            warnings.append(f"{cause} This chat goes on with {'the last copy' if copy else 'the name alone'}.")
+            return Card(copy) if copy else blank_card().changed({"name": character})
+
+    def _template(self, warnings: list[str]) -> str | SpeakerFormat | None:
+        try:
+            name = self.template_name
+            return RWKV_FORMATS.get(name) or read_template(self._file("template", name)) if name else None
+        except InputError as error:
+            warnings.append(f"The model's own template is used. {error}")
+            return None
+
+    def _file(self, kind: str, name: str) -> File:
+        return File.read(self._content.find(kind, name))

@@ -1,0 +1,1 @@
+"""Moving in and out: other tools' files and whole installations, and chats as JSON and Markdown."""

@@ -1,0 +1,36 @@
+"""SillyTavern's presets, whose settings have other names."""
+
+from typing import Any, Final
+
+from modules.settings import PRESET_TOPICS, UNSUPPORTED, controls
+
+_OUR_NAMES: Final = {
+    "temp": "temperature",
+    "typical": "typical_p",
+    "rep_pen": "repetition_penalty",
+    "rep_pen_range": "repetition_penalty_range",
+    "encoder_rep_pen": "encoder_repetition_penalty",
+    "freq_pen": "frequency_penalty",
+    "presence_pen": "presence_penalty",
+    "dynatemp": "dynamic_temperature",
+    "min_temp": "dynatemp_low",
+    "max_temp": "dynatemp_high",
+    "nsigma": "top_n_sigma",
+    "mirostat": "mirostat_mode",
+    "tail_free_sampling": "tfs",
+    "genamt": "max_new_tokens",
+    "openai_max_tokens": "max_new_tokens",
+}
+_OFF_BELOW_ZERO: Final = ("top_k", "repetition_penalty_range")
+
+
+def is_tavern_preset(values: dict[str, Any]) -> bool:
+    return bool(values.keys() & {"temp", "rep_pen", "openai_max_tokens"})
+
+
+def translate_preset(values: dict[str, Any]) -> dict[str, Any]:
+    """Only the samplers and the reply's length. The rest is about SillyTavern's connections."""
+    samplers = {name for name, control in controls().items() if control.topic in PRESET_TOPICS}
+    wanted = {*samplers, *UNSUPPORTED, "max_new_tokens"} - {"negative_prompt"}
+    named = {ours: value for name, value in values.items() if (ours := _OUR_NAMES.get(name, name)) in wanted}
+    return named | {name: 0 for name in _OFF_BELOW_ZERO if named.get(name) == -1}

@@ -1,0 +1,1 @@
+"""What a chat draws on, each kept as plain files: characters, lorebooks, personas and chat templates."""

@@ -1,0 +1,63 @@
+"""A character as one user meets it, with the placeholders of its card filled in."""
+
+import re
+from dataclasses import dataclass
+from typing import Final
+
+from modules.content import Content
+from modules.library.card_files import load_card
+from modules.library.cards import Card
+from modules.library.macros import Macros
+
+DEFAULT_CHARACTER: Final = "Assistant"
+DEFAULT_USER: Final = "You"
+
+
+@dataclass(frozen=True)
+class Character:
+    name: str
+    user: str
+    greetings: tuple[str, ...] = ()
+    system_prompt: str = ""
+    description: str = ""
+    examples: str = ""
+
+    @property
+    def greeting(self) -> str:
+        return self.greetings[0] if self.greetings else ""
+
+    @property
+    def context(self) -> str:
+        return paragraphs(self.system_prompt, self.description, self.examples)
+
+
+def load_character(name: str, content: Content, user: str = "") -> Character:
+    card = load_card(content.find("character", name))
+    return meet(card, card_macros(card, user))
+
+
+def card_macros(card: Card, user: str, chat: int = 0, turn: int = 0) -> Macros:
+    names = card.text("nickname") or card.text("name"), user.strip() or card.text("your_name") or DEFAULT_USER
+    character, user = (" ".join(name.split()) for name in names)
+    return Macros(character, user, chat, turn)
+
+
+def meet(card: Card, macros: Macros, system_prompt: str = "") -> Character:
+    """A card's own system prompt replaces the user's, which it can bring in as `{{original}}`."""
+    labels = {"description": "", "personality": "{{char}}'s personality: ", "scenario": "Scenario: "}
+    description = paragraphs(*(label + text for key, label in labels.items() if (text := card.text(key))))
+    examples = paragraphs(*re.split(r"(?i)<start>", card.text("mes_example")))
+    greetings = filter(None, map(macros.fill, [card.text("first_mes"), *card.texts("alternate_greetings")]))
+    system_prompt = macros.fill(system_prompt)
+    return Character(
+        macros.character,
+        macros.user,
+        tuple(greetings),
+        macros.fill(card.text("system_prompt"), system_prompt) or system_prompt,
+        macros.fill(description),
+        macros.fill(examples),
+    )
+
+
+def paragraphs(*texts: str) -> str:
+    return "\n\n".join(filter(None, map(str.strip, texts)))

@@ -1,0 +1,107 @@
+"""Files as the fields of an editor. Saving takes only the fields that changed, and keeps all else in the file."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Final, NamedTuple
+
+from modules.content import Content
+from modules.errors import InputError
+from modules.files import File, as_list, as_mapping, as_text, json_bytes
+from modules.library.card_files import fullest_suffix, load_card, write_card
+from modules.library.cards import NOTES, TEXTS, blank_card
+from modules.library.lorebooks import Lorebook, parse_lorebook, read_lorebook, with_entries
+from modules.library.personas import Persona, read_persona
+from modules.library.pictures import as_png, thumbnail
+from modules.library.templates import read_template
+
+Fields = Mapping[str, Any]
+
+
+class _Form(NamedTuple):
+    read: Callable[[Path], Fields]
+    write: Callable[[Path | None, Fields], tuple[str, bytes]]
+    """From the present file, if any, and the changes, to a suffix and the new content."""
+
+
+def read_form(content: Content, kind: str, name: str) -> Fields:
+    path = content.find(kind, name)
+    return {"name": path.stem, **_FORMS[kind].read(path)}
+
+
+def save_form(content: Content, kind: str, name: str | None, changes: Fields) -> str:
+    """Without a `name`, this adds a file. Returns the file's name."""
+    if (name is None or "name" in changes) and not as_text(changes.get("name")).strip():
+        raise InputError("Give it a name first.")
+    if name is None:
+        return content.add(kind, as_text(changes["name"]), *_FORMS[kind].write(None, changes)).stem
+    return content.replace(kind, name, *_FORMS[kind].write(content.find(kind, name), changes)).stem
+
+
+def set_picture(content: Content, name: str, picture: bytes) -> None:
+    thumbnail(picture)  # fails if it is not one
+    card = replace(load_card(content.find("character", name)), picture=as_png(picture))
+    content.replace("character", name, suffix := fullest_suffix(card), write_card(card, suffix))
+
+
+def _read_character(path: Path) -> Fields:
+    card = load_card(path)
+    return {
+        **{key: card.text(key) for key in (*TEXTS, *NOTES)},
+        "alternate_greetings": card.texts("alternate_greetings"),
+        "tags": ", ".join(card.texts("tags")),
+        "entries": _entries(parse_lorebook(card.data.get("character_book"), path.name)),
+        "has_picture": bool(card.picture),
+    }
+
+
+def _write_character(path: Path | None, changes: Fields) -> tuple[str, bytes]:
+    card = load_card(path) if path else blank_card()
+    values: dict[str, Any] = {key: as_text(changes[key]) for key in (*TEXTS, *NOTES) if key in changes}
+    if "alternate_greetings" in changes:
+        values["alternate_greetings"] = list(filter(None, map(as_text, as_list(changes["alternate_greetings"]))))
+    if "tags" in changes:
+        values["tags"] = list(filter(None, map(str.strip, as_text(changes["tags"]).split(","))))
+    if "entries" in changes:
+        book = as_mapping(card.data.get("character_book")) or {"extensions": {}}
+        values["character_book"] = with_entries(book, changes["entries"])
+    return (suffix := fullest_suffix(card)), write_card(card.changed(values), suffix)
+
+
+def _entries(book: Lorebook) -> list[Fields]:
+    return [entry.model_dump() for entry in book.entries]
+
+
+def _write_lorebook(path: Path | None, changes: Fields) -> tuple[str, bytes]:
+    values = File.read(path).mapping() if path else {"entries": {}}
+    return ".json", json_bytes(with_entries(values, changes["entries"]) if "entries" in changes else values)
+
+
+def _write_persona(path: Path | None, changes: Fields) -> tuple[str, bytes]:
+    persona = read_persona(File.read(path)) if path else Persona("")
+    return ".yaml", persona._replace(
+        **{key: as_text(changes[key]) for key in Persona._fields if key in changes}
+    ).to_bytes()
+
+
+def _read_template(path: Path) -> Fields:
+    file = File.read(path)
+    return {"text": file.text() if file.suffix == ".jinja" else read_template(file)}
+
+
+def _write_template(_: Path | None, changes: Fields) -> tuple[str, bytes]:
+    try:
+        return ".jinja", read_template(File("draft.jinja", as_text(changes.get("text")).encode())).encode()
+    except InputError as error:
+        raise InputError(str(error).replace("draft.jinja", "The template", 1)) from None
+
+
+_FORMS: Final = {
+    "character": _Form(_read_character, _write_character),
+    "lorebook": _Form(lambda path: {"entries": _entries(read_lorebook(File.read(path)))}, _write_lorebook),
+    "persona": _Form(lambda path: read_persona(File.read(path))._asdict(), _write_persona),
+    "prompt": _Form(
+        lambda path: {"text": File.read(path).text()}, lambda _, new: (".txt", as_text(new.get("text")).encode())
+    ),
+    "template": _Form(_read_template, _write_template),
+}

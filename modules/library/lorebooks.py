@@ -1,0 +1,152 @@
+"""Lorebooks, as a card's `character_book` or as SillyTavern's world file. Each is written back in its own form."""
+
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Final
+
+from pydantic import (
+    AliasChoices,
+    AliasPath,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    ValidatorFunctionWrapHandler,
+    field_validator,
+)
+
+from modules.errors import InputError
+from modules.files import File, as_list, as_mapping, as_text
+
+BEFORE, AFTER, AT_DEPTH = 0, 1, 4  # SillyTavern's numbers. Its other places count as AFTER.
+_MOST_ENTRIES: Final = 20_000
+_WORLD_NAMES: Final = {"keys": "key", "secondary_keys": "keysecondary", "insertion_order": "order"}
+
+
+def _keys(value: object) -> list[str]:
+    keys = value.split(",") if isinstance(value, str) else as_list(value)
+    return list(filter(None, (as_text(key).strip() for key in keys)))
+
+
+def _named(default: Any, extension: str, *names: str) -> Any:
+    """SillyTavern puts what a card has no field for under `extensions`."""
+    return Field(default, validation_alias=AliasChoices(AliasPath("extensions", extension), *names))
+
+
+Text = Annotated[str, BeforeValidator(as_text)]
+Keys = Annotated[list[str], BeforeValidator(_keys)]
+
+
+class _Lenient(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+    @field_validator("*", mode="wrap")
+    @classmethod
+    def _or_default(cls, value: Any, validate: ValidatorFunctionWrapHandler, info: ValidationInfo) -> Any:
+        """Tools write null, or an empty text, for whatever is not set."""
+        try:
+            return validate(value)
+        except ValidationError:
+            return cls.model_fields[str(info.field_name)].default
+
+
+class Entry(_Lenient):
+    comment: Text = Field("", validation_alias=AliasChoices("comment", "name"))
+    keys: Keys = Field([], validation_alias=AliasChoices("keys", "key"))
+    secondary_keys: Keys = Field([], validation_alias=AliasChoices("secondary_keys", "keysecondary"))
+    content: Text = ""
+    enabled: bool = True
+    constant: bool = False
+    selective: bool = False
+    logic: int = _named(0, "selectiveLogic", "selectiveLogic")
+    """Of the secondary keys, there must be: 0 any, 1 not all, 2 none, 3 all."""
+    insertion_order: float = Field(100, validation_alias=AliasChoices("insertion_order", "order"))
+    priority: float | None = None
+    position: int = _named(AFTER, "position", "position")
+    depth: int = _named(4, "depth", "depth")
+    scan_depth: int | None = _named(None, "scan_depth", "scanDepth")
+    case_sensitive: bool = Field(
+        False,
+        validation_alias=AliasChoices("case_sensitive", "caseSensitive", AliasPath("extensions", "case_sensitive")),
+    )
+    whole_words: bool = _named(False, "match_whole_words", "matchWholeWords")
+    use_regex: bool = False
+    probability: float = _named(100, "probability", "probability")
+    use_probability: bool = _named(True, "useProbability", "useProbability")
+    exclude_recursion: bool = _named(False, "exclude_recursion", "excludeRecursion")
+    prevent_recursion: bool = _named(False, "prevent_recursion", "preventRecursion")
+
+
+class Lorebook(_Lenient):
+    scan_depth: int = 4
+    token_budget: int = 0
+    recursive_scanning: bool = False
+    entries: list[Entry] = []
+
+
+def is_lorebook(values: dict[str, Any]) -> bool:
+    return isinstance(_book(values).get("entries"), dict | list)
+
+
+def read_lorebook(file: File) -> Lorebook:
+    if not is_lorebook(values := file.mapping()):
+        raise InputError(f"{file.name} is not a lorebook: it has no `entries`.")
+    return parse_lorebook(values, file.name)
+
+
+def parse_lorebook(values: object, source: str) -> Lorebook:
+    book = _book(as_mapping(values))
+    if len(entries := _raw_entries(book)) > _MOST_ENTRIES:
+        raise InputError(f"{source} has more than {_MOST_ENTRIES:,} lorebook entries.")
+    return Lorebook.model_validate(book | {"entries": list(map(_parse_entry, entries))})
+
+
+def with_entries(values: dict[str, Any], edited: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """Each edited entry has the fields that changed and, unless it is new, the `index` that it had."""
+    book = _book(values)
+    earlier, is_world = dict(enumerate(_raw_entries(book))), isinstance(book.get("entries"), dict)
+    entries = [_edited(earlier.get(each.get("index", -1)), each, is_world) for each in edited]
+    numbered = {str(uid): entry | {"uid": uid} for uid, entry in enumerate(entries)}
+    changed = book | {"entries": numbered if is_world else entries}
+    return changed if book is values else values | {"data": changed}
+
+
+def _book(values: dict[str, Any]) -> dict[str, Any]:
+    return as_mapping(values.get("data")) if values.get("spec") == "lorebook_v3" else values
+
+
+def _raw_entries(book: dict[str, Any]) -> list[dict[str, Any]]:
+    entries = book.get("entries")
+    return [entry for entry in as_list(entries) or as_mapping(entries).values() if isinstance(entry, dict)]
+
+
+def _parse_entry(raw: dict[str, Any]) -> Entry:
+    meant: dict[str, Any] = {}
+    if raw.get("disable") in (True, "true"):
+        meant["enabled"] = False
+    if raw.get("position") == "before_char":
+        meant["position"] = BEFORE
+    if "selectiveLogic" in as_mapping(raw.get("extensions")):  # SillyTavern sets it on every entry that it exports
+        meant["use_regex"] = False
+    return Entry.model_validate({key: value for key, value in raw.items() if value is not None} | meant)
+
+
+def _edited(raw: dict[str, Any] | None, edit: Mapping[str, Any], is_world: bool) -> dict[str, Any]:
+    changes = Entry.model_validate(edit).model_dump(exclude_unset=True)
+    if raw is None:
+        changes = (
+            Entry.model_validate({}).model_dump(include={*_WORLD_NAMES, "content", "enabled", "position"}) | changes
+        )
+    raw = raw or ({} if is_world else {"extensions": {}})
+    if changes.get("secondary_keys"):
+        changes["selective"] = True
+    if is_world:
+        if "enabled" in changes:
+            changes["disable"] = not changes.pop("enabled")
+        return raw | {_WORLD_NAMES.get(name, name): value for name, value in changes.items()}
+    if extended := {name: changes.pop(name) for name in ("position", "depth") if name in changes}:
+        changes["extensions"] = as_mapping(raw.get("extensions")) | extended
+    if "position" in extended:
+        changes["position"] = "before_char" if extended["position"] == BEFORE else "after_char"
+    return raw | changes

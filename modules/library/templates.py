@@ -1,0 +1,97 @@
+"""Chat templates in Jinja. Other tools' lists of prefixes and suffixes are read as such a template."""
+
+import json
+from collections.abc import Mapping
+from datetime import datetime
+from functools import lru_cache
+from typing import Any, Final, NoReturn
+
+import jinja2
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from modules.errors import InputError, describe
+from modules.files import File, TextLoader, as_text, lower_keys
+
+_Around = tuple[str, str]
+_FIRST_TURN: Final = r"<|user|> <|user-message|>\n<|bot|> <|bot-message|>\n"
+_SAMPLE: Final = "A QUESTION"
+
+
+def read_template(file: File) -> str:
+    source = file.text() if file.suffix == ".jinja" else _convert(lower_keys(file.mapping(TextLoader)), file.name)
+    try:
+        text = render_template(source, [{"role": "user", "content": _SAMPLE}], add_generation_prompt=True)
+    except jinja2.TemplateSyntaxError as error:
+        raise InputError(f"{file.name} has a mistake on line {error.lineno}: {error.message}") from None
+    except Exception as error:  # a template raises whatever it likes
+        raise InputError(f"{file.name} cannot write a message: {describe(error)}") from None
+    if _SAMPLE not in text:
+        raise InputError(f"{file.name} does not write the `content` of its `messages`.")
+    return source
+
+
+def is_template(values: dict[str, Any]) -> bool:
+    return bool(values.keys() & {"instruction_template", "turn_template", "input_sequence"})
+
+
+def render_template(source: str, messages: object, **variables: Any) -> str:
+    """For a model whose tokenizer is not transformers', which would do this."""
+    return _compile(source).render({"bos_token": "", "eos_token": ""} | variables, messages=messages)
+
+
+@lru_cache(maxsize=16)
+def _compile(source: str) -> jinja2.Template:
+    def raise_exception(message: str) -> NoReturn:
+        raise jinja2.TemplateError(message)
+
+    sandbox = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+    functions = {"raise_exception": raise_exception, "strftime_now": lambda form: datetime.now().strftime(form)}
+    return sandbox.from_string(source, functions)
+
+
+def _convert(values: dict[str, Any], source: str) -> str:
+    text = {key: as_text(value) for key, value in values.items()}
+    if text.get("instruction_template"):
+        return text["instruction_template"]
+    if "input_sequence" in text:
+        return _from_sequences(text, wrap=str(values.get("wrap")).lower() == "true")
+    user, bot = text.get("user", text.get("your_name")), text.get("bot", text.get("name"))
+    if user is None or bot is None:
+        raise InputError(f"{source} is not a chat template: it has no `instruction_template`, or `user` and `bot`.")
+    turn = (text.get("turn_template") or _FIRST_TURN).replace("\\n", "\n")
+    before, _, rest = turn.partition("<|user-message|>")
+    between, _, after = rest.partition("<|bot-message|>")
+    closing, mark, opening = between.partition("<|bot|>")
+    start, slot, end = text.get("context", "").partition("<|system-message|>")
+    roles = {
+        "system": (start, end) if slot else ("", "\n\n"),
+        "user": (before.replace("<|user|>", user), closing),
+        "assistant": ((bot if mark else "") + opening, after),
+    }
+    return _write_jinja(roles, start + text.get("system_message", "") + end)
+
+
+def _from_sequences(text: Mapping[str, str], wrap: bool) -> str:
+    """SillyTavern's `wrap` puts each sequence on a line of its own."""
+    line = "\n" * wrap
+
+    def around(name: str) -> _Around:
+        prefix = text.get(f"{name}_sequence", "")
+        return prefix + line * bool(prefix), text.get(f"{name}_suffix") or line
+
+    return _write_jinja({"system": around("system"), "user": around("input"), "assistant": around("output")})
+
+
+def _write_jinja(roles: Mapping[str, _Around], default_system: str = "") -> str:
+    def quoted(text: str) -> str:
+        return json.dumps(text, ensure_ascii=False)
+
+    lines = ["{%- if messages[0].role != 'system' %}{{- " + quoted(default_system) + " }}{%- endif %}"]
+    lines = [*lines * bool(default_system), "{%- for message in messages %}"]
+    for role, (prefix, suffix) in roles.items():
+        written = f"{quoted(prefix)} + message.content + {quoted(suffix)}"
+        lines.append(f"    {{%- if message.role == '{role}' %}}{{{{- {written} }}}}{{%- endif %}}")
+    opening = quoted(roles["assistant"][0].rstrip(" "))
+    return "\n".join([*lines, "{%- endfor %}", "{%- if add_generation_prompt %}{{- " + opening + " }}{%- endif %}\n"])

@@ -1,0 +1,70 @@
+"""The SQLite file: opening it, bringing it up to date, and transactions."""
+
+import json
+import sqlite3
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from modules.errors import TokenloomError
+from modules.store.schema import STEPS
+
+
+class StorageError(TokenloomError):
+    """The database or a file cannot be read or written."""
+
+
+class Database:
+    """Safe to use from any thread."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._lock = threading.RLock()
+        with self._explained():
+            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._connection = sqlite3.connect(path, check_same_thread=False, isolation_level=None)
+            [(version,)] = self.query("PRAGMA user_version")
+            if version > len(STEPS):
+                raise StorageError(f"{path} was written by a newer Tokenloom. Update, or pass another --user-data-dir.")
+            self._connection.executescript("PRAGMA journal_mode = WAL; PRAGMA foreign_keys = ON;")
+            for reached, step in enumerate(STEPS[version:], version + 1):
+                self._connection.executescript(f"BEGIN IMMEDIATE; {step} PRAGMA user_version = {reached}; COMMIT;")
+
+    def close(self) -> None:
+        with self._lock:
+            self._connection.close()
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        """All of the changes inside, or none. These nest."""
+        with self._lock, self._explained():
+            if self._connection.in_transaction:
+                yield
+                return
+            with self._connection:
+                self._connection.execute("BEGIN IMMEDIATE")
+                yield
+
+    def query(self, statement: str, *values: object) -> list[Any]:
+        with self._lock, self._explained():
+            return self._connection.execute(statement, values).fetchall()
+
+    def insert(self, statement: str, *values: object) -> int:
+        with self._lock, self._explained():
+            return self._connection.execute(statement, values).lastrowid or 0
+
+    def preference(self, name: str, default: Any = None) -> Any:
+        rows = self.query("SELECT value FROM preferences WHERE name = ?", name)
+        return json.loads(rows[0][0]) if rows else default
+
+    def prefer(self, name: str, value: object) -> None:
+        self.query("INSERT OR REPLACE INTO preferences VALUES (?, ?)", name, json.dumps(value))
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except (sqlite3.Error, OSError, UnicodeError) as error:
+            raise StorageError(f"Cannot use {self._path}: {error}.") from error

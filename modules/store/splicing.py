@@ -1,0 +1,81 @@
+"""Changes in the middle of a tree. None of them loses a message, until a deleted one has waited out its time."""
+
+import json
+import time
+from typing import Final
+
+from modules.errors import InputError
+from modules.store.records import Message, Role
+from modules.store.store import Store
+
+KEPT_DAYS: Final = 30
+
+
+def insert_after(store: Store, chat: int, parent: int, role: Role, speaker: str, text: str) -> None:
+    """Whatever followed the parent now follows the new message."""
+    with store.transaction():
+        head = store.conversation(chat).head
+        added = store.add(chat, parent, role, speaker, text)
+        store.query("UPDATE messages SET parent = ? WHERE parent = ? AND id != ?", added, parent, added)
+        store.set_head(chat, added if head == parent else head)
+
+
+def reword(store: Store, chat: int, original: Message, text: str) -> None:
+    """Add a version with other words, and under it a copy of all that follows the original."""
+
+    def copy(message: Message, parent: int | None) -> int:
+        said = message.role, message.speaker, message.text, message.shown
+        kept = {name: getattr(message, name) for name in ("details", "attachments", "hidden", "created")}
+        return store.add(chat, parent, *said, **kept)
+
+    with store.transaction():
+        head = store.conversation(chat).head
+        edited = original._replace(text=text, shown=text, details_json=json.dumps({"edited": True}))
+        copies: dict[int | None, int] = {original.id: copy(edited, original.parent)}
+        for message in store.below(chat, original.id):
+            copies[message.id] = copy(message, copies[message.parent])
+        if head in copies:
+            store.set_head(chat, copies[head])
+        else:
+            store.show_version(chat, copies[original.id])
+
+
+def delete(store: Store, chat: int, message: Message) -> None:
+    """Only this message goes: what followed it now follows its parent."""
+    with store.transaction():
+        followers = [child for (child,) in store.query("SELECT id FROM messages WHERE parent = ?", message.id)]
+        store.query("UPDATE messages SET parent = ? WHERE parent = ?", message.parent, message.id)
+        update = "UPDATE messages SET deleted = ?, followers = ? WHERE id = ?"
+        store.query(update, time.time(), json.dumps(followers), message.id)
+        if store.conversation(chat).head == message.id:
+            store.show_version(chat, message.parent)
+
+
+def restore(store: Store, chat: int, message: int) -> None:
+    with store.transaction():
+        select = "SELECT parent, followers FROM messages WHERE id = ? AND conversation = ? AND deleted IS NOT NULL"
+        if not (rows := store.query(select, message, chat)):
+            raise InputError("That message is not among the deleted ones.")
+        move = "UPDATE messages SET parent = ? WHERE parent IS ? AND id IN (SELECT value FROM json_each(?))"
+        store.query(move, message, *rows[0])
+        store.query("UPDATE messages SET deleted = NULL, followers = NULL WHERE id = ?", message)
+        reveal(store, chat, message)
+
+
+def reveal(store: Store, chat: int, message: int) -> int:
+    """Show a branch that has the message, and return how many messages there are from it to the end."""
+    if message not in (shown := [each.id for each in store.branch(chat)]):
+        store.show_version(chat, message)
+        shown = [each.id for each in store.branch(chat)]
+    return len(shown) - shown.index(message)
+
+
+def purge(store: Store) -> None:
+    """Remove for good what was deleted long ago."""
+    limit = time.time() - KEPT_DAYS * 24 * 3600
+    with store.transaction():
+        store.query("DELETE FROM messages WHERE deleted < ?", limit)
+        store.query(
+            "DELETE FROM messages WHERE conversation IN (SELECT id FROM conversations WHERE deleted < ?)", limit
+        )
+        store.query("DELETE FROM conversations WHERE deleted < ?", limit)

@@ -1,0 +1,140 @@
+"""Conversations, and reading and growing their trees of messages."""
+
+import json
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Final
+
+from modules.errors import InputError
+from modules.store.database import Database
+from modules.store.records import Attachment, Conversation, Message, Role, columns
+
+_MESSAGE: Final = columns(Message, "messages")
+_CONVERSATION: Final = columns(Conversation, "conversations")
+
+
+class Store(Database):
+    def create(self, kind: str, character: str = "", options: Mapping[str, Any] | None = None) -> int:
+        insert = "INSERT INTO conversations (kind, character, options, updated) VALUES (?, ?, ?, ?)"
+        return self.insert(insert, kind, character, json.dumps(options or {}), time.time())
+
+    def conversation(self, conversation: int) -> Conversation:
+        for row in self.query(f"SELECT {_CONVERSATION} FROM conversations WHERE id = ?", conversation):
+            return Conversation(*row)
+        raise InputError("That chat is not in the database. Reload the page.")
+
+    def has(self, conversation: int | None) -> bool:
+        return bool(self.query("SELECT 1 FROM conversations WHERE id = ?", conversation))
+
+    def conversations(self, kind: str, deleted: bool = False, most: int = -1) -> list[Conversation]:
+        """The pinned come first, and then the most recently changed."""
+        select = f"""SELECT {_CONVERSATION} FROM conversations WHERE kind = ? AND (deleted IS NOT NULL) = ?
+                     ORDER BY deleted DESC, pinned DESC, updated DESC, id DESC LIMIT ?"""
+        return [Conversation(*row) for row in self.query(select, kind, deleted, most)]
+
+    def set_title(self, conversation: int, title: str) -> None:
+        self.query("UPDATE conversations SET title = ? WHERE id = ?", title, conversation)
+
+    def set_pinned(self, conversation: int, pinned: bool) -> None:
+        self.query("UPDATE conversations SET pinned = ? WHERE id = ?", pinned, conversation)
+
+    def set_options(self, conversation: int, options: Mapping[str, Any]) -> None:
+        self.query("UPDATE conversations SET options = ? WHERE id = ?", json.dumps(options), conversation)
+
+    def set_deleted(self, conversation: int, deleted: bool) -> None:
+        self.query("UPDATE conversations SET deleted = ? WHERE id = ?", time.time() if deleted else None, conversation)
+
+    def set_head(self, conversation: int, head: int | None, when: float | None = None) -> None:
+        """This also brings back a chat that was deleted, as when another tab goes on with it."""
+        update = "UPDATE conversations SET head = ?, updated = ?, deleted = NULL WHERE id = ?"
+        self.query(update, head, when or time.time(), conversation)
+
+    def add(
+        self,
+        conversation: int,
+        parent: int | None,
+        role: Role,
+        speaker: str,
+        text: str = "",
+        shown: str | None = None,
+        *,
+        details: Mapping[str, Any] | None = None,
+        attachments: Sequence[Attachment] = (),
+        hidden: bool = False,
+        created: float | None = None,
+    ) -> int:
+        """Add a message and show its branch. Its siblings stay as they are."""
+        insert = """INSERT INTO messages
+                    (conversation, parent, role, speaker, text, shown, details, attachments, hidden, created)
+                    VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"""
+        said = role, speaker, text, text if shown is None else shown
+        more = json.dumps(details or {}), json.dumps(attachments), hidden, created or time.time()
+        with self.transaction():
+            message = self.insert(insert, conversation, parent, *said, *more)
+            self.set_head(conversation, message)
+        return message
+
+    def write(self, message: int, text: str, shown: str, details: Mapping[str, Any]) -> None:
+        update = "UPDATE messages SET text = ?, shown = ?, details = ? WHERE id = ?"
+        self.query(update, text, shown, json.dumps(details), message)
+
+    def set_hidden(self, message: int, hidden: bool) -> None:
+        self.query("UPDATE messages SET hidden = ? WHERE id = ?", hidden, message)
+
+    def remove_leaf(self, message: int) -> bool:
+        """Delete a message for good, unless something follows it."""
+        with self.transaction():
+            if self.query("SELECT 1 FROM messages WHERE parent = ?", message):
+                return False
+            self.query("DELETE FROM messages WHERE id = ?", message)
+            return True
+
+    def message(self, conversation: int, message: int) -> Message:
+        select = f"SELECT {_MESSAGE} FROM messages WHERE id = ? AND conversation = ? AND deleted IS NULL"
+        for row in self.query(select, message, conversation):
+            return Message(*row)
+        raise InputError("That message is no longer in this chat. It may have been deleted in another tab.")
+
+    def branch(self, conversation: int, last: int = -1) -> list[Message]:
+        """The branch that is shown, oldest first: all of it, or its `last` messages."""
+        return self.path_to(self.conversation(conversation).head, last)
+
+    def path_to(self, message: int | None, last: int = -1) -> list[Message]:
+        select = f"""
+            WITH RECURSIVE path AS (
+                SELECT {_MESSAGE} FROM messages WHERE id = ?
+                UNION ALL SELECT {_MESSAGE} FROM path JOIN messages ON messages.id = path.parent LIMIT ?)
+            SELECT * FROM path"""
+        return list(map(Message._make, reversed(self.query(select, message, last))))
+
+    def below(self, conversation: int, parent: int | None) -> list[Message]:
+        """Every branch under a message, or with None the whole tree. A parent comes before its children."""
+        select = f"""
+            WITH RECURSIVE below AS (
+                SELECT {_MESSAGE} FROM messages WHERE conversation = ? AND parent IS ? AND deleted IS NULL
+                UNION ALL SELECT {_MESSAGE} FROM below JOIN messages ON messages.parent = below.id
+                WHERE deleted IS NULL ORDER BY 1)
+            SELECT * FROM below"""
+        return list(map(Message._make, self.query(select, conversation, parent)))
+
+    def newest(self, conversation: int, role: Role) -> Message | None:
+        select = f"SELECT {_MESSAGE} FROM messages WHERE conversation = ? AND role = ? ORDER BY id DESC LIMIT 1"
+        return next(map(Message._make, self.query(select, conversation, role)), None)
+
+    def children(self, conversation: int, parent: int | None) -> list[int]:
+        select = "SELECT id FROM messages WHERE conversation = ? AND parent IS ? AND deleted IS NULL ORDER BY id"
+        return [child for (child,) in self.query(select, conversation, parent)]
+
+    def show_version(self, conversation: int, message: int | None) -> None:
+        """Show the newest branch that passes through a message."""
+        with self.transaction():
+            if message is not None:
+                self.message(conversation, message)
+            below = self.below(conversation, message)
+            leaves = {each.id for each in below} - {each.parent for each in below}
+            self.set_head(conversation, max(leaves, default=message))
+
+
+def open_store(data_dir: Path) -> Store:
+    return Store(data_dir / "tokenloom.sqlite3")

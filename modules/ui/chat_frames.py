@@ -1,0 +1,66 @@
+"""What the transcript draws."""
+
+from modules.chat.splitting import split_thinking
+from modules.store import Message
+from modules.ui.endings import describe_ending
+from modules.ui.following import Frame, progress
+from modules.ui.rendering import Renderer, as_typed
+from modules.ui.transfers import picture_url
+from modules.workspace import Workspace
+
+
+class ChatFrames:
+    def __init__(self, workspace: Workspace) -> None:
+        self._workspace, self._store = workspace, workspace.store
+        self._renderer = Renderer()
+
+    def about(self, chat: int) -> Frame:
+        """What changes only when a file or an option does."""
+        scene, file = self._workspace.scenes.of(chat), self._store.conversation(chat).character
+        picture = picture_url(self._workspace.content, file) if scene.card.picture else None
+        names = {"file": file, "name": scene.character.name, "user": scene.character.user}
+        return {"about": names | {"picture": picture, "warnings": scene.warnings}}
+
+    def frame(self, chat: int, count: int, known_live: int | None = None) -> Frame:
+        """The last `count` messages. While the browser already has the live one's place, only its text is sent."""
+        writing = self._workspace.writer.latest(chat)
+        frame = progress(writing, self._workspace.host) | {"chat": chat}
+        if writing and writing.accepted and writing.message is None:
+            frame["suggestion"] = split_thinking(writing.shown)[1]
+            if frame["busy"] and known_live == 0:
+                return frame | {"live": 0}
+            frame["live"] = 0 if frame["busy"] else None
+        elif writing and frame["live"]:
+            thinking, answer = map(self._renderer.growing, split_thinking(writing.shown, finished=False))
+            frame["growing"] = {"thinking": thinking, "html": answer}
+            if frame["live"] == known_live:
+                return frame
+        messages = self._store.branch(chat, count + 1)
+        if writing and writing.done and not writing.is_saved:  # the disk is full, but the text can still be copied
+            text = writing.shown
+            messages = [
+                each._replace(text=text, shown=text) if each.id == writing.message else each for each in messages
+            ]
+        drawn = [self._message(chat, message) for message in messages[-count:]]
+        title = self._store.conversation(chat).title
+        return frame | {"messages": drawn, "more": len(messages) > count, "title": title}
+
+    def _message(self, chat: int, message: Message) -> Frame:
+        is_reply, details = message.role == "assistant", message.details
+        thinking, answer = split_thinking(message.shown) if is_reply else ("", message.shown)
+        return {
+            "id": message.id,
+            "role": message.role,
+            "speaker": message.speaker,
+            "text": message.text,
+            "answer": None if answer == message.text else answer,
+            "html": self._renderer.reply(answer) if is_reply else as_typed(answer),
+            "thinking": self._renderer.reply(thinking),
+            "attachments": [attachment.name for attachment in message.attachments],
+            "hidden": bool(message.hidden),
+            "created": message.created,
+            "model": details.get("model"),
+            "ending": describe_ending(details),
+            "error": details.get("error"),
+            "versions": self._store.children(chat, message.parent),
+        }

@@ -1,0 +1,46 @@
+"""The left sidebar: search, open, rename, pin and delete chats."""
+
+from typing import Final
+
+from modules.errors import InputError
+from modules.files import as_text
+from modules.store import Conversation, Store
+from modules.store.search import search
+from modules.store.splicing import KEPT_DAYS
+from modules.ui.following import Frame
+from modules.ui.widgets import answering, static, widget
+
+_LONGEST_TITLE: Final = 200
+
+
+def build_chat_list(store: Store) -> None:
+    @answering
+    def listing(intent: Frame) -> Frame:
+        if query := as_text(intent["query"]).strip():
+            hits = search(store, query)
+            return {"chats": [_row(hit.chat) | {"message": hit.message, "excerpt": hit.excerpt} for hit in hits]}
+        chats = store.conversations("chat", most=intent["count"] + 1)
+        return {
+            "chats": list(map(_row, chats[: intent["count"]])),
+            "more": len(chats) > intent["count"],
+            "deleted": [_row(chat) for chat in store.conversations("chat", deleted=True) if chat.title],
+            "days": KEPT_DAYS,
+        }
+
+    @answering
+    def mark(intent: Frame) -> None:
+        chat = store.conversation(intent["chat"]).id
+        if "title" in intent:
+            if not (title := " ".join(as_text(intent["title"]).split())[:_LONGEST_TITLE]):
+                raise InputError("A chat's name cannot be empty.")
+            store.set_title(chat, title)
+        if "pinned" in intent:
+            store.set_pinned(chat, intent["pinned"])
+        if "deleted" in intent:
+            store.set_deleted(chat, intent["deleted"])
+
+    widget(static("chat-list.html"), ["chat-list.js"], [listing, mark], elem_id="chat-list")
+
+
+def _row(chat: Conversation) -> Frame:
+    return {name: getattr(chat, name) for name in ("id", "title", "character", "pinned", "updated")}

@@ -1,0 +1,43 @@
+"""The open chat's own options, in the settings sidebar."""
+
+from modules.chat.formats import RWKV_FORMATS, own_format
+from modules.chat.options import ChatOptions
+from modules.model import AnyModel, Model
+from modules.ui.following import Frame
+from modules.ui.saved_prompts import saved_prompts
+from modules.ui.widgets import answering, static, widget
+from modules.workspace import Workspace
+
+
+def build_chat_options(workspace: Workspace) -> None:
+    content, scenes = workspace.content, workspace.scenes
+
+    @answering
+    def options(intent: Frame) -> Frame:
+        values = ChatOptions.parse(workspace.store.conversation(intent["chat"]).options).model_dump()
+        choices = {kind: list(content.listing(kind)) for kind in ("persona", "lorebook", "template")}
+        own = own_format(model) if (model := workspace.host.model) else None
+        return {
+            "values": values | {"template": scenes.template_name},
+            "choices": choices,
+            "formats": list(RWKV_FORMATS),
+            "own": {"label": _own_label(model), "text": own if isinstance(own, str) else ""},
+        }
+
+    @answering
+    def choose(intent: Frame) -> None:
+        if intent["name"] == "template":
+            scenes.pick_template(intent["value"])
+        else:
+            workspace.chats.set_options(intent["chat"], {intent["name"]: intent["value"]})
+
+    functions = [options, choose, *saved_prompts(content)]
+    widget(static("chat-options.html"), ["chat-options.js"], functions, elem_id="chat-options")
+
+
+def _own_label(model: AnyModel | None) -> str:
+    if not isinstance(model, Model):
+        return "The server's own" if model else "The model's own"
+    own = own_format(model)
+    named = (f"The model's own: {name}" for name, known in RWKV_FORMATS.items() if known == own)
+    return next(named, "The model's own") if own else "None: lines of Name: text"

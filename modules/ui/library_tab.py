@@ -1,0 +1,55 @@
+"""The Characters tab: a gallery and an editor for characters, personas, lorebooks, prompts and templates."""
+
+from typing import Final
+
+from modules.library.characters import DEFAULT_USER
+from modules.library.forms import read_form, save_form
+from modules.library.macros import Macros
+from modules.ui.following import Frame
+from modules.ui.transfers import picture_url
+from modules.ui.widgets import answering, static, widget
+from modules.workspace import Workspace
+
+_BLURB_CHARACTERS: Final = 200
+
+
+def build_library(workspace: Workspace) -> None:
+    content = workspace.content
+
+    @answering
+    def listing(intent: Frame) -> Frame:
+        """Names alone. A tile asks for its summary when it comes into view, as a folder can hold gigabytes of cards."""
+        files = content.listing(kind := intent["kind"]).items()
+        return {"items": [{"name": name, "own": content.is_own(kind, path)} for name, path in files]}
+
+    def fields_of(intent: Frame) -> Frame:
+        fields = dict(read_form(content, intent["kind"], intent["name"]))
+        return fields | {"picture": picture_url(content, intent["name"]) if fields.get("has_picture") else None}
+
+    @answering
+    def load(intent: Frame) -> Frame:
+        return {"fields": fields_of(intent)}
+
+    @answering
+    def summary(intent: Frame) -> Frame:
+        fields = fields_of(intent)
+        topics = ", ".join(key for entry in fields.get("entries", ()) for key in entry["keys"][:1])
+        texts = (fields.get(key) for key in ("creator_notes", "description", "text", "first_mes"))
+        blurb = next(filter(None, texts), topics)[:_BLURB_CHARACTERS]
+        blurb = Macros(fields["name"], DEFAULT_USER).fill_names(blurb) if intent["kind"] == "character" else blurb
+        return {"title": fields["name"], "blurb": blurb, "picture": fields["picture"]}
+
+    @answering
+    def save(intent: Frame) -> Frame:
+        return {"name": save_form(content, intent["kind"], intent.get("name"), intent["changes"])}
+
+    @answering
+    def remove(intent: Frame) -> Frame:
+        return {"receipt": content.remove(intent["kind"], intent["name"])}
+
+    @answering
+    def restore(intent: Frame) -> None:
+        content.restore(intent["kind"], intent["receipt"])
+
+    functions = [listing, load, summary, save, remove, restore]
+    widget(static("library.html") + static("editor.html"), ["editor.js", "library.js"], functions, elem_id="library")

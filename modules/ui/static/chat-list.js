@@ -1,0 +1,120 @@
+const PAGE = 100;
+const DAY = 24 * 3600;
+const search = find(".search input");
+let count = PAGE;
+let asked = null;
+let shown = null;
+
+function period({ pinned, updated }) {
+  const days = (new Date().setHours(24, 0, 0, 0) / 1000 - updated) / DAY;
+  if (pinned) return "Pinned";
+  return days < 1 ? "Today" : days < 2 ? "Yesterday" : days < 8 ? "Last 7 days" : "Older";
+}
+
+async function mark(chat, marks) {
+  const { error } = await call("mark", { chat: chat.id, ...marks });
+  await refresh();
+  say(find(".problem"), error);
+  return !error;
+}
+
+function rename(chat, row) {
+  const input = make("input", { value: chat.title, ariaLabel: "Chat name", maxLength: 200 });
+  const finish = async (keep) => {
+    input.onblur = null;
+    input.remove();
+    if (keep && input.value !== chat.title) await mark(chat, { title: input.value });
+    if (document.activeElement === document.body) find(`[data-id="${chat.id}"] .open`)?.focus();
+  };
+  input.onblur = () => finish(true);
+  input.onkeydown = (event) => {
+    if (event.isComposing || !["Enter", "Escape"].includes(event.key)) return;
+    event.preventDefault();
+    finish(event.key === "Enter");
+  };
+  row.prepend(input);
+  input.focus();
+  input.select();
+}
+
+async function restore(chat) {
+  if (await mark(chat, { deleted: false })) announce("open", { chat: chat.id });
+}
+
+async function remove(chat) {
+  if (!(await mark(chat, { deleted: true }))) return;
+  if (chat.id === openChat()) announce("open", {});
+  else search.focus();
+  notify("Chat deleted.", () => restore(chat));
+}
+
+function drawRow(chat, isDeleted = false) {
+  const row = stamp(".chat");
+  const [open, options] = [find(".open", row), find(".options", row)];
+  const title = chat.title || "New chat";
+  row.dataset.id = chat.id;
+  find(".title", row).textContent = open.title = title;
+  find(".detail", row).textContent = chat.excerpt || chat.character;
+  find(".detail", row).classList.toggle("excerpt", Boolean(chat.excerpt));
+  open.onclick = () => (isDeleted ? restore(chat) : announce("open", { chat: chat.id, message: chat.message }));
+  Object.assign(options, { ariaLabel: `Options for ${title}`, hidden: isDeleted });
+  options.onclick = () =>
+    openMenu(options, [
+      ["Rename", "edit", () => rename(chat, row)],
+      [chat.pinned ? "Unpin" : "Pin", "pin", () => mark(chat, { pinned: !chat.pinned })],
+      ["Export as Markdown", "download", () => download("chat", { chat: chat.id, suffix: ".md" })],
+      ["Export as JSON", "download", () => download("chat", { chat: chat.id, suffix: ".json" })],
+      ["Delete", "trash", () => remove(chat)],
+    ]);
+  return row;
+}
+
+function markOpen() {
+  for (const row of findAll(".rows .chat")) row.ariaCurrent = Number(row.dataset.id) === openChat() ? "true" : null;
+}
+
+async function refresh() {
+  const mine = (asked = {});
+  const listing = await call("listing", { query: search.value, count });
+  const { chats, more, deleted = [], days, error } = listing;
+  if (asked !== mine || error || JSON.stringify(listing) === shown || find(".rows input")) return;
+  shown = JSON.stringify(listing);
+  const focused = document.activeElement.closest("#chat-list .chat")?.dataset.id;
+  const rows = chats.flatMap((chat, index) => {
+    const isFirst = !search.value.trim() && (!index || period(chats[index - 1]) !== period(chat));
+    return [...(isFirst ? [make("li", { className: "period", textContent: period(chat) })] : []), drawRow(chat)];
+  });
+  find(".rows").replaceChildren(...rows);
+  find(".nothing").hidden = chats.length > 0 || !search.value.trim();
+  find(".more").hidden = !more;
+  find(".deleted").hidden = !deleted.length;
+  find(".deleted .note").textContent = `Kept for ${days} days. Open one to bring it back.`;
+  find(".deleted ul").replaceChildren(...deleted.map((chat) => drawRow(chat, true)));
+  markOpen();
+  if (focused) find(`.rows [data-id="${focused}"] .open`)?.focus();
+}
+
+find(".new").addEventListener("click", () => announce("open", { isNew: true }));
+find(".browse").addEventListener("click", () => announce("library", { kind: "character" }));
+find(".more").addEventListener("click", () => refresh((count += PAGE)));
+search.addEventListener("input", debounced(refresh, 120));
+search.addEventListener("keydown", (event) => event.key === "Enter" && refresh().then(() => find(".rows .open")?.click()));
+find("nav").addEventListener("keydown", (event) => {
+  const step = { ArrowDown: 1, ArrowUp: -1 }[event.key];
+  const stops = [search, ...findAll(".rows .open")];
+  if (!step || !stops.includes(event.target)) return;
+  event.preventDefault();
+  stops[stops.indexOf(event.target) + step]?.focus();
+});
+document.addEventListener("keydown", (event) => {
+  if (!(event.ctrlKey || event.metaKey) || event.key !== "k") return;
+  event.preventDefault();
+  document.querySelector("#chats:not(.open) > .toggle-button")?.click();
+  requestAnimationFrame(() => search.select() ?? search.focus());
+});
+takeFiles(find(".import"), find("nav"), (files) => announce("import", files));
+hear("chat", markOpen);
+hear("chats", refresh);
+hear("files", refresh);
+window.addEventListener("focus", refresh);
+refresh();

@@ -1,0 +1,104 @@
+// Put before every widget's own scripts. Widgets know each other only by what they announce.
+const find = (selector, within = element) => within.querySelector(selector);
+const findAll = (selector, within = element) => [...within.querySelectorAll(selector)];
+const stamp = (selector) => find(`template${selector}`).content.firstElementChild.cloneNode(true);
+const make = (tag, properties) => Object.assign(document.createElement(tag), properties);
+const announce = (name, detail) => document.dispatchEvent(new CustomEvent(`tokenloom:${name}`, { detail }));
+const hear = (name, handle) => document.addEventListener(`tokenloom:${name}`, (event) => handle(event.detail));
+const notify = (text, undo) => announce("notice", { text, undo });
+const openChat = () => Number(document.body.dataset.chat) || null;
+const counted = (count, noun) => `${count.toLocaleString()} ${noun}${count === 1 ? "" : "s"}`;
+const NO_ANSWER = "The server does not answer. Your text is still here: try again when it is back.";
+
+// Always an object. A failure is in its `error`.
+async function call(name, intent = {}) {
+  return (await server[name](intent).catch(() => null)) ?? { error: NO_ANSWER };
+}
+
+async function transfer(path, query, options) {
+  const response = await fetch(`/page/${path}?${new URLSearchParams(query)}`, options).catch(() => null);
+  if (response?.ok) return { response };
+  return { error: (await response?.json().catch(() => null))?.error?.message ?? NO_ANSWER };
+}
+
+async function upload(path, file, query = {}) {
+  const { response, error } = await transfer(path, { name: file.name, ...query }, { method: "POST", body: file });
+  return response ? response.json() : { error };
+}
+
+async function download(path, query) {
+  const { response, error } = await transfer(path, query);
+  if (error) return notify(error);
+  const name = decodeURIComponent(response.headers.get("Content-Disposition").split("''")[1]);
+  const href = URL.createObjectURL(await response.blob());
+  make("a", { href, download: name }).click();
+  setTimeout(() => URL.revokeObjectURL(href), 60_000);
+}
+
+function say(place, text) {
+  place.textContent = text ?? "";
+  place.hidden = !text;
+}
+
+function debounced(action, delay) {
+  let timer;
+  return () => {
+    clearTimeout(timer);
+    timer = setTimeout(action, delay);
+  };
+}
+
+// The button opens the file input that follows it. Files may also be dropped on the zone.
+function takeFiles(button, zone, handle) {
+  const input = button.nextElementSibling;
+  button.addEventListener("click", () => input.click());
+  input.addEventListener("change", () => {
+    handle([...input.files]);
+    input.value = "";
+  });
+  zone.addEventListener("dragover", (event) => event.dataTransfer.types.includes("Files") && event.preventDefault());
+  zone.addEventListener("drop", (event) => {
+    if (!event.dataTransfer.files.length) return;
+    event.preventDefault();
+    event.stopPropagation();
+    handle([...event.dataTransfer.files]);
+  });
+}
+
+// Each item is [label, icon, action], or false to leave it out.
+function openMenu(anchor, items) {
+  announce("menu", { anchor, items: items.filter(Boolean) });
+}
+
+async function pickPrompt(anchor, take) {
+  const { names = [], error } = await call("prompt_names");
+  if (error) return notify(error);
+  const choose = async (name) => {
+    const { text, error } = await call("prompt_text", { name });
+    error ? notify(error) : take(text);
+  };
+  openMenu(anchor, [
+    ...names.map((name) => [name, "file", () => choose(name)]),
+    ["Manage prompts", "edit", () => announce("library", { kind: "prompt" })],
+  ]);
+}
+
+// As if it were typed, so that the browser's own undo takes it back.
+function typeInto(area, text) {
+  area.focus();
+  document.execCommand("insertText", false, text);
+}
+
+function drawAvatar(place, name, picture) {
+  const hue = [...name].reduce((sum, letter) => (sum * 31 + letter.codePointAt(0)) % 360, 7);
+  place.style.setProperty("--hue", hue);
+  place.dataset.initial = [...name.trim()][0]?.toUpperCase() ?? "";
+  if (find("img", place)?.getAttribute("src") === picture) return;
+  place.replaceChildren(...(picture ? [make("img", { src: picture, alt: "", onerror: () => place.replaceChildren() })] : []));
+}
+
+// Where the sidebars cover the text, they also get out of the way.
+function showTab(id) {
+  document.querySelector(`#modes [role=tab][data-tab-id="${id}"], #modes .overflow-dropdown [data-tab-id="${id}"]`)?.click();
+  if (innerWidth <= 768) document.querySelectorAll(".sidebar.open > .toggle-button").forEach((toggle) => toggle.click());
+}

@@ -1,0 +1,82 @@
+"""The page's uploads and downloads. An upload is the request's body, and never reaches a temporary folder."""
+
+import asyncio
+from dataclasses import asdict
+from pathlib import PureWindowsPath
+from typing import Any, Final, Literal
+from urllib.parse import quote, urlencode
+
+from fastapi import APIRouter, Request, Response
+
+from modules.chat.attachments import LARGEST_ATTACHMENT, read_attachment
+from modules.content import Content, file_name
+from modules.errors import InputError
+from modules.files import LARGEST_FILE, File, require_size
+from modules.importing.importer import Importer
+from modules.importing.transcript import export_json, export_markdown
+from modules.library.card_files import load_card, write_card
+from modules.library.forms import set_picture
+from modules.library.pictures import picture_beside, thumbnail
+from modules.workspace import Workspace
+
+_PREFIX: Final = "/page"
+
+
+def transfer_routes(workspace: Workspace) -> APIRouter:
+    router, content, store = APIRouter(prefix=_PREFIX, include_in_schema=False), workspace.content, workspace.store
+
+    @router.post("/attachment")
+    async def attachment(name: str, request: Request) -> dict[str, Any]:
+        return (await asyncio.to_thread(read_attachment, await _upload(name, request, LARGEST_ATTACHMENT)))._asdict()
+
+    @router.post("/import")
+    async def import_file(name: str, request: Request) -> dict[str, Any]:
+        return asdict(await asyncio.to_thread(Importer(store, content).anything, await _upload(name, request)))
+
+    @router.post("/picture")
+    async def change_picture(name: str, character: str, request: Request) -> dict[str, Any]:
+        await asyncio.to_thread(set_picture, content, character, (await _upload(name, request)).data)
+        return {}
+
+    @router.get("/picture")
+    def picture(character: str) -> Response:
+        if not (data := load_card(content.find("character", character)).picture):
+            raise InputError(f"{character} has no picture.")
+        return Response(thumbnail(data), media_type="image/webp", headers={"Cache-Control": "private, max-age=604800"})
+
+    @router.get("/chat")
+    def export_chat(chat: int, suffix: Literal[".json", ".md"]) -> Response:
+        data = (export_json if suffix == ".json" else export_markdown)(store, chat)
+        return _download(store.conversation(chat).title or "Chat", suffix, data)
+
+    @router.get("/card")
+    def export_card(name: str, suffix: Literal[".png", ".json", ".charx"]) -> Response:
+        return _download(name, suffix, write_card(load_card(content.find("character", name)), suffix))
+
+    @router.get("/file")
+    def export_file(kind: Literal["lorebook", "persona", "prompt", "template"], name: str) -> Response:
+        file = File.read(content.find(kind, name))
+        return _download(file.stem, file.suffix, file.data)
+
+    return router
+
+
+def picture_url(content: Content, character: str) -> str:
+    """It changes with the picture, so that a browser can keep it."""
+    path = content.find("character", character)
+    version = max(file.stat().st_mtime_ns for file in (path, picture_beside(path) or path))
+    return f"{_PREFIX}/picture?{urlencode({'character': character, 'version': version})}"
+
+
+async def _upload(name: str, request: Request, limit: int = LARGEST_FILE) -> File:
+    name, body = PureWindowsPath(name).name, bytearray()
+    require_size(name, int(request.headers.get("content-length", 0)), limit)
+    async for chunk in request.stream():
+        body += chunk
+        require_size(name, len(body), limit)
+    return File(name, bytes(body))
+
+
+def _download(name: str, suffix: str, data: bytes) -> Response:
+    disposition = f"attachment; filename*=UTF-8''{quote(file_name(name) + suffix, safe='')}"
+    return Response(data, media_type="application/octet-stream", headers={"Content-Disposition": disposition})

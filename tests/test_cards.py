@@ -1,0 +1,251 @@
+import json
+import zipfile
+from dataclasses import replace
+from io import BytesIO
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from PIL import Image
+
+from modules.content import Content
+from modules.errors import InputError
+from modules.library.card_files import load_card, read_card, write_card
+from modules.library.characters import card_macros, load_character, meet
+from modules.library.forms import read_form, save_form, set_picture
+from modules.library.lore import recall
+from modules.library.lorebooks import parse_lorebook
+from modules.library.macros import Macros
+from tests.cards import file, lay_out, picture, png_card, v2, v3, zipped
+
+RICH = v3(
+    name="Odo",
+    description="A lamplighter. 🦉 \ud83d",
+    first_mes="Hi",
+    group_only_greetings=[],
+    extensions={"other_tool": {"n": [1, None]}},
+    unheard_of={"kept": True},
+    character_book={"entries": [{"keys": ["lamp"], "content": "Brass.", "enabled": True, "theirs": 1}], "more": 2},
+) | {"name": "Odo", "talkativeness": "0.5"}
+JSON = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.text(max_size=6),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(["entries", "keys", "a"]), inner),
+    max_leaves=6,
+)
+
+
+def met(name, data, user="Pip"):
+    card = read_card(file(name, data))
+    return meet(card, card_macros(card, user))
+
+
+def test_a_card_with_an_empty_name_and_null_fields_takes_its_files_name():
+    odo = met("Odo.json", v2(name="", first_mes="Hi {{user}}", scenario=None, extensions={"n": ""}))
+    assert (odo.name, odo.greeting, odo.context) == ("Odo", "Hi Pip", "")
+
+
+FLAT = {"name": "Odo", "description": "{{char}} helps <USER>.", "first_mes": "Hi", "scenario": "Dusk"}
+
+
+@pytest.mark.parametrize(
+    ("name", "data"),
+    [
+        ("a.json", FLAT),
+        ("a.JSON", b"\xef\xbb\xbf" + json.dumps(v2(**FLAT), indent=1).replace("\n", "\r\n").encode()),
+        ("a.png", png_card(chara=FLAT)),
+        ("a.png", png_card(Chara=v2(**FLAT))),
+        ("a.png", png_card(ccv3=v3(**FLAT))),
+        ("a.png", png_card(ccv3=v3(**FLAT), chara=v2(name="Older"))),
+        ("a.charx", zipped({"card.json": json.dumps(v3(**FLAT | {"name": "Odo the Third", "nickname": "Odo"}))})),
+        ("a.yaml", "name: Odo\ngreeting: Hi\ncontext: |\n  <bot> helps {{User}}.\n\n  Scenario: Dusk"),
+    ],
+    ids=lambda value: value if isinstance(value, str) and len(value) < 9 else "",
+)
+def test_every_form_of_a_card_gives_the_same_character(name, data):
+    odo = met(name, data)
+    assert (odo.name, odo.greeting, odo.context) == ("Odo", "Hi", "Odo helps Pip.\n\nScenario: Dusk")
+
+
+def test_a_pygmalion_character():
+    fields = {"char_name": "Odo", "char_persona": "Shy", "char_greeting": "Oh", "world_scenario": "Dusk"}
+    odo = met("a.json", fields | {"example_dialogue": "<START>\n{{char}}: Hm."})
+    assert (odo.greeting, odo.context) == ("Oh", "Odo's Persona: Shy\n\nScenario: Dusk\n\nOdo: Hm.")
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "cause"),
+    [
+        ("a.png", picture(), "holds no character card"),
+        ("a.png", picture(form="WEBP"), "it is not a PNG"),
+        ("a.png", png_card(chara=FLAT)[:-40], "cut short"),
+        ("a.png", png_card(chara=[1]), "The card in a.png should hold"),
+        ("a.json", '{"name": "x",}', "line 1"),
+        ("a.json", {"spec": "chara_card_v2", "data": "x"}, "without its `data`"),
+        ("a.json", "[" * 100_000, "cannot be read"),
+        ("a.yaml", "context: &a [x]\n" + "".join(f"k{n}: [*a, *a]\n" for n in range(9)), "aliases"),
+        ("a.charx", b"PK", "damaged archive"),
+        ("a.charx", zipped({"other": ""}), "no card.json"),
+        ("a.charx", zipped({str(number): "" for number in range(10_001)}), "more than 10,000 files"),
+    ],
+    ids=lambda value: value if isinstance(value, str) and len(value) < 30 else "",
+)
+def test_a_broken_card_is_named_with_its_cause(name, data, cause):
+    with pytest.raises(InputError, match=cause) as refusal:
+        read_card(file(name, data))
+    assert name in str(refusal.value)
+
+
+def test_an_archive_that_unpacks_past_the_limit_is_refused_unread():
+    data = bytearray(zipped({"card.json": "{}"}))
+    size_in_directory = data.index(b"PK\x01\x02") + 24
+    data[size_in_directory : size_in_directory + 4] = (2**31).to_bytes(4, "little")
+    with pytest.raises(InputError, match="limit of 256 MB"):
+        read_card(file("a.charx", bytes(data)))
+
+
+@settings(max_examples=100)
+@given(st.dictionaries(st.sampled_from([*RICH["data"], "alternate_greetings", "tags", "nickname", "assets"]), JSON))
+def test_a_card_with_any_types_is_read_or_refused_and_then_exports_whole(data):
+    try:
+        card = read_card(file("a.json", v3(**data)))
+    except InputError as error:
+        assert "should be text" in str(error)
+        return
+    assert meet(card, card_macros(card, "")).name
+    recall([parse_lorebook(card.data.get("character_book"), "a")], ["text"], Macros("a", "b"), len, 99)
+    assert read_card(file("a.charx", write_card(card, ".charx"))).data.items() >= card.data.items()
+
+
+@pytest.mark.parametrize("suffix", [".json", ".png", ".charx"])
+def test_an_exported_card_loses_nothing(suffix):
+    assert read_card(file(f"b{suffix}", write_card(read_card(file("a.json", RICH)), suffix))).document == RICH
+
+
+def test_a_picture_goes_with_its_card_through_every_container():
+    card = replace(read_card(file("a.json", RICH)), picture=picture("blue", "JPEG"))
+    for suffix in (".png", ".charx", ".png"):
+        card = read_card(file(f"a{suffix}", exported := write_card(card, suffix)))
+        assert Image.open(BytesIO(card.picture)).getpixel((0, 0))[2] > 250
+    assert {"chara", "ccv3"} <= Image.open(BytesIO(exported)).info.keys()
+
+
+def test_an_edit_changes_its_fields_and_keeps_the_rest(tmp_path):
+    content = Content(lay_out(tmp_path, {"characters/Odo.charx": zipped({"card.json": json.dumps(RICH), "a/b": "x"})}))
+    entries = [{"index": 0, "content": "Tin.", "position": "0"}, {"keys": "wick, oil", "content": "New."}]
+    save_form(content, "character", "odo", {"name": "Oda", "alternate_greetings": ["Ho", ""], "entries": entries})
+    set_picture(content, "Odo", picture(form="JPEG"))
+    card = load_card(path := content.find("character", "Odo"))
+    assert (card.document["name"], card.text("name"), card.data["alternate_greetings"]) == ("Oda", "Oda", ["Ho"])
+    assert all(card.data[key] == RICH["data"][key] for key in ("description", "extensions", "unheard_of"))
+    assert (card.data["character_book"]["more"], card.data["character_book"]["entries"][0]["theirs"]) == (2, 1)
+    read = read_form(content, "character", "Odo")
+    assert [(each["keys"], each["position"]) for each in read["entries"]] == [(["lamp"], 0), (["wick", "oil"], 1)]
+    assert read["has_picture"] and zipfile.ZipFile(path).read("a/b") == b"x"
+
+
+def test_a_replaced_or_deleted_file_waits_in_the_trash(tmp_path):
+    files = {"characters/Odo.yaml": "# mine\ncontext: Old", "characters/Odo.jpg": picture(form="JPEG")}
+    content = Content(lay_out(tmp_path, files))
+    save_form(content, "character", "Odo", {"description": "New"})
+    assert [path.read_text() for path in tmp_path.glob("trash/**/*.yaml")] == [files["characters/Odo.yaml"]]
+    receipt = content.remove("character", "Odo")
+    assert "Odo" not in content.listing("character")
+    content.restore("character", receipt)
+    assert load_character("Odo", content).context == "New" and load_card(content.find("character", "Odo")).picture
+    with pytest.raises(InputError, match="comes with Tokenloom"):
+        content.remove("character", "Tutor")
+
+
+@pytest.mark.parametrize("kind", ["character", "lorebook", "persona", "prompt", "template"])
+def test_no_name_leaves_its_folder(tmp_path, kind):
+    markers = {f"marker{suffix}": "{}" for suffix in (".json", ".yaml", ".txt", ".jinja")}
+    content = Content(lay_out(tmp_path, markers) / "data")
+    for name in ("../../marker", "..\\..\\marker", str(tmp_path / "marker"), "..", "CON", "a\0b", "é" * 300):
+        for attempt, more in ((read_form, ()), (save_form, ({"text": "x"},)), (Content.remove, ())):
+            with pytest.raises(InputError, match=f"no {kind} named"):
+                attempt(content, kind, name, *more)
+        saved = save_form(content, kind, None, {"name": name, "text": "{{ messages[0].content }}"})
+        assert content.find(kind, saved).parent == content.data_dir / f"{kind}s"
+    assert {path.name: path.read_text() for path in tmp_path.iterdir() if path.is_file()} == markers
+
+
+@pytest.mark.parametrize(
+    ("text", "filled"),
+    [
+        ("{{Char}} <BOT> <char> {{USER}} <user>", "Odo Odo Odo {{char}} {{char}}"),
+        ("a{{// note}}{{comment: x}}{{hidden_key:y}}b", "ab"),
+        ("{{reverse:{{char}}!}} {{roll:d1}} {{roll:3d1+2}} {{roll:1}}", "!odO 1 5 1"),
+        (r"{{random:a\,b}} {{pick::{{char}}}}", "a,b Odo"),
+        ("{{unknown}} {{roll:x}} {{original}} {{", "{{unknown}} {{roll:x}} mine {{"),
+    ],
+)
+def test_macros(text, filled):
+    assert Macros("Odo", "{{char}}").fill(text, "mine") == filled
+
+
+def test_a_pick_is_stable_in_a_chat_and_a_random_one_is_not():
+    def drawn(macro, **varying):
+        [(name, values)] = varying.items()
+        return {Macros("a", "b", **{name: value}).fill("{{" + macro + ":x, y}}") for value in values}
+
+    assert len(drawn("pick", turn=range(20))) == 1
+    assert drawn("pick", chat=range(20)) == drawn("random", turn=range(20)) == {"x", "y"}
+
+
+def recalled(entries, *texts, budget=999, **book):
+    entries = [{"content": str(index)} | entry for index, entry in enumerate(entries)]
+    book = parse_lorebook(book | {"entries": entries}, "book")
+    return [entry.content for entry in recall([book], texts, Macros("Odo", "Pip"), len, budget)]
+
+
+TAVERN = {"use_regex": True, "extensions": {"selectiveLogic": 0}}
+
+
+@pytest.mark.parametrize(
+    ("entry", "is_called"),
+    [
+        ({"keys": ["LAMP"]}, True),
+        ({"keys": ["LAMP"], "case_sensitive": True}, False),
+        ({"keys": ["lamp"], "enabled": False}, False),
+        ({"key": ["lamp"], "disable": True}, False),
+        ({"keys": ["", " "]}, False),
+        ({"keys": ["{{char}}"], "insertion_order": "", "position": None}, True),
+        ({"constant": True, **TAVERN}, True),
+        ({"keys": ["lamp"], "selective": True, "secondary_keys": ["oil"], **TAVERN}, False),
+        ({"keys": ["lamp"], "selective": True, "secondary_keys": ["oil", "lit"]}, True),
+        ({"keys": ["lamp"], "selective": True, "secondary_keys": []}, True),
+        ({"key": ["lamp"], "selective": True, "keysecondary": ["lit"], "selectiveLogic": 2}, False),
+        ({"key": ["lamp"], "selective": True, "keysecondary": ["lit", "oil"], "selectiveLogic": 3}, False),
+        ({"key": ["amp"], "matchWholeWords": True}, False),
+        ({"keys": ["l.mp"], "use_regex": True}, True),
+        ({"keys": ["l.mp"], **TAVERN}, False),
+        ({"keys": ["/L[aeiou]MP/i"]}, True),
+        ({"keys": ["/(/"]}, False),
+        ({"key": ["lamp"], "probability": 0}, False),
+    ],
+)
+def test_when_an_entry_is_called(entry, is_called):
+    assert recalled([entry], "Odo lit the lamp.") == ["0"] * is_called
+
+
+def test_a_books_depth_order_recursion_and_budget():
+    entries = [{"keys": ["lamp"], "content": "@@depth 2\nIt burns oil."}, {"keys": ["oil"], "insertion_order": 1}]
+    assert recalled(entries, "lamp", "a", scan_depth=1) == []
+    assert recalled(entries, "lamp", "a", scan_depth=2) == ["It burns oil."]
+    assert recalled(entries, "lamp", recursive_scanning=True) == ["1", "It burns oil."]
+    ranked = [{"keys": ["a"], "priority": priority} for priority in (2, 1, 3)]
+    assert recalled(ranked, "a", token_budget=2) == recalled(ranked, "a", budget=2) == ["0", "2"]
+
+
+def test_a_key_that_would_never_finish_is_named(monkeypatch):
+    monkeypatch.setattr("modules.library.lore._SCAN_SECONDS", 0)
+    with pytest.raises(InputError, match="takes too long"):
+        recalled([{"keys": [r"/(a|aa)+\1b$/"]}], "a" * 200 + "bc")
+
+
+def test_a_world_file_stays_one_when_it_is_edited(tmp_path):
+    world = {"entries": {"7": {"uid": 7, "key": ["a"], "content": "A", "sticky": 3, "disable": False}}}
+    content = Content(lay_out(tmp_path, {"lorebooks/W.json": world}))
+    save_form(content, "lorebook", "W", {"entries": [{"index": 0, "keys": "b, c", "enabled": False}]})
+    entry = json.loads(content.find("lorebook", "W").read_text())["entries"]["0"]
+    assert entry == {"uid": 0, "key": ["b", "c"], "content": "A", "sticky": 3, "disable": True}

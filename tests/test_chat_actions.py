@@ -1,0 +1,265 @@
+"""What reaches the model, and what is stored, for each thing that a user can do in a chat."""
+
+from io import BytesIO
+from types import SimpleNamespace
+
+import pytest
+from docx import Document
+
+from modules.chat.attachments import read_attachment
+from modules.chat.composing import Question
+from modules.chat.editing import without_unfinished_sentence
+from modules.content import Content
+from modules.errors import InputError
+from modules.loader import load_model
+from modules.settings import Settings
+from tests.cards import file, lay_out, pdf, picture, v2
+from tests.scripted import last_prompt, oracle, scripted
+from tests.servers import workspace_for
+from tests.test_chat import say, templated
+
+OWL = v2(name="Owl", description="Be an owl.", first_mes="Hoo, {{user}}.", alternate_greetings=["Who, {{user}}?"])
+THINKER = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}[assistant]<think>{{ '\n' }}"
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return lay_out(tmp_path, {"characters/Owl.json": OWL})
+
+
+@pytest.fixture
+def owl(folder):
+    """An open chat with a model that says "ok"."""
+    with scripted("ok") as model, workspace_for(model, folder) as workspace:
+        workspace.chat, workspace.model = workspace.chats.create("Owl"), model
+        yield workspace
+
+
+def prompt_for(workspace, text="Hi", **options):
+    workspace.chats.set_options(workspace.chat, options)
+    assert not isinstance(outcome := say(workspace, workspace.chat, text), str), outcome
+    return last_prompt(workspace.model)
+
+
+def texts(workspace, chat):
+    return [message.text for message in workspace.store.branch(chat)]
+
+
+def finished(writing):
+    writing.join()
+    assert writing.error is None
+    return writing
+
+
+def test_every_part_of_a_card_has_its_place_in_the_prompt(owl, folder):
+    book = [
+        {"keys": ["mouse"], "content": "Before {{char}}.", "position": "before_char"},
+        {"keys": ["mouse"], "content": "After."},
+        {"keys": ["absent"], "content": "Never."},
+    ]
+    fields = {
+        "system_prompt": "{{original}} Stay {{char}}.",
+        "personality": "wise",
+        "scenario": "{{user}} visits.",
+        "mes_example": "<START>\n{{char}}: Hoo.",
+        "post_history_instructions": "Last word, {{char}}.",
+        "creator_notes": "Never.",
+        "character_book": {"entries": book},
+    }
+    files = {
+        "characters/Owl.json": v2(**OWL["data"] | fields),
+        "personas/Me.yaml": "name: Pip\ndescription: '{{user}} is small.'",
+        "lorebooks/Wood.json": {"entries": {"0": {"key": ["Mouse"], "content": "Deep.", "position": 4, "depth": 0}}},
+    }
+    lay_out(folder, files)
+    options = {"persona": "Me", "system_prompt": "Be brief.", "note": "It rains.", "note_depth": 1}
+    assert prompt_for(owl, "A mouse, {{user}}", lorebooks=["Wood"], **options) == (
+        "Be brief. Stay Owl.\n\nBefore Owl.\n\nBe an owl.\n\nOwl's personality: wise\n\nScenario: Pip visits.\n\n"
+        "After.\n\nAbout Pip: Pip is small.\n\nExamples of how Owl talks:\nOwl: Hoo.\nOwl: Hoo, Pip.\nIt rains.\n"
+        "Pip: A mouse, {{user}}\nDeep.\n\nLast word, Owl.\nOwl:"
+    )
+    inherited = owl.store.conversation(owl.chats.create("Owl")).options
+    assert inherited == {"persona": "Me", "system_prompt": "Be brief."}
+
+
+def test_greetings_are_versions_of_the_first_message(owl):
+    _, second = owl.store.children(owl.chat, None)
+    assert texts(owl, owl.chat) == ["Hoo, You."]
+    owl.editor.show_version(owl.chat, second)
+    assert prompt_for(owl, user="Pip") == "Be an owl.\nOwl: Who, Pip?\nPip: Hi\nOwl:"
+
+
+def test_the_examples_go_before_any_message_does(folder):
+    lay_out(folder, {"characters/Owl.json": v2(**OWL["data"], mes_example="x" * 100)})
+    with scripted("ok", context_size=220) as model, workspace_for(model, folder) as workspace:
+        chat = workspace.chats.create("Owl")
+        replies = [say(workspace, chat, "y" * 20, max_new_tokens=4).details for _ in range(2)]
+    assert [(each["dropped_examples"], each["dropped_messages"]) for each in replies] == [(False, 0), (True, 0)]
+    assert "xx" not in last_prompt(model)
+
+
+def test_the_three_styles_and_a_picked_template(owl):
+    owl.scenes.pick_template("Alpaca")
+    assert prompt_for(owl) == "Be an owl.\n\n### Response:\nHoo, You.\n\n### Instruction:\nHi\n\n### Response:\n"
+    transcript = "Be an owl.\nOwl: Hoo, You.\nYou: Hi"
+    assert prompt_for(owl, None, style="chat") == f"{transcript}\nOwl:"
+    expected = f"### Instruction:\nGo on as Owl.\n\n{transcript}\n\n### Response:\nOwl:"
+    assert prompt_for(owl, None, style="chat-instruct", instruction="Go on as {{char}}.") == expected
+    owl.scenes.pick_template("RWKV G1")
+    assert prompt_for(owl, None, style="instruct", thinking="on").endswith("\n\nUser: Hi\n\nAssistant: <think>\n")
+    assert prompt_for(owl, None, thinking="off").endswith("Assistant: <think>\n</think>")
+
+
+@pytest.mark.parametrize("name", Content().listing("template"))
+def test_each_shipped_template_carries_every_text_and_ends_a_turn(folder, name):
+    with templated(None) as model, workspace_for(model, folder) as workspace:
+        workspace.scenes.pick_template(name)
+        chat = workspace.chats.create("Owl")
+        assert say(workspace, chat, "Hi").details["finish_reason"] == "stop"
+        written = workspace.chats.composer(model, chat, [], "", Settings()).write(Question("Hi"))
+    prompt = last_prompt(model)
+    assert prompt.index("Be an owl.") < prompt.index("Hoo, You.") < prompt.index("Hi")
+    assert len(written.settings["stop"]) > 2
+
+
+def test_thinking_that_the_template_opened_is_stored_as_such_and_left_out_later(folder):
+    lay_out(folder, {"templates/Thinker.jinja": THINKER})
+    with scripted("hmm", "</th", "ink>", "Six") as model, workspace_for(model, folder) as workspace:
+        workspace.scenes.pick_template("Thinker")
+        chat = workspace.chats.create("Owl")
+        assert say(workspace, chat, "a").text == "<think>\nhmm</think>Six"
+        assert say(workspace, chat, "b", max_new_tokens=1).text == "<think>\nhmm"
+        assert last_prompt(model).endswith("[user]a[assistant]Six[user]b[assistant]<think>\n")
+        finished(workspace.chats.go_on(chat, Settings(max_new_tokens=1)))
+        assert last_prompt(model).endswith("[user]b[assistant]<think>\nhmm")
+        assert texts(workspace, chat)[-1] == "<think>\nhmmhmm"
+
+
+def test_a_thinking_budget_closes_the_block(folder):
+    def endless(text):
+        return {None: 0} if text.endswith("Six") else {"Six": 0} if text.endswith("</think>") else {"m": 0}
+
+    with oracle(endless, ["Six"]) as model, workspace_for(model, folder) as workspace:
+        workspace.scenes.pick_template("RWKV G1")
+        workspace.chats.set_options(chat := workspace.chats.create("Owl"), {"thinking": "on", "thinking_budget": 3})
+        assert say(workspace, chat, "Hi").text == "<think>\nmmm\n</think>Six"
+
+
+def test_an_opening_starts_the_reply_and_continue_goes_on_from_its_end(folder):
+    loud = SimpleNamespace(output_modifier=str.upper)
+    with scripted(" so") as model, workspace_for(model, folder, [loud]) as workspace:
+        reply = say(workspace, chat := workspace.chats.create("Owl"), "Hi", "Well,")
+        assert (reply.text, reply.shown, last_prompt(model)[-10:]) == ("Well, so", "Well, SO", "Owl: Well,")
+        finished(workspace.chats.go_on(chat, Settings()))
+        assert last_prompt(model).endswith("You: Hi\nOwl: Well, so")
+        assert workspace.store.branch(chat)[-1][:6] == (*reply[:4], "Well, so so", "Well, SO SO")
+
+
+def test_impersonating_opens_the_users_turn_and_stores_nothing(owl):
+    assert finished(owl.chats.impersonate(owl.chat, "I lo", Settings())).shown == "I look"
+    assert last_prompt(owl.model) == "Be an owl.\nOwl: Hoo, You.\nYou: I lo"
+    owl.scenes.pick_template("ChatML")
+    finished(owl.chats.impersonate(owl.chat, "", Settings()))
+    assert last_prompt(owl.model).endswith("Hoo, You.<|im_end|>\n<|im_start|>user\n")
+    assert texts(owl, owl.chat) == ["Hoo, You."]
+
+
+def test_edits_insertions_and_hidden_messages_shape_the_next_prompt(owl):
+    prompt_for(owl, "3 hens")
+    greeting, asked, reply = owl.store.branch(owl.chat)
+    owl.editor.insert(owl.chat, reply.id, "assistant", "And more.")
+    owl.editor.hide(owl.chat, greeting.id, True)
+    owl.editor.edit(owl.chat, asked.id, "4 hens")
+    assert prompt_for(owl) == "Be an owl.\nYou: 4 hens\nOwl: ok\nOwl: And more.\nYou: Hi\nOwl:"
+    finished(owl.chats.resend(owl.chat, asked.id, "5 hens", "", Settings()))
+    assert texts(owl, owl.chat) == ["Hoo, You.", "5 hens", "ok"]
+    owl.editor.show_version(owl.chat, asked.id)
+    assert texts(owl, owl.chat) == ["Hoo, You.", "3 hens", "ok", "And more."]
+    with pytest.raises(InputError, match="no longer in this chat"):
+        owl.editor.delete(owl.chats.create("Owl"), asked.id)
+
+
+@pytest.mark.parametrize(
+    ("text", "kept"),
+    [
+        ("One. Two is 3.5 and", "One."),
+        ('She said "Go!" and then', 'She said "Go!"'),
+        ("*waves* Hello the", "*waves*"),
+        ("Steps:\n1. Mix.\n2. Bake the", "Steps:\n1. Mix."),
+        ("好。然后", "好。"),
+        ("Run:\n```\nx\n```\nThen", "Run:\n```\nx\n```"),
+        ("Whole.", "Whole."),
+        ("<think>Hm. So</think>No end", "<think>Hm. So</think>No end"),
+    ],
+)
+def test_trimming(text, kept):
+    assert without_unfinished_sentence(text) == kept
+
+
+def test_a_chat_goes_on_when_its_files_are_gone(owl, folder):
+    (folder / "characters" / "Owl.json").unlink()
+    assert prompt_for(owl, persona="Lost", lorebooks=["Lost"]).startswith("Be an owl.")
+    assert len(owl.scenes.of(owl.chat).warnings) == 3
+
+
+def test_attachments_of_each_kind_reach_the_model(owl):
+    word = Document()
+    word.add_paragraph("From Word")
+    word.add_table(1, 2).rows[0].cells[1].text = "cell"
+    word.save(saved := BytesIO())
+    files = [file("a.txt", "\ufeffOne\r\ntwo\r\n"), file("b.PDF", pdf("From PDF")), file("c.docx", saved.getvalue())]
+    finished(owl.chats.send(owl.chat, "Sum up", "", Settings(), attachments=list(map(read_attachment, files))))
+    assert (
+        "You: [File: a.txt]\nOne\ntwo\n[End of a.txt]\n\n[File: b.PDF]\nFrom PDF\n[End of b.PDF]\n\n"
+        "[File: c.docx]\nFrom Word\n | cell\n[End of c.docx]\n\nSum up\nOwl: ok\nYou: Hi"
+    ) in prompt_for(owl)
+
+
+def test_an_attachment_that_cannot_be_read_says_why():
+    for name, data, cause in [
+        ("a.png", picture(), "is not text"),
+        ("a.txt", "é".encode("utf-16"), "not UTF-8"),
+        ("a.pdf", pdf(""), "may be a scan"),
+        ("a.pdf", b"%PDF-1.4 cut", "cannot be read"),
+        ("a.docx", b"old", "damaged archive"),
+        ("a.txt", "x" * 4_000_001, "more than 4,000,000 characters"),
+    ]:
+        with pytest.raises(InputError, match=f"{name}.*{cause}"):
+            read_attachment(file(name, data))
+
+
+def test_the_preview_is_exactly_what_is_then_sent(folder):
+    lay_out(folder, {"characters/Owl.json": v2(description="Roll {{roll:d999}}.")})
+    with scripted("ok", context_size=120) as model, workspace_for(model, folder) as workspace:
+        chat, settings = workspace.chats.create("Owl"), Settings(max_new_tokens=9)
+        for turn in range(9):
+            workspace.host.wait(SimpleNamespace(is_set=bool))
+            shown = workspace.previews.show(chat, Question(f"Turn {turn}"), "So", settings)
+            reply = say(workspace, chat, f"Turn {turn}", "So", max_new_tokens=9)
+            assert shown.cached_text + shown.new_text == last_prompt(model)
+            assert sum(shown.parts.values()) == shown.tokens == len(last_prompt(model))
+        assert shown.dropped_messages == reply.details["dropped_messages"] > 0
+
+
+def test_a_real_model_reads_ahead_while_the_user_types(real_model, folder):
+    lay_out(folder, {"characters/Owl.json": v2(description=f"{folder.name} is an owl. " * 3, first_mes="Hoo.")})
+    with workspace_for(real_model, folder) as workspace:
+        chat, previews, settings = workspace.chats.create("Owl"), workspace.previews, Settings(max_new_tokens=2)
+        workspace.host.wait(SimpleNamespace(is_set=bool))
+        assert "Hoo." not in previews.show(chat, Question("Why"), "", settings).cached_text
+        previews.read_ahead(chat, Question("Wh"), settings).result()
+        assert previews.read_ahead(chat, Question("Why"), settings) is None
+        shown = previews.show(chat, Question("Why"), "", settings)
+        assert "Hoo." in shown.cached_text
+        assert say(workspace, chat, "Why", max_new_tokens=2).details["cached_tokens"] == shown.cached_tokens
+
+
+def test_a_remote_model_takes_every_style_and_impersonates(smol_server, folder):
+    smol_server.wait_for("is ready")
+    with load_model(f"{smol_server.url}/v1") as remote, workspace_for(remote, folder) as workspace:
+        chat, settings = workspace.chats.create("Owl"), Settings(max_new_tokens=2, temperature=0)
+        for style, start in (("instruct", "["), ("chat", "Be an owl.\nOwl: Hoo"), ("chat-instruct", "[")):
+            workspace.chats.set_options(chat, {"style": style})
+            assert finished(workspace.chats.send(chat, "Hi", "", settings)).shown
+            assert workspace.previews.show(chat, Question(""), "", settings).new_text.startswith(start)
+            assert finished(workspace.chats.impersonate(chat, "", settings)).shown
