@@ -1,71 +1,18 @@
-import re
-import shutil
 import threading
 from types import SimpleNamespace
 from urllib.parse import urlsplit
 
 import gradio as gr
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from modules.errors import ModelError
 from modules.extensions import Extension, load_extension
 from modules.hub import Progress
+from modules.importing.transcript import export_json
+from tests.browsing import box, browser, button, choose, last_reply, page, send, tab, visit  # noqa: F401
 from tests.scripted import eventually, scripted
 from tests.servers import serving
-
-expect.set_options(timeout=15_000)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=shutil.which("chromium"))
-
-
-@pytest.fixture
-def page(browser):
-    """Every test also checks that no script fails, and that the page calls no other host."""
-    page = browser.new_page(viewport={"width": 1366, "height": 900})
-    page.set_default_timeout(15_000)
-    problems = []
-    page.on("pageerror", lambda error: problems.append(error))
-    page.on("request", lambda sent: urlsplit(sent.url).hostname in ("127.0.0.1", None) or problems.append(sent.url))
-    yield page
-    page.close()
-    assert problems == []
-
-
-def box(page, name):
-    return page.get_by_role("textbox", name=name, exact=name != "Stopping strings")
-
-
-def button(page, name):
-    return page.get_by_role("button", name=name, exact=True)
-
-
-def visit(page, url):
-    page.goto(url)
-    expect(page.locator("#chat-list label.selected")).to_be_attached()
-    expect(page.locator("#settings")).to_have_class(re.compile("open"))
-
-
-def tab(page, name):
-    page.get_by_role("tab", name=name).click()
-
-
-def send(page, text):
-    box(page, "Message").fill(text)
-    box(page, "Message").press("Enter")
-
-
-def choose(page, label, option):
-    page.get_by_label(label, exact=True).click()
-    page.get_by_role("option", name=option).click()
-
-
-def last_reply(page):
-    return page.locator("article.assistant").last
 
 
 def test_a_real_model_writes_and_stops_in_all_three_modes(page, smol_server):
@@ -183,13 +130,17 @@ def test_a_reply_lands_in_its_own_chat(page, tmp_path):
         visit(page, server.url)
         send(page, "First chat")
         expect(last_reply(page)).to_contain_text("one")
-        choose(page, "Character", "Ferrywoman")
+        tab(page, "Characters")
+        button(page, "Chat with Ferrywoman").click()
         expect(last_reply(page)).to_contain_text("Where are you bound?")
+        other, first = (chat.id for chat in server.store.conversations("chat"))
+        before = export_json(server.store, other)
         gate.set()
-        eventually(lambda: not server.writer.writing(1))
+        eventually(lambda: not server.writer.writing(first))
+        assert export_json(server.store, other) == before
         expect(button(page, "Send")).to_be_visible()
         expect(page.locator("article")).to_have_count(1)
-        page.get_by_text("Assistant: First chat").click()
+        page.locator("#chat-list").get_by_text("First chat").click()
         expect(last_reply(page).locator(".body")).to_have_text("one two")
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from textwrap import shorten
-from typing import Any
+from typing import Any, Final
 
 from modules.chat.composing import Composer, Question
 from modules.chat.options import INHERITED, ChatOptions
@@ -16,6 +16,8 @@ from modules.settings import Settings
 from modules.store import Attachment, Message, Store
 from modules.text_generation import generate_reply
 from modules.writer import Plan, Writer, Writing
+
+_UNFINISHED: Final = {"finish_reason": None}  # what a reply says of itself if the server dies before it is saved
 
 
 class Chats:
@@ -72,7 +74,7 @@ class Chats:
                 asked = self._store.add(chat, _last(earlier), "user", names.user, said, shown, attachments=attachments)
                 if not self._store.conversation(chat).title:
                     self._store.set_title(chat, title_from(shown.strip() or attachments[0].name))
-                return self._store.add(chat, asked, "assistant", names.name, begun)
+                return self._store.add(chat, asked, "assistant", names.name, begun, details=_UNFINISHED)
 
             return self._plan(model, composer, composer.write(Question(said, attachments), opening), opening, store)
 
@@ -92,7 +94,9 @@ class Chats:
             composer, written = self._answer(model, chat, earlier, opening, settings)
 
             def store(begun: str) -> int:
-                return self._store.add(chat, earlier[-1].id, "assistant", composer.scene.character.name, begun)
+                return self._store.add(
+                    chat, earlier[-1].id, "assistant", composer.scene.character.name, begun, details=_UNFINISHED
+                )
 
             return self._plan(model, composer, written, opening, store)
 

@@ -13,7 +13,7 @@ from modules.library.cards import NOTES, TEXTS, blank_card
 from modules.library.lorebooks import Lorebook, parse_lorebook, read_lorebook, with_entries
 from modules.library.personas import Persona, read_persona
 from modules.library.pictures import as_png, thumbnail
-from modules.library.templates import read_template
+from modules.library.templates import read_template, sample_prompt
 
 Fields = Mapping[str, Any]
 
@@ -90,10 +90,8 @@ def _read_template(path: Path) -> Fields:
 
 
 def _write_template(_: Path | None, changes: Fields) -> tuple[str, bytes]:
-    try:
-        return ".jinja", read_template(File("draft.jinja", as_text(changes.get("text")).encode())).encode()
-    except InputError as error:
-        raise InputError(str(error).replace("draft.jinja", "The template", 1)) from None
+    sample_prompt(source := as_text(changes.get("text")), "The template")
+    return ".jinja", source.encode()
 
 
 _FORMS: Final = {

@@ -14,20 +14,26 @@ from modules.files import File, TextLoader, as_text, lower_keys
 
 _Around = tuple[str, str]
 _FIRST_TURN: Final = r"<|user|> <|user-message|>\n<|bot|> <|bot-message|>\n"
-_SAMPLE: Final = "A QUESTION"
+_SAMPLE: Final = "Your message"
 
 
 def read_template(file: File) -> str:
     source = file.text() if file.suffix == ".jinja" else _convert(lower_keys(file.mapping(TextLoader)), file.name)
+    sample_prompt(source, file.name)
+    return source
+
+
+def sample_prompt(source: str, name: str) -> str:
+    """What a template makes of one message. One that cannot write it is refused by its `name`."""
     try:
         text = render_template(source, [{"role": "user", "content": _SAMPLE}], add_generation_prompt=True)
     except jinja2.TemplateSyntaxError as error:
-        raise InputError(f"{file.name} has a mistake on line {error.lineno}: {error.message}") from None
+        raise InputError(f"{name} has a mistake on line {error.lineno}: {error.message}") from None
     except Exception as error:  # a template raises whatever it likes
-        raise InputError(f"{file.name} cannot write a message: {describe(error)}") from None
+        raise InputError(f"{name} cannot write a message: {describe(error)}") from None
     if _SAMPLE not in text:
-        raise InputError(f"{file.name} does not write the `content` of its `messages`.")
-    return source
+        raise InputError(f"{name} does not write the `content` of its `messages`.")
+    return text
 
 
 def is_template(values: dict[str, Any]) -> bool:

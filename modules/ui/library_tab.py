@@ -5,6 +5,7 @@ from typing import Final
 from modules.library.characters import DEFAULT_USER
 from modules.library.forms import read_form, save_form
 from modules.library.macros import Macros
+from modules.library.templates import sample_prompt
 from modules.ui.following import Frame
 from modules.ui.transfers import picture_url
 from modules.ui.widgets import answering, static, widget
@@ -36,7 +37,10 @@ def build_library(workspace: Workspace) -> None:
         topics = ", ".join(key for entry in fields.get("entries", ()) for key in entry["keys"][:1])
         texts = (fields.get(key) for key in ("creator_notes", "description", "text", "first_mes"))
         blurb = next(filter(None, texts), topics)[:_BLURB_CHARACTERS]
-        blurb = Macros(fields["name"], DEFAULT_USER).fill_names(blurb) if intent["kind"] == "character" else blurb
+        if intent["kind"] == "character":
+            blurb = Macros(fields["name"], DEFAULT_USER).fill_names(blurb)
+        elif intent["kind"] == "template":
+            blurb = sample_prompt(fields["text"], intent["name"])[:_BLURB_CHARACTERS]
         return {"title": fields["name"], "blurb": blurb, "picture": fields["picture"]}
 
     @answering

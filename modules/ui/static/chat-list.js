@@ -106,11 +106,15 @@ find("nav").addEventListener("keydown", (event) => {
   event.preventDefault();
   stops[stops.indexOf(event.target) + step]?.focus();
 });
-document.addEventListener("keydown", (event) => {
+document.addEventListener("keydown", async (event) => {
   if (!(event.ctrlKey || event.metaKey) || event.key !== "k") return;
   event.preventDefault();
   document.querySelector("#chats:not(.open) > .toggle-button")?.click();
-  requestAnimationFrame(() => search.select() ?? search.focus());
+  for (let frames = 0; frames < 30 && document.activeElement !== search; frames++) {
+    await new Promise(requestAnimationFrame); // the sidebar has to appear first
+    search.focus();
+  }
+  search.select();
 });
 takeFiles(find(".import"), find("nav"), (files) => announce("import", files));
 hear("chat", markOpen);

@@ -1,15 +1,19 @@
 // What the user does in a chat.
 const PAGE = 40;
 let count = PAGE;
+let underway = 0; // exchanges that have no answer yet
+let isSwitching = false;
 let listed = null; // what the sidebar was last told
-let rewriting = null; // the open form, and the request that will close it
+let rewriting = null; // the open form
 
 const place = () => ({ chat, count });
 const lastMessage = () => drawn.get(list.lastElementChild);
 
 async function exchange(name, intent) {
   const mine = (asked = Math.random());
+  underway++;
   const frame = await call(name, intent);
+  underway--;
   if (asked !== mine) return frame;
   showProblem(frame.error);
   if (frame.chat === undefined && busy) follow({});
@@ -23,7 +27,9 @@ async function open(intent) {
   if (!mayLeaveRewrite()) return;
   follower = null;
   const leaving = box.value || attachments.length ? null : chat;
+  isSwitching = true;
   const frame = await exchange("open_chat", { count: PAGE, leaving, ...intent });
+  isSwitching = false;
   if (chat === null && frame.error) setTimeout(() => chat === null && open({}), 2000);
   const hit = intent.message && articleOf(intent.message);
   if (!hit) return;
@@ -31,10 +37,10 @@ async function open(intent) {
   hit.animate({ backgroundColor: ["var(--tint)", "transparent"] }, 2500);
 }
 
-const refresh = () => chat === null || busy || rewriting || exchange("open_chat", place());
+const refresh = () => chat === null || busy || rewriting || underway || exchange("open_chat", place());
 
 function ask(action, more = {}) {
-  if (busy || chat === null || (action !== "resend" && !mayLeaveRewrite())) return null;
+  if (busy || isSwitching || chat === null || (action !== "resend" && !mayLeaveRewrite())) return null;
   toBottom();
   count = PAGE;
   return requestReply({ action, ...place(), opening: opening.value, ...more });
@@ -69,13 +75,13 @@ function draw(frame) {
   if (frame.about) drawAbout();
   settleDraft(frame);
   box.readOnly = Boolean(busy && sent?.isSuggestion);
-  if (rewriting?.ticket && rewriting.ticket === frame.ticket && frame.accepted) closeRewrite();
   if (frame.failure && frame.messages?.at(-1)?.error) showProblem(frame.error); // it is shown under its reply
   const [oldest, below] = [list.firstElementChild, transcript.scrollHeight - transcript.scrollTop];
   keepingBottom(transcript, () => {
     if (frame.messages) drawMessages(frame);
     else if (frame.growing && articleOf(frame.live)) drawText(articleOf(frame.live), frame.growing);
   });
+  if (rewriting && !rewriting.isConnected) rescueRewrite(frame);
   if (isOther) toBottom();
   else if (oldest?.previousElementSibling) transcript.scrollTop = transcript.scrollHeight - below;
   if (isOther) announce("chat", about);
@@ -85,15 +91,24 @@ function draw(frame) {
 }
 
 function closeRewrite() {
-  rewriting?.form.parentElement?.classList.remove("editing");
-  rewriting?.form.remove();
+  rewriting?.parentElement?.classList.remove("editing");
+  rewriting?.remove();
   rewriting = null;
   box.focus();
 }
 
+// The form's message has left the screen. If that was not because the text was stored, the text goes to the composer.
+function rescueRewrite({ messages }) {
+  const { value, defaultValue } = find("textarea", rewriting);
+  closeRewrite();
+  if (value === defaultValue || messages.some((message) => message.text === value)) return;
+  box.value = [box.value, value].filter(Boolean).join("\n\n");
+  keepDraft();
+}
+
 function mayLeaveRewrite() {
   if (!rewriting) return true;
-  const area = find("textarea", rewriting.form);
+  const area = find("textarea", rewriting);
   if (area.value !== area.defaultValue && !confirm("Discard your changes to this message?")) return false;
   closeRewrite();
   return true;
@@ -113,7 +128,7 @@ function rewrite(article, isNew = false) {
   if (!resends) find(".save", form).className = "save primary";
   form.onsubmit = async (event) => {
     event.preventDefault();
-    if (event.submitter.value === "resend") return (rewriting.ticket = ask("resend", { message: message.id, text: area.value }));
+    if (event.submitter.value === "resend") return ask("resend", { message: message.id, text: area.value }) && area.value === message.text && closeRewrite();
     const { error } = await change(isNew ? "insert" : "edit", message.id, { text: area.value, role: speaker.value });
     if (!error) closeRewrite();
   };
@@ -126,7 +141,7 @@ function rewrite(article, isNew = false) {
   find(".cancel", form).onclick = closeRewrite;
   article.classList.toggle("editing", !isNew);
   article.append(form);
-  rewriting = { form };
+  rewriting = form;
   area.focus();
   area.setSelectionRange(area.value.length, area.value.length);
   form.scrollIntoView({ block: "nearest" });
@@ -228,7 +243,7 @@ hear("options", refresh);
 hear("files", refresh);
 window.addEventListener("focus", refresh);
 window.addEventListener("beforeunload", (event) => {
-  const area = rewriting && find("textarea", rewriting.form);
+  const area = rewriting && find("textarea", rewriting);
   if (area && area.value !== area.defaultValue) event.preventDefault();
 });
 listen();

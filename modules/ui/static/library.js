@@ -81,7 +81,7 @@ async function refresh() {
 }
 
 function showKind(wanted) {
-  [kind, filter.value] = [wanted, ""];
+  [kind, filter.value, find(".shelf").scrollTop] = [wanted, "", 0];
   return refresh();
 }
 
