@@ -39,7 +39,7 @@ def button(page, name):
 
 def visit(page, url):
     page.goto(url)
-    expect(page.locator("#chat-list [aria-current]")).to_be_attached()
+    expect(page.locator("body[data-chat], .document .text:read-write, .document.busy").first).to_be_attached()
     expect(page.locator("#settings")).to_have_class(re.compile("open"))
 
 

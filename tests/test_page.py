@@ -303,3 +303,9 @@ def test_a_phone_shows_the_text_and_folds_the_sidebars(page, tmp_path):
         expect(box(page, "Stopping strings")).not_to_be_in_viewport()
         button(page, "Settings").click()
         expect(box(page, "Stopping strings")).to_be_in_viewport()
+        button(page, "Settings").click()
+        for name, reached in (("New chat with another character", "Chat with Tutor"), ("New chat", "Send")):
+            button(page, "Chats").click()
+            button(page, name).click()
+            expect(button(page, reached)).to_be_visible()
+        expect(page.locator("#chat .empty")).to_contain_text("Assistant")

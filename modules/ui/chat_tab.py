@@ -70,7 +70,7 @@ class ChatTab:
     def _open(self, intent: Frame) -> Frame:
         """A given chat, a new one with a given character, or else the last."""
         chat, count = intent.get("chat"), intent["count"]
-        if character := intent.get("character"):
+        if character := intent.get("character") or (intent.get("is_new") and self._usable(intent.get("like"))):
             chat = self._chats.create(character)
             if (left := intent.get("leaving")) and self._store.has(left):
                 self._chats.discard_if_untouched(left)
@@ -81,6 +81,9 @@ class ChatTab:
             if self._store.preference("chat") != chat:
                 self._store.prefer("chat", chat)
         return self._frames.frame(chat, count) | self._frames.about(chat) | {"count": count}
+
+    def _usable(self, character: str | None) -> str:
+        return character if character and self._workspace.content.get("character", character) else DEFAULT_CHARACTER
 
     def _last_chat(self) -> int:
         if self._store.has(last := self._store.preference("chat")) and not self._store.conversation(last).deleted:

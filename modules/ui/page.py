@@ -29,13 +29,13 @@ def build_page(workspace: Workspace, tab: str) -> gr.Blocks:
     with gr.Blocks(title="Tokenloom", analytics_enabled=False, fill_width=True) as page:
         build_header(workspace.host)
         with gr.Tabs(selected=tab, elem_id="modes"):
-            with gr.Tab("Chat", id="chat", render_children=True):
+            with gr.Tab("Chat", id="chat"):
                 chat = ChatTab(workspace)
-            with gr.Tab("Notebook", id="notebook", render_children=True):
+            with gr.Tab("Notebook", id="notebook"):
                 notebook = DocumentTab(workspace, workspace.notebook)
-            with gr.Tab("Default", id="default", render_children=True):
+            with gr.Tab("Default", id="default"):
                 default = DocumentTab(workspace, workspace.default)
-            with gr.Tab("Characters", id="library", render_children=True):
+            with gr.Tab("Characters", id="library"):
                 build_library(workspace)
             for extension in with_ui:
                 if extension.params.get("is_tab"):

@@ -38,12 +38,12 @@ function rename(chat, row) {
 }
 
 async function restore(chat) {
-  if (await mark(chat, { deleted: false })) announce("open", { chat: chat.id });
+  if (await mark(chat, { deleted: false })) visit("chat", { chat: chat.id });
 }
 
 async function remove(chat) {
   if (!(await mark(chat, { deleted: true }))) return;
-  if (chat.id === openChat()) announce("open", {});
+  if (chat.id === openChat()) visit("chat", {});
   else search.focus();
   notify("Chat deleted.", () => restore(chat));
 }
@@ -56,7 +56,7 @@ function drawRow(chat, isDeleted = false) {
   find(".title", row).textContent = open.title = title;
   find(".detail", row).textContent = chat.excerpt || chat.character;
   find(".detail", row).classList.toggle("excerpt", Boolean(chat.excerpt));
-  open.onclick = () => (isDeleted ? restore(chat) : announce("open", { chat: chat.id, message: chat.message }));
+  open.onclick = () => (isDeleted ? restore(chat) : visit("chat", { chat: chat.id, message: chat.message }));
   Object.assign(options, { ariaLabel: `Options for ${title}`, hidden: isDeleted });
   options.onclick = () =>
     openMenu(options, [
@@ -94,8 +94,8 @@ async function refresh() {
   if (focused) find(`.rows [data-id="${focused}"] .open`)?.focus();
 }
 
-find(".new").addEventListener("click", () => announce("open", { isNew: true }));
-find(".browse").addEventListener("click", () => announce("library", { kind: "character" }));
+find(".new").addEventListener("click", () => visit("chat", { is_new: true }));
+find(".browse").addEventListener("click", () => visit("library", { kind: "character" }));
 find(".more").addEventListener("click", () => refresh((count += PAGE)));
 search.addEventListener("input", debounced(refresh, 120));
 search.addEventListener("keydown", (event) => event.key === "Enter" && refresh().then(() => find(".rows .open")?.click()));

@@ -60,7 +60,7 @@ form.addEventListener("input", ({ target }) => {
 form.addEventListener("change", save);
 form.addEventListener("submit", (event) => event.preventDefault());
 for (const button of findAll("[data-manage]")) {
-  button.addEventListener("click", () => announce("library", { kind: button.dataset.manage }));
+  button.addEventListener("click", () => visit("library", { kind: button.dataset.manage }));
 }
 find(".prompts").addEventListener("click", () =>
   pickPrompt(find(".prompts"), (text) => {
@@ -73,7 +73,7 @@ find(".edit-template").addEventListener("click", () => {
   const name = fields.template.value;
   const onSaved = (value) => call("choose", { name: "template", value }).then(refresh);
   const edit = loaded.choices.template.includes(name) ? { name } : { fields: { text: loaded.own.text }, onSaved };
-  announce("library", { kind: "template", edit });
+  visit("library", { kind: "template", edit });
 });
 for (const change of ["chat", "files", "model"]) hear(change, refresh);
 window.addEventListener("focus", refresh);

@@ -28,7 +28,7 @@ async function open(intent) {
   follower = null;
   const leaving = box.value || attachments.length ? null : chat;
   isSwitching = true;
-  const frame = await exchange("open_chat", { count: PAGE, leaving, ...intent });
+  const frame = await exchange("open_chat", { count: PAGE, leaving, like: about?.file, ...intent });
   isSwitching = false;
   if (chat === null && frame.error) setTimeout(() => chat === null && open({}), 2000);
   const hit = intent.message && articleOf(intent.message);
@@ -214,7 +214,7 @@ onClick(".stop", () => {
   server.stop(chat);
   box.focus();
 });
-onClick(".browse", () => announce("library", { kind: "character" }));
+onClick(".browse", () => visit("library", { kind: "character" }));
 
 function showEarlier() {
   count += PAGE;
@@ -234,11 +234,11 @@ new ResizeObserver(() => {
   wasShown = Boolean(root.offsetParent);
 }).observe(root);
 
-hear("open", async (intent) => {
-  showTab("chat");
-  await open(intent.isNew ? { character: about?.file } : intent);
+async function openAndFocus(intent) {
+  await open(intent);
   if (matchMedia("(hover: hover)").matches) box.focus({ preventScroll: true });
-});
+}
+
 hear("options", refresh);
 hear("files", refresh);
 window.addEventListener("focus", refresh);
@@ -247,4 +247,4 @@ window.addEventListener("beforeunload", (event) => {
   if (area && area.value !== area.defaultValue) event.preventDefault();
 });
 listen();
-open({});
+takeErrands("chat", openAndFocus, () => open({}));

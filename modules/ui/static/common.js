@@ -4,7 +4,7 @@ const findAll = (selector, within = element) => [...within.querySelectorAll(sele
 const stamp = (selector) => find(`template${selector}`).content.firstElementChild.cloneNode(true);
 const make = (tag, properties) => Object.assign(document.createElement(tag), properties);
 const announce = (name, detail) => document.dispatchEvent(new CustomEvent(`tokenloom:${name}`, { detail }));
-const hear = (name, handle) => document.addEventListener(`tokenloom:${name}`, (event) => handle(event.detail));
+const hear = (name, handle, options) => document.addEventListener(`tokenloom:${name}`, (event) => handle(event.detail), options);
 const notify = (text, undo) => announce("notice", { text, undo });
 const openChat = () => Number(document.body.dataset.chat) || null;
 const counted = (count, noun) => `${count.toLocaleString()} ${noun}${count === 1 ? "" : "s"}`;
@@ -79,7 +79,7 @@ async function pickPrompt(anchor, take) {
   };
   openMenu(anchor, [
     ...names.map((name) => [name, "file", () => choose(name)]),
-    ["Manage prompts", "edit", () => announce("library", { kind: "prompt" })],
+    ["Manage prompts", "edit", () => visit("library", { kind: "prompt" })],
   ]);
 }
 
@@ -97,8 +97,23 @@ function drawAvatar(place, name, picture) {
   place.replaceChildren(...(picture ? [make("img", { src: picture, alt: "", onerror: () => place.replaceChildren() })] : []));
 }
 
-// Where the sidebars cover the text, they also get out of the way.
-function showTab(id) {
-  document.querySelector(`#modes [role=tab][data-tab-id="${id}"], #modes .overflow-dropdown [data-tab-id="${id}"]`)?.click();
+// Show a tab, and give its widget an errand. Gradio loads a tab's widget only when the tab is first shown.
+function visit(tab, errand) {
+  document.querySelector(`#modes [role=tab][data-tab-id="${tab}"]`)?.click();
   if (innerWidth <= 768) document.querySelectorAll(".sidebar.open > .toggle-button").forEach((toggle) => toggle.click());
+  const parcel = { errand, isTaken: false };
+  announce(`${tab}-errand`, parcel);
+  if (!parcel.isTaken) hear(`${tab}-loaded`, (waiting) => waiting.push(errand), { once: true });
+}
+
+// `first` is what the widget does when it loads with no errand waiting.
+function takeErrands(tab, handle, first) {
+  hear(`${tab}-errand`, (parcel) => {
+    parcel.isTaken = true;
+    handle(parcel.errand);
+  });
+  const waiting = [];
+  announce(`${tab}-loaded`, waiting);
+  if (waiting.length) handle(waiting.at(-1));
+  else first();
 }

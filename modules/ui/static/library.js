@@ -45,7 +45,7 @@ function drawTile({ name, own }) {
   find(".title", tile).textContent = name;
   drawAvatar(find(".avatar", tile), name, null);
   open.ariaLabel = `${isCharacter ? "Chat with" : "Edit"} ${name}`;
-  open.onclick = () => (isCharacter ? announce("open", { character: name }) : edit(file.kind, file));
+  open.onclick = () => (isCharacter ? visit("chat", { character: name }) : edit(file.kind, file));
   options.ariaLabel = `Options for ${name}`;
   options.onclick = () =>
     openMenu(options, [
@@ -85,16 +85,17 @@ function showKind(wanted) {
   return refresh();
 }
 
+async function runErrand(errand) {
+  await showKind(errand.kind);
+  if (errand.edit) edit(kind, errand.edit);
+  else find(`.kinds [data-kind="${kind}"]`).focus();
+}
+
 for (const button of findAll(".kinds button")) button.addEventListener("click", () => showKind(button.dataset.kind));
 filter.addEventListener("input", applyFilter);
 find(".new").addEventListener("click", () => edit(kind, {}));
 takeFiles(find(".import"), find(".library"), (files) => announce("import", files));
 hear("files", (imported) => (findAll(".kinds button").some((button) => button.dataset.kind === imported) ? showKind(imported) : refresh()));
-hear("library", async (wanted) => {
-  showTab("library");
-  await showKind(wanted.kind);
-  if (wanted.edit) edit(kind, wanted.edit);
-  else find(`.kinds [data-kind="${kind}"]`).focus();
-});
+takeErrands("library", runErrand, refresh);
 // Files that were put in the folder meanwhile show up when the tab does.
 new IntersectionObserver((entries) => entries.at(-1).isIntersecting && refresh()).observe(find(".library"));

@@ -84,6 +84,6 @@ hear("import", async (files) => {
   if (files.length === 1 && (first.error || first.note)) report.showModal();
   else if (files.length === 1) notify(list.textContent);
   announce("files", results.find((result) => result.kind)?.kind);
-  if (files.length === 1 && first.chat) announce("open", { chat: first.chat });
+  if (files.length === 1 && first.chat) visit("chat", { chat: first.chat });
 });
 find(".close", report).addEventListener("click", () => report.close());
