@@ -31,7 +31,8 @@ WATCH = """(condition) => {
   for (const name of ["keydown", "click"]) addEventListener(name, (event) => {
     start = performance.timeOrigin + event.timeStamp;
   }, { once: true, capture: true });
-  (window.watched ??= []).push(new Promise((resolve) => {
+  (window.watched ??= []).push(new Promise((resolve, reject) => {
+    setTimeout(() => reject(new Error(`Never: ${condition}`)), 15000);
     const painted = () => requestAnimationFrame(() => setTimeout(() => resolve([start, now()])));
     const observer = new MutationObserver(() => check() && (observer.disconnect(), painted()));
     if (condition) observer.observe(document.body, { subtree: true, childList: true, attributes: true });

@@ -32,8 +32,9 @@ class Messages:
 
 def text_of(message: Mapping[str, Any]) -> str:
     content = message.get("content") or ""
-    parts = [{"text": content}] if isinstance(content, str) else content
-    return "\n".join(text for part in parts if (text := part.get("text") or part.get("refusal")))
+    if isinstance(content, str):
+        return content
+    return "\n".join(text for part in content if (text := part.get("text") or part.get("refusal")))
 
 
 def guess_tokens(prompt: object) -> int:

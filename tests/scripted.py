@@ -42,6 +42,9 @@ class ScriptedBackend(Backend):
     def fork(self, sequence):
         return {}
 
+    def reach(self, sequence, length):
+        return 0
+
     def rewind(self, sequence, length):
         return 0
 
@@ -90,6 +93,9 @@ class OracleBackend(ScriptedBackend):
 
     def fork(self, sequence):
         return list(sequence)
+
+    def reach(self, sequence, length):
+        return length
 
     def rewind(self, sequence, length):
         del sequence[length:]

@@ -10,20 +10,33 @@ from modules.errors import ContextError
 from modules.settings import Settings
 
 _DROPPED_TOGETHER: Final = 4  # exchanges, so that the prompt's start stays the same for the next few
+_ESTIMATE_TOLERANCE: Final = 0.02
 _Turn = TypeVar("_Turn", bound=Mapping[str, Any])
 
 
 def fit_chat(
-    turns: Sequence[_Turn], size: Callable[[list[_Turn]], int], limit: int, settings: Settings
+    turns: Sequence[_Turn],
+    size: Callable[[list[_Turn]], int],
+    limit: int,
+    settings: Settings,
+    weigh: Callable[[str], int] | None = None,
 ) -> tuple[list[_Turn], int]:
-    """What stays, and its size. The reply's budget shrinks before a system message or the newest exchange is lost."""
-    spoken = [index for index, turn in enumerate(turns) if turn["role"] != "system"]
+    """What stays, and its size. The reply's budget shrinks before a system message or the newest exchange is lost.
+
+    `weigh` quickly counts the tokens of a text. With it, a long prompt is usually written once, and not once a guess.
+    """
     system = [index for index, turn in enumerate(turns) if turn["role"] == "system"]
-    starts = [0, *(index for index in spoken[1:] if turns[index]["role"] == "user")]
+    first = next((index for index, turn in enumerate(turns) if turn["role"] != "system"), 0)
+    starts = [0, *(index for index, turn in enumerate(turns) if turn["role"] == "user" and index > first)]
+    room = prompt_room(limit, settings)
 
     def keeping(exchanges: int) -> list[_Turn]:
         start = starts[-exchanges]
         return [*(turns[index] for index in system if index < start), *turns[start:]]
+
+    def choose(measure: Callable[[int], float]) -> int:
+        most = _most_that_fit(len(starts), lambda count: measure(count) <= room)
+        return most - (most - len(starts)) % _DROPPED_TOGETHER if most >= 2 * _DROPPED_TOGETHER else most
 
     tokens = cache(lambda exchanges: size(keeping(exchanges)))
     if tokens(1) >= limit:
@@ -32,9 +45,19 @@ def fit_chat(
             f"The newest message and the system text come to {tokens(1):,} tokens, and the context of {limit:,} must "
             f"also hold the reply. {advice}."
         )
-    kept = _most_that_fit(len(starts), lambda count: tokens(count) <= prompt_room(limit, settings))
-    if kept >= 2 * _DROPPED_TOGETHER:
-        kept -= (kept - len(starts)) % _DROPPED_TOGETHER
+    if weigh and len(starts) > 2:
+
+        def texts(exchanges: int) -> int:
+            return sum(weigh(turn["content"]) for turn in keeping(exchanges))
+
+        def estimate(exchanges: int) -> float:
+            return tokens(1) + texts(exchanges) - texts(1) + markup * (len(keeping(exchanges)) - len(keeping(1)))
+
+        markup = (tokens(2) - tokens(1) - texts(2) + texts(1)) / (len(keeping(2)) - len(keeping(1)))  # of one turn
+        kept = choose(estimate)
+        if estimate(kept) - _ESTIMATE_TOLERANCE * room <= tokens(kept) <= room:
+            return keeping(kept), tokens(kept)
+    kept = choose(tokens)
     return keeping(kept), tokens(kept)
 
 

@@ -3,8 +3,10 @@
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import lru_cache, partial
 from typing import Any, Final, cast
 
+from modules.backends.contract import Tokenizer
 from modules.chat.fitting import fit_chat
 from modules.chat.formats import ChatFormat, Layout, Turn, Written, chat_format, ends_in_thinking
 from modules.chat.thinking import ThinkingBudget
@@ -19,6 +21,8 @@ from modules.settings import Settings
 
 _BUDGETS: Final = {"minimal": 128, "low": 512, "medium": 2048}  # tokens, for a template that knows no reasoning_effort
 _AROUND_A_TURN: Final = 8  # tokens that a remote server's template adds, at most
+_COUNTS_KEPT: Final = 2048
+_LONGEST_COUNT_KEPT: Final = 20_000  # characters
 _AS_USER: Final = "Write the next message of this chat as {user} would. Give only that message."
 
 
@@ -58,8 +62,16 @@ def count_tokens(model: AnyModel, prompt: Prompt) -> int:
         return count_tokens(model, text) + _AROUND_A_TURN * (len(prompt.messages) + 1)
     if not isinstance(prompt, str):
         return len(prompt)
-    tokens = model.tokenizer.encode(prompt) if isinstance(model, Model) else model.encode(prompt)
-    return guess_tokens(prompt) if tokens is None else len(tokens)
+    if isinstance(model, Model):
+        if len(prompt) > _LONGEST_COUNT_KEPT:
+            return len(model.tokenizer.encode(prompt))
+        return model.vocabulary.cached("token counts", partial(_counter, model.tokenizer))(prompt)
+    return guess_tokens(prompt) if (tokens := model.encode(prompt)) is None else len(tokens)
+
+
+def _counter(tokenizer: Tokenizer) -> Callable[[str], int]:
+    """Each turn of a chat counts the same messages again."""
+    return lru_cache(maxsize=_COUNTS_KEPT)(lambda text: len(tokenizer.encode(text)))
 
 
 def _write_messages(
@@ -137,7 +149,8 @@ def _fit(
     values = settings.model_dump() | {"truncation_length": 0}
     if not limit:
         return turns, values
-    kept, size = fit_chat(turns, lambda some: count_tokens(model, write(some)), limit, settings)
+    weigh = partial(count_tokens, model) if isinstance(model, Model) else None
+    kept, size = fit_chat(turns, lambda some: count_tokens(model, write(some)), limit, settings, weigh)
     return kept, values | {"max_new_tokens": min(settings.max_new_tokens, limit - size)}
 
 

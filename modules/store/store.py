@@ -102,10 +102,9 @@ class Store(Database):
 
     def path_to(self, message: int | None, last: int = -1) -> list[Message]:
         select = f"""
-            WITH RECURSIVE path AS (
-                SELECT {_MESSAGE} FROM messages WHERE id = ?
-                UNION ALL SELECT {_MESSAGE} FROM path JOIN messages ON messages.id = path.parent LIMIT ?)
-            SELECT * FROM path"""
+            WITH RECURSIVE path(message) AS (
+                VALUES (?) UNION ALL SELECT parent FROM path JOIN messages ON id = message LIMIT ?)
+            SELECT {_MESSAGE} FROM path CROSS JOIN messages ON id = message"""
         return list(map(Message._make, reversed(self.query(select, message, last))))
 
     def below(self, conversation: int, parent: int | None) -> list[Message]:
