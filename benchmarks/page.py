@@ -21,7 +21,7 @@ from modules.content import SHIPPED
 from modules.store import Store, open_store
 from modules.store.search import search
 
-ROUNDS = 7
+ROUNDS = 9
 LENGTHS = (400, 4000)
 QUERIES = ("the", "a", "th", "exception handler", '"the value of"', "zebra", "水獭")
 WATCH = """(condition) => {

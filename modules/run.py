@@ -15,6 +15,7 @@ from modules.text_generation import Generation
 logger = logging.getLogger(__name__)
 
 _POLL_SECONDS: Final = 0.01
+_EAGER_SECONDS, _EAGER_POLL_SECONDS = 0.1, 0.003  # for a first token, which is often there at once
 
 
 class Run:
@@ -49,7 +50,7 @@ class Run:
         while not self.done and (waited := loop.time() - start) < latest:
             if self.version > version and waited >= earliest:
                 return
-            await asyncio.sleep(_POLL_SECONDS)
+            await asyncio.sleep(_POLL_SECONDS if earliest or waited > _EAGER_SECONDS else _EAGER_POLL_SECONDS)
 
     def record(self, finished: bool) -> None:
         """Called on the run's thread after each reply, and once at the end."""

@@ -73,6 +73,7 @@ def serving(model, data_dir, extensions=(), tab="chat", port=0, **access):
     Context.id = 0  # number the components as a new process would
 
     with workspace_for(model, data_dir, extensions) as workspace, socket.create_server(("127.0.0.1", port)) as listener:
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # as the program does
         ready = threading.Event()
         workspace.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         server = Server(build_app(workspace, tab, Access(**access)), ready.set)

@@ -1,14 +1,19 @@
 """What reaches the model, and what is stored, for each thing that a user can do in a chat."""
 
+import threading
+from functools import partial
 from io import BytesIO
 from types import SimpleNamespace
 
 import pytest
 from docx import Document
+from hypothesis import given
+from hypothesis import strategies as st
 
 from modules.chat.attachments import read_attachment
 from modules.chat.composing import Question
 from modules.chat.editing import without_unfinished_sentence
+from modules.chat.fitting import fit_chat
 from modules.content import Content
 from modules.errors import InputError
 from modules.loader import load_model
@@ -233,11 +238,11 @@ def test_the_preview_is_exactly_what_is_then_sent(folder):
     with scripted("ok", context_size=120) as model, workspace_for(model, folder) as workspace:
         chat, settings = workspace.chats.create("Owl"), Settings(max_new_tokens=9)
         for turn in range(9):
-            workspace.host.wait(SimpleNamespace(is_set=bool))
+            workspace.host.wait(threading.Event())
             shown = workspace.previews.show(chat, Question(f"Turn {turn}"), "So", settings)
             reply = say(workspace, chat, f"Turn {turn}", "So", max_new_tokens=9)
             assert shown.cached_text + shown.new_text == last_prompt(model)
-            assert sum(shown.parts.values()) == shown.tokens == len(last_prompt(model))
+            assert sum(shown.parts.values()) == shown.tokens == len(model.backend.prompts[-1])
         assert shown.dropped_messages == reply.details["dropped_messages"] > 0
 
 
@@ -245,7 +250,7 @@ def test_a_real_model_reads_ahead_while_the_user_types(real_model, folder):
     lay_out(folder, {"characters/Owl.json": v2(description=f"{folder.name} is an owl. " * 3, first_mes="Hoo.")})
     with workspace_for(real_model, folder) as workspace:
         chat, previews, settings = workspace.chats.create("Owl"), workspace.previews, Settings(max_new_tokens=2)
-        workspace.host.wait(SimpleNamespace(is_set=bool))
+        workspace.host.wait(threading.Event())
         assert "Hoo." not in previews.show(chat, Question("Why"), "", settings).cached_text
         previews.read_ahead(chat, Question("Wh"), settings).result()
         assert previews.read_ahead(chat, Question("Why"), settings) is None
@@ -263,3 +268,13 @@ def test_a_remote_model_takes_every_style_and_impersonates(smol_server, folder):
             assert finished(workspace.chats.send(chat, "Hi", "", settings)).shown
             assert workspace.previews.show(chat, Question(""), "", settings).new_text.startswith(start)
             assert finished(workspace.chats.impersonate(chat, "", settings)).shown
+
+
+@given(st.lists(st.integers(0, 30), min_size=1, max_size=60), st.integers(80, 900), st.sampled_from([0, 1, 3]))
+def test_estimating_the_cut_never_overflows_and_is_exact_for_a_regular_template(lengths, limit, scale):
+    turns = [{"role": ("user", "assistant")[at % 2], "content": "x" * length} for at, length in enumerate(lengths)]
+    turns.insert(0, {"role": "system", "content": "s"})
+    fit = partial(fit_chat, turns, lambda some: sum(len(turn["content"]) + 4 for turn in some), limit, Settings())
+    (kept, size), exact = fit(lambda text: scale * len(text)), fit()
+    assert size <= max(exact[1], limit // 2 + 1) and (kept[0], kept[-1]) == (turns[0], turns[-1])
+    assert scale != 1 or (kept, size) == exact

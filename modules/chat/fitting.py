@@ -47,6 +47,7 @@ def fit_chat(
         )
     if weigh and len(starts) > 2:
 
+        @cache
         def texts(exchanges: int) -> int:
             return sum(weigh(turn["content"]) for turn in keeping(exchanges))
 

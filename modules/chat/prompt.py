@@ -89,7 +89,7 @@ def _write_messages(
     sent, calls = replace(chat, messages=arranged(kept), continues=bool(opening)), PLAIN
     needs_help = _is_forced(chat) and not model.dialect.enforces_calls
     if needs_help or (chat.tools and not model.dialect.takes_tools):
-        turns = [dict(each) if each["role"] == "user" else _as_turn(each, "messages") for each in sent.messages]
+        turns = [dict(each) if each["role"] == "user" else _as_turn(each, at) for at, each in enumerate(sent.messages)]
         sent = replace(sent, messages=in_plain_text(turns, chat.offered_tools), tools=(), tool_choice="auto")
         if _is_forced(chat):
             values["json_schema"], calls = call_schema(chat), BARE
@@ -105,7 +105,8 @@ def _write_text(
     limit: int | None,
     native: CallFormat | None,
 ) -> ChatPrompt:
-    turns = [_as_turn(message, f"messages[{index}]") for index, message in enumerate(chat.messages)]
+    turns = [_as_turn(message, index) for index, message in enumerate(chat.messages)]
+    require_text("".join([turn["content"] for turn in turns]))
     opening = turns.pop()["content"] if chat.continues else ""
     options = dict(chat.template_options) | (
         {"reasoning_effort": chat.reasoning_effort} if chat.reasoning_effort else {}
@@ -166,11 +167,15 @@ def _opens_thinking(text: str) -> bool:
     return text.rfind(THINK) > text.rfind(END_THINK)
 
 
-def _as_turn(message: Mapping[str, Any], place: str) -> Turn:
+def _as_turn(message: Mapping[str, Any], index: int) -> Turn:
+    if isinstance(message.get("content"), str) and "tool_calls" not in message:  # as thousands in a long chat are
+        return cast(Turn, message)
     for part in message["content"] if isinstance(message.get("content"), list) else ():
         if part["type"] not in ("text", "refusal"):
-            raise InputError(f"{place}.content has a part of type {part['type']}, and a local model reads only text.")
-    turn = {**message, "content": require_text(text_of(message))}
+            raise InputError(
+                f"messages[{index}].content has a part of type {part['type']}, and a local model reads only text."
+            )
+    turn = {**message, "content": text_of(message)}
     if calls := turn.pop("tool_calls", None):  # templates take the arguments as an object
         turn["tool_calls"] = [call | {"function": _with_parsed_arguments(call["function"])} for call in calls]
     return turn

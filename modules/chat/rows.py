@@ -7,6 +7,7 @@ from modules.chat.attachments import with_attachments
 from modules.chat.formats import Turn
 from modules.chat.splitting import split_thinking
 from modules.extensions.hooks import History
+from modules.messages import THINK
 from modules.store import Message, Role
 
 BEFORE_GREETING: Final = "<|BEGIN-VISIBLE-CHAT|>"
@@ -15,7 +16,7 @@ ROLES: Final[tuple[Role, Role]] = ("user", "assistant")
 
 def heard(message: Message) -> str:
     """What a later prompt has of a message. Models are trained to see their earlier answers without the thinking."""
-    text = split_thinking(message.text)[1] if message.role == "assistant" else message.text
+    text = split_thinking(message.text)[1] if THINK in message.text and message.role == "assistant" else message.text
     return with_attachments(text, message.attachments)
 
 

@@ -3,7 +3,7 @@
 import json
 import sqlite3
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,7 @@ class Database:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._lock = threading.RLock()
+        self._latest: tuple[object, list[Any]] = None, []
         with self._explained():
             path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._connection = sqlite3.connect(path, check_same_thread=False, isolation_level=None)
@@ -50,6 +51,16 @@ class Database:
     def query(self, statement: str, *values: object) -> list[Any]:
         with self._lock, self._explained():
             return self._connection.execute(statement, values).fetchall()
+
+    def query_again(self, statement: str, *values: object, row: Callable[[Any], Any]) -> list[Any]:
+        """For a long result that is soon wanted again. The latest is kept until anything changes."""
+        with self._lock:
+            key = statement, values, self.query("SELECT total_changes(), data_version FROM pragma_data_version")
+            if self._connection.in_transaction:  # it may yet be rolled back
+                return list(map(row, self.query(statement, *values)))
+            if self._latest[0] != key:
+                self._latest = key, list(map(row, self.query(statement, *values)))
+            return list(self._latest[1])
 
     def insert(self, statement: str, *values: object) -> int:
         with self._lock, self._explained():

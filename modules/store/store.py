@@ -105,7 +105,7 @@ class Store(Database):
             WITH RECURSIVE path(message) AS (
                 VALUES (?) UNION ALL SELECT parent FROM path JOIN messages ON id = message LIMIT ?)
             SELECT {_MESSAGE} FROM path CROSS JOIN messages ON id = message"""
-        return list(map(Message._make, reversed(self.query(select, message, last))))
+        return self.query_again(select, message, last, row=Message._make)[::-1]
 
     def below(self, conversation: int, parent: int | None) -> list[Message]:
         """Every branch under a message, or with None the whole tree. A parent comes before its children."""

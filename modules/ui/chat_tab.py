@@ -6,18 +6,15 @@ from contextlib import suppress
 from dataclasses import asdict
 from typing import Any, Final
 
-import gradio as gr
-
 from modules.chat.composing import Question
 from modules.errors import InputError, TokenloomError
 from modules.files import as_text
 from modules.library.characters import DEFAULT_CHARACTER
-from modules.settings import Settings
 from modules.store import Attachment, StorageError
 from modules.ui.chat_frames import ChatFrames
 from modules.ui.following import Frame, next_frame
 from modules.ui.settings_panel import SettingsPanel
-from modules.ui.widgets import EVENT, answering, static, widget
+from modules.ui.widgets import answering, static, widget
 from modules.workspace import Workspace
 from modules.writer import Writing
 
@@ -38,6 +35,14 @@ class ChatTab:
             await next_frame(workspace.writer.latest(seen["chat"]), seen)
             return self._frames.frame(seen["chat"], seen["count"], seen.get("live"))
 
+        async def generate(intent: Frame) -> Frame:
+            try:
+                writing = await asyncio.to_thread(self._start, intent)
+            except TokenloomError as error:
+                return self._refusal(intent, error)
+            await writing.changed(1, earliest=0, latest=_FIRST_TOKEN_SECONDS)
+            return self._frames.frame(intent["chat"], intent["count"])
+
         @answering
         def open_chat(intent: Frame) -> Frame:
             return self._open(intent)
@@ -52,20 +57,19 @@ class ChatTab:
 
         @answering
         def preview(intent: Frame) -> Frame:
-            settings = self._panel.remembered()
+            settings = self._panel.read(intent["settings"])
             return asdict(workspace.previews.show(intent["chat"], _question(intent), intent["opening"], settings))
 
         @answering
         def read_ahead(intent: Frame) -> None:
             if not workspace.writer.writing(intent["chat"]):
-                workspace.previews.read_ahead(intent["chat"], _question(intent), self._panel.remembered())
+                workspace.previews.read_ahead(intent["chat"], _question(intent), self._panel.read(intent["settings"]))
 
-        functions: list[Callable[..., Any]] = [stop, follow, open_chat, change, preview, read_ahead]
-        self._transcript = widget(static("chat.html"), _SCRIPTS, functions, elem_id="chat")
+        functions: list[Callable[..., Any]] = [stop, follow, generate, open_chat, change, preview, read_ahead]
+        widget(static("chat.html"), _SCRIPTS, functions, elem_id="chat")
 
     def connect(self, panel: SettingsPanel) -> None:
         self._panel = panel
-        self._transcript.submit(self._generate, panel.inputs, self._transcript, **EVENT)
 
     def _open(self, intent: Frame) -> Frame:
         """A given chat, a new one with a given character, or else the last."""
@@ -109,17 +113,9 @@ class ChatTab:
             case "restore":
                 editor.restore(*place)
 
-    async def _generate(self, event: gr.EventData, *values: Any) -> Frame:
-        intent = event._data
-        try:
-            writing = await asyncio.to_thread(lambda: self._start(intent, self._panel.read(values)))
-        except TokenloomError as error:
-            return self._refusal(intent, error) | {"request": intent["request"]}
-        await writing.changed(1, earliest=0, latest=_FIRST_TOKEN_SECONDS)
-        return self._frames.frame(intent["chat"], intent["count"]) | {"request": intent["request"]}
-
-    def _start(self, intent: Frame, settings: Settings) -> Writing:
-        chat, ticket, message, opening = intent["chat"], intent["request"], intent.get("message"), intent["opening"]
+    def _start(self, intent: Frame) -> Writing:
+        chat, ticket, message, opening = intent["chat"], intent["ticket"], intent.get("message"), intent["opening"]
+        settings = self._panel.read(intent["settings"])
         self._workspace.previews.stop_reading()
         match intent["action"]:
             case "send":

@@ -1,16 +1,12 @@
 """The Notebook and Default tabs."""
 
-from typing import Any
-
-import gradio as gr
-
 from modules.documents import ConflictError, Document
 from modules.errors import TokenloomError
 from modules.ui.endings import describe_ending
 from modules.ui.following import Frame, next_frame, progress
 from modules.ui.saved_prompts import saved_prompts
 from modules.ui.settings_panel import SettingsPanel
-from modules.ui.widgets import EVENT, static, widget
+from modules.ui.widgets import static, widget
 from modules.workspace import Workspace
 
 
@@ -28,13 +24,15 @@ class DocumentTab:
         def save(intent: Frame) -> Frame:
             return self._save(intent)
 
-        functions = [stop, follow, save, *saved_prompts(workspace.content)]
+        def generate(intent: Frame) -> Frame:
+            return self._generate(intent)
+
+        functions = [stop, follow, save, generate, *saved_prompts(workspace.content)]
         markup = f'<section class="mode document">{static(f"{document.kind}.html")}{static("document.html")}</section>'
-        self._editor = widget(markup, ["frames.js", "document.js"], functions, elem_id=document.kind)
+        widget(markup, ["frames.js", "document.js"], functions, elem_id=document.kind)
 
     def connect(self, panel: SettingsPanel) -> None:
         self._panel = panel
-        self._editor.submit(self._generate, panel.inputs, self._editor, **EVENT)
 
     def _save(self, intent: Frame) -> Frame:
         try:
@@ -45,15 +43,14 @@ class DocumentTab:
         except TokenloomError as error:
             return {"error": f"Not saved. {error}", "conflict": isinstance(error, ConflictError)}
 
-    def _generate(self, event: gr.EventData, *values: Any) -> Frame:
+    def _generate(self, intent: Frame) -> Frame:
         """The browser has saved the text first."""
-        intent = event._data
         try:
             self._document.require_unchanged(intent["head"], intent["text"])
-            self._document.generate(intent["text"], self._panel.read(values), intent["request"])
+            self._document.generate(intent["text"], self._panel.read(intent["settings"]), intent["ticket"])
         except TokenloomError as error:
-            return {"request": intent["request"], "error": str(error), "conflict": isinstance(error, ConflictError)}
-        return self._frame() | {"request": intent["request"]}
+            return {"error": str(error), "conflict": isinstance(error, ConflictError)}
+        return self._frame()
 
     def _frame(self) -> Frame:
         writing = self._workspace.writer.latest(self._document.id)

@@ -1,7 +1,8 @@
 """The settings sidebar, made from the settings model."""
 
+import json
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, Final
 
@@ -11,7 +12,7 @@ from modules.errors import InputError, TokenloomError
 from modules.presets import load_preset
 from modules.remote.address import is_url
 from modules.settings import PRESET_TOPICS, Settings, controls
-from modules.ui.widgets import EVENT, TYPING
+from modules.ui.widgets import EVENT, TYPING, static
 from modules.workspace import Workspace
 
 _LARGEST_IN_JAVASCRIPT: Final = 2**53
@@ -35,24 +36,22 @@ class SettingsPanel:
             with gr.Accordion(topic, open=False):
                 self._add_fields(values, topic)
 
-        self.inputs = [self._preset, *self._fields.values()]
-        page.load(self._restore, None, self.inputs, **EVENT)
+        named = {"preset": self._preset, **self._fields}
+        inputs = list(named.values())
+        page.load(self._restore, None, inputs, **EVENT).then(None, inputs, js=_publishing(list(named)), **EVENT)
+        for name, field in named.items():
+            field.change(None, field, js=_publishing([name]), **EVENT)
         # `select` misses a choice made with the keyboard, and `input` also fires when the focus merely leaves.
-        self._preset.select(self._apply_preset, self._preset, self.inputs, **EVENT)
-        self._preset.input(self._apply_new_preset, self._preset, self.inputs, **EVENT)
+        self._preset.select(self._apply_preset, self._preset, inputs, **EVENT)
+        self._preset.input(self._apply_new_preset, self._preset, inputs, **EVENT)
         for name, field in self._fields.items():
             field.change(partial(self._remember, name), field, field, **TYPING)
 
-    def read(self, values: Sequence[Any]) -> Settings:
-        """The settings in an event's inputs. Those that have no control come from the preset."""
-        preset, *fields = values
-        named = load_preset(preset, self._content) if preset in self._presets() else {}
-        return self._parse(named | dict(zip(self._fields, fields, strict=True)) | {"n": 1})
-
-    def remembered(self) -> Settings:
-        """As they were last saved, for when there is no event to read them from."""
-        values = self._values()
-        return self.read([values["preset"], *(values[name] for name in self._fields)])
+    def read(self, shown: Mapping[str, Any]) -> Settings:
+        """From the values that a tab shows. Settings that have no control come from the preset."""
+        values = shown if shown.keys() >= {"preset", *self._fields} else self._values() | dict(shown)
+        named = load_preset(values["preset"], self._content) if values["preset"] in self._presets() else {}
+        return self._parse(named | {name: values[name] for name in self._fields} | {"n": 1})
 
     def _parse(self, values: Mapping[str, Any]) -> Settings:
         emptied = {name: None for name, value in values.items() if value == "" and self._is_number(name)}
@@ -134,6 +133,10 @@ class SettingsPanel:
         except TokenloomError as error:
             return gr.update(**_marked(error))
         return gr.update(info=self._help(name), elem_classes=[])
+
+
+def _publishing(names: list[str]) -> str:
+    return f"(...values) => {{ ({static('settings.js')})({json.dumps(names)}, values) }}"
 
 
 def _suitable_preset(model: str) -> str:

@@ -167,6 +167,7 @@ async function showVersion(arrow) {
 
 list.addEventListener("click", ({ target }) => {
   if (target.matches(".copy-code")) return copy(find("pre", target.closest("figure")).textContent);
+  if (busy && target.matches("[data-step], [data-do]:not([data-do=copy])")) return notify("Stop the reply first, or wait for it.");
   if (target.matches("[data-step]")) return showVersion(target);
   if (!target.dataset.do) return;
   const article = target.closest("article");
@@ -246,5 +247,4 @@ window.addEventListener("beforeunload", (event) => {
   const area = rewriting && find("textarea", rewriting);
   if (area && area.value !== area.defaultValue) event.preventDefault();
 });
-listen();
 takeErrands("chat", openAndFocus, () => open({}));

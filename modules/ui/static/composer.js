@@ -11,8 +11,8 @@ const draftKey = (id) => `tokenloom.draft.${id}`;
 const question = () => ({ text: box.value, attachments, opening: opening.value });
 
 function keepDraft() {
-  box.style.height = "auto";
-  box.style.height = box.value ? `${box.scrollHeight}px` : "";
+  box.style.height = "";
+  if (box.value) box.style.height = `${box.scrollHeight}px`;
   if (chat === null) return;
   const draft = { ...question(), sent };
   if (!draft.text && !draft.opening && !attachments.length && !sent) return localStorage.removeItem(draftKey(chat));
@@ -82,7 +82,7 @@ const readAhead = debounced(() => {
   const state = [chat, drawn.get(list.lastElementChild)?.id, ...attachments.map((file) => file.name)].join();
   if (busy || chat === null || state === readAheadFor || !(box.value || attachments.length)) return;
   readAheadFor = state;
-  call("read_ahead", { chat, ...question() });
+  call("read_ahead", { chat, ...question(), settings: settings() });
 }, 150);
 
 function toggleOpening() {

@@ -92,5 +92,4 @@ box.addEventListener("blur", () => save());
 window.addEventListener("focus", refresh);
 window.addEventListener("beforeunload", (event) => unsaved && event.preventDefault());
 
-listen();
 refresh();

@@ -1,16 +1,16 @@
 // Shared by the chat and the documents, and put before their own scripts. Each of those defines `draw(frame)`, and
 // `place()`, which says what it is looking at.
 const root = find(".mode");
-const PATIENCE_MS = 8000;
+const settings = () => window.tokenloomSettings ?? {};
 let busy = false;
 let asked = null; // the newest request: answers to older ones are stale
 let awaited = null; // the request whose reply may yet fail
 let follower = null;
-let patience;
 
 function setBusy(value) {
-  busy = value;
-  root.classList.toggle("busy", value);
+  if (busy === value) return;
+  busy = root.classList.toggle("busy", value);
+  announce("busy");
 }
 
 function showProblem(message) {
@@ -21,14 +21,12 @@ function requestReply(intent) {
   setBusy(true);
   showProblem(null);
   follower = null;
-  patience = setTimeout(() => receive({ error: NO_ANSWER }), PATIENCE_MS);
-  asked = awaited = Math.random();
-  trigger("submit", { ...intent, request: asked });
-  return asked;
+  const ticket = (asked = awaited = Math.random());
+  call("generate", { ...intent, ticket, settings: settings() }).then((frame) => asked === ticket && receive(frame));
+  return ticket;
 }
 
 function receive(frame) {
-  clearTimeout(patience);
   setBusy(Boolean(frame.busy));
   if (frame.error) showProblem(frame.error);
   if (awaited && frame.ticket === awaited && !frame.busy) {
@@ -49,14 +47,6 @@ async function follow({ version, live }) {
     if (frame) return receive(frame);
     await new Promise((resolve) => setTimeout(resolve, 1000));
   }
-}
-
-function listen() {
-  const take = () => {
-    if (props.value && (props.value.request ?? asked) === asked) receive(props.value);
-  };
-  watch("value", take);
-  take();
 }
 
 // One button takes the other's place, so the second half of a double click must not count.

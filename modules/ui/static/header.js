@@ -12,4 +12,5 @@ async function refresh() {
   setTimeout(refresh, ["downloading", "loading"].includes(status.state) ? 400 : 4000);
 }
 
+hear("busy", () => find(".model").classList.toggle("is-writing", Boolean(document.querySelector(".mode.busy"))));
 refresh();

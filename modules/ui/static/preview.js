@@ -20,7 +20,7 @@ function drawBar(shown) {
 }
 
 async function showPrompt() {
-  const shown = await call("preview", { chat, ...question() });
+  const shown = await call("preview", { chat, ...question(), settings: settings() });
   showProblem(shown.error);
   if (shown.error) return;
   const isRemote = shown.cached_tokens === null;
