@@ -49,13 +49,12 @@ class Content:
 
     def listing(self, kind: str) -> dict[str, Path]:
         """Everything of a kind (one in SUFFIXES, or "extension") by name. The user's own replace shipped ones."""
-        entries = [*_entries(SHIPPED, kind), *_entries(self.data_dir, kind)]
-        found = {name.casefold(): (name, path) for name, path in entries if not name.startswith(".")}
-        return dict(found[key] for key in sorted(found))
+        found = self._index(kind)
+        return {name: folder / file for name, folder, file in map(found.__getitem__, sorted(found))}
 
     def get(self, kind: str, name: object) -> Path | None:
-        wanted = str(name).casefold()
-        return next((path for known, path in self.listing(kind).items() if known.casefold() == wanted), None)
+        found = self._index(kind).get(str(name).casefold())
+        return found[1] / found[2] if found else None
 
     def find(self, kind: str, name: object) -> Path:
         if path := self.get(kind, name):
@@ -69,7 +68,7 @@ class Content:
 
     def add(self, kind: str, name: str, suffix: str, data: bytes) -> Path:
         """Save under a name that is free."""
-        name, taken = file_name(name), {known.casefold() for known in self.listing(kind)}
+        name, taken = file_name(name), self._index(kind)
         candidates = (f"{name} ({number})" if number > 1 else name for number in count(1))
         free = next(candidate for candidate in candidates if candidate.casefold() not in taken)
         return write_atomically(self.data_dir / f"{kind}s" / f"{free}{suffix}", data)
@@ -104,8 +103,13 @@ class Content:
                 with _explained(target):
                     path.rename(target)
 
+    def _index(self, kind: str) -> dict[str, tuple[str, Path, str]]:
+        folders = SHIPPED / f"{kind}s", self.data_dir / f"{kind}s"
+        return {name.casefold(): (name, folder, file) for folder in folders for name, file in _entries(folder, kind)}
+
     def _own_files(self, kind: str, stem: str) -> list[Path]:
-        return [path for name, path in _entries(self.data_dir, kind) if name.casefold() == stem.casefold()]
+        folder = self.data_dir / f"{kind}s"
+        return [folder / file for name, file in _entries(folder, kind) if name.casefold() == stem.casefold()]
 
     def _copy_to_trash(self, kind: str, files: list[Path]) -> str:
         folder = self.data_dir / "trash" / f"{kind}s" / f"{time.strftime('%Y-%m-%d')}-{time.time_ns()}"
@@ -127,11 +131,14 @@ def write_atomically(path: Path, data: bytes) -> Path:
             return draft.replace(path)
 
 
-def _entries(root: Path, kind: str) -> list[tuple[str, Path]]:
-    paths = sorted((root / f"{kind}s").glob("*"))
+def _entries(folder: Path, kind: str) -> list[tuple[str, str]]:
+    """Each name with its file's, in rising rank. Plain text is quick enough for a folder of thousands of cards."""
+    names = [name for name in sorted(os.listdir(folder)) if not name.startswith(".")] if folder.is_dir() else []  # noqa: PTH208
     if kind == "extension":
-        return [(path.name, path) for path in paths if (path / "script.py").is_file()]
-    return [(path.stem, path) for suffix in SUFFIXES[kind] for path in paths if path.suffix.lower() == suffix]
+        return [(name, name) for name in names if (folder / name / "script.py").is_file()]
+    return [
+        (name[: -len(suffix)], name) for suffix in SUFFIXES[kind] for name in names if name.lower().endswith(suffix)
+    ]
 
 
 @contextmanager

@@ -64,6 +64,9 @@ class File:
         except yaml.MarkedYAMLError as error:
             place = f" on line {error.problem_mark.line + 1}" if error.problem_mark else ""
             raise InputError(f"{self.name} has a mistake{place}: {error.problem}. {_QUOTE_ADVICE}") from None
+        except json.JSONDecodeError as error:
+            cause = f"is not valid JSON on line {error.lineno}: {error.msg}" if text.strip() else "is empty"
+            raise InputError(f"{self.name} {cause}.") from None
         except (ValueError, RecursionError, yaml.YAMLError) as error:
             raise InputError(f"{self.name} cannot be read: {error}") from None
         if not isinstance(data, dict | None):

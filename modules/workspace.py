@@ -44,7 +44,7 @@ class Workspace:
         self.scenes = Scenes(store, content, host, extensions)
         self.chats = Chats(store, self.writer, self.scenes)
         self.editor = Editor(store, self.writer, self.scenes)
-        self.previews = Previews(store, host, self.chats)
+        self.previews = Previews(store, host, self.writer, self.chats)
         self.notebook = Document("notebook", store, self.writer, extensions)
         self.default = Document("default", store, self.writer, extensions)
 

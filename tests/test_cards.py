@@ -83,6 +83,7 @@ def test_a_pygmalion_character():
         ("a.json", {"spec": "chara_card_v2", "data": "x"}, "without its `data`"),
         ("a.json", "[" * 100_000, "cannot be read"),
         ("a.yaml", "context: &a [x]\n" + "".join(f"k{n}: [*a, *a]\n" for n in range(9)), "aliases"),
+        ("a.yaml", "", "is empty"),
         ("a.charx", b"PK", "damaged archive"),
         ("a.charx", zipped({"other": ""}), "no card.json"),
         ("a.charx", zipped({str(number): "" for number in range(10_001)}), "more than 10,000 files"),

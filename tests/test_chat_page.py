@@ -127,8 +127,8 @@ def test_the_composer_impersonates_attaches_opens_replies_and_shows_the_prompt(p
     expect(page.locator(".composer .files li")).to_have_count(0)
 
     before = len(server.model.backend.prompts)
-    box(page, "Message").press_sequentially("Next")
-    eventually(lambda: page.wait_for_timeout(20) or len(server.model.backend.prompts) > before)
+    box(page, "Message").press_sequentially("Typing without a pause", delay=30)
+    assert len(server.model.backend.prompts) == before + 1
     assert last_prompt(server.model).endswith("Book\nYou: ")
 
 

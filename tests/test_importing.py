@@ -65,8 +65,9 @@ def test_an_april_history(store, importer):
     assert said == [("Owl", "Hoo.", "Hoo."), ("You", "a < b?", "a < b?"), ("Owl", "Yes", "Oui")]
 
 
-def test_a_later_history_keeps_its_versions_as_branches(store, importer):
-    chat = importer.anything(file("20260503-14-05-00.json", NEW)).chat
+def test_a_later_history_keeps_its_versions_as_branches(store, tmp_path):
+    chat = Importer(store, Content(tmp_path), "Tutor").anything(file("20260503-14-05-00.json", NEW)).chat
+    assert store.conversation(chat).character == "Tutor"
     _, asked, reply, _ = branch = store.branch(chat)
     assert [each.shown for each in branch] == ["Hoo.", "a < b?", "Second", "Thanks"]
     assert versions(store, chat)[2] == ["First", "Second", "Third"]
@@ -117,7 +118,7 @@ LINE = {"role": "user", "speaker": "a", "text": "b"}
     [
         ("a.json", {"internal": [["a", "b"], ["c"]]}, "row 2 should be"),
         ("a.json", {"internal": []}, "no messages"),
-        ("a.json", json.dumps(NEW)[:50], "cannot be read"),
+        ("a.json", json.dumps(NEW)[:50], "not valid JSON on line 1"),
         ("a.jsonl", "hello", "line 1 is not JSON"),
         ("a.json", {"format": "tokenloom-chat", "character": "a", "messages": [LINE | {"parent": 0}]}, "not before it"),
         ("a.json", {"format": "tokenloom-chat", "character": "a", "version": 2}, "mistake in version"),
@@ -147,7 +148,7 @@ ANY = st.recursive(
 def test_whatever_stands_around_a_message_it_comes_across(header, visible, extra):
     rows = {"internal": [["", "kept"]], "visible": visible, "metadata": {"assistant_0": extra}}
     for each in (file("a.json", rows), file("a.jsonl", [header, extra | {"mes": "kept"}])):
-        transcript = read_history(each)
+        transcript = read_history(each, [])
         assert transcript.messages[transcript.head].text == "kept"
 
 
@@ -201,6 +202,8 @@ def test_a_whole_text_generation_webui(tmp_path, store, capsys, inside):
     files = {
         "characters/Assistant.yaml": "name: AI\ncontext: Theirs",
         "characters/Assistant.jpg": picture(form="JPEG"),
+        "characters/Owl.yaml": "context: An owl",
+        "characters/Owl.png": picture()[:40],
         "characters/Broken.yaml": "a: [",
         "characters/instruction-following/Early.yaml": "name: 'A:'\nyour_name: 'Q:'",
         "presets/Old.txt": "top_p=0.5",
@@ -214,11 +217,12 @@ def test_a_whole_text_generation_webui(tmp_path, store, capsys, inside):
     }
     lay_out(tmp_path / "theirs" / inside, files)
     report, content = bring(tmp_path / "theirs", tmp_path, capsys)
-    assert "Added 1 character, 2 chats, 2 presets, 1 prompt, 1 template" in report
+    assert "Added 2 characters, 2 chats, 2 presets, 1 prompt, 1 template" in report
     for told in (
         "Broken.yaml has a mistake",
         "penalty_alpha is not supported",
         "left out: zzz",
+        "Owl.png cannot be read",
         "cut?[2J",
         "--model-dir",
     ):

@@ -1,5 +1,6 @@
 """The prompt for a message that is still being typed: to show it, and to have the model read it early."""
 
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 from os.path import commonprefix
@@ -18,6 +19,7 @@ from modules.model import AnyModel, Model, decode
 from modules.settings import Settings
 from modules.store import Store
 from modules.text_generation import Generation, generate_reply
+from modules.writer import Writer
 
 
 @dataclass(frozen=True)
@@ -37,8 +39,9 @@ class Preview:
 
 
 class Previews:
-    def __init__(self, store: Store, host: ModelHost, chats: Chats) -> None:
-        self._store, self._host, self._chats = store, host, chats
+    def __init__(self, store: Store, host: ModelHost, writer: Writer, chats: Chats) -> None:
+        self._store, self._host, self._writer, self._chats = store, host, writer, chats
+        self._lock = threading.Lock()
         self._reading: Generation | None = None
 
     def show(self, chat: int, question: Question, opening: str, settings: Settings) -> Preview:
@@ -76,8 +79,9 @@ class Previews:
         """Read all that comes before the question's own words. What goes wrong here is reported when it is sent."""
         if not isinstance(model := self._host.model, Model):
             return None
+        head = self._store.conversation(chat).head
         try:
-            composer = self._chats.composer(model, chat, self._store.branch(chat), question.text, settings)
+            composer = self._chats.composer(model, chat, self._store.path_to(head), question.text, settings)
             endings = (composer.write(Question(letter + question.text, question.attachments)) for letter in "A7")
             prompts: list[Any] = [encode_prompt(model.tokenizer, each.prompt, settings) for each in endings]
         except TokenloomError:
@@ -85,14 +89,16 @@ class Previews:
         tokens: Sequence[int] = commonprefix(prompts)  # noqa: RUF071
         if model.decoder_start or model.cached_tokens(tokens) >= len(tokens) - 1:
             return None
-        # Dropping the earlier one cancels it, and what it has read stays warm.
-        self._reading = reading = generate_reply(model, tokens, max_new_tokens=1, temperature=0)
-        return reading
+        with self._lock:
+            if self._writer.writing(chat) or self._store.conversation(chat).head != head:  # it was sent meanwhile
+                return None
+            self._reading = generate_reply(model, tokens, max_new_tokens=1, temperature=0)
+            return self._reading
 
     def stop_reading(self) -> None:
-        reading, self._reading = self._reading, None
-        if reading:
-            reading.close()
+        """Dropping a generation cancels it. What it has read stays warm."""
+        with self._lock:
+            self._reading = None
 
 
 def _as_text(model: AnyModel, prompt: Prompt) -> str:

@@ -1,5 +1,6 @@
 """`tokenloom import FOLDER`."""
 
+import sys
 from argparse import ArgumentParser
 from collections import Counter
 from collections.abc import Sequence
@@ -50,5 +51,6 @@ def _path(text: str) -> Path:
 
 
 def _say(text: str) -> None:
-    """A file's name must not steer the terminal."""
-    print("".join(character if character.isprintable() else "?" for character in text))
+    """A file's name must not steer the terminal, or fail on one that lacks its letters."""
+    printable = "".join(character if character.isprintable() else "?" for character in text)
+    print(printable.encode(sys.stdout.encoding, "replace").decode(sys.stdout.encoding))

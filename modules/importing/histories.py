@@ -28,9 +28,11 @@ def is_history(values: dict[str, Any]) -> bool:
     return values.get("format") == FORMAT or "internal" in values or isinstance(values.get("data"), list)
 
 
-def read_history(file: File, character: str = "", notes: list[str] | None = None) -> Transcript:
-    """`character` is whose chat it is, if the file's place tells. What had to be left out is added to `notes`."""
-    notes = [] if notes is None else notes
+def read_history(file: File, notes: list[str], character: str = "", otherwise: str = DEFAULT_CHARACTER) -> Transcript:
+    """The chat is the `character`'s, or else the one that the file names, or `otherwise`'s.
+
+    What had to be left out is added to `notes`.
+    """
     if file.suffix == ".jsonl":
         transcript = _read_tavern(file, character, notes)
     elif not is_history(values := file.mapping()):
@@ -38,7 +40,7 @@ def read_history(file: File, character: str = "", notes: list[str] | None = None
     elif values.get("format") == FORMAT:
         transcript = _read_ours(file, values)
     else:
-        transcript = _read_rows(file, values, character, notes)
+        transcript = _read_rows(file, values, character, otherwise, notes)
     if not transcript.messages:
         raise InputError(f"{file.name} has no messages.")
     return transcript
@@ -53,12 +55,12 @@ def _read_ours(file: File, values: dict[str, Any]) -> Transcript:
         raise InputError(f"{file.name} has a mistake in {place}: {problem['msg']}.") from None
 
 
-def _read_rows(file: File, values: dict[str, Any], character: str, notes: list[str]) -> Transcript:
+def _read_rows(file: File, values: dict[str, Any], character: str, otherwise: str, notes: list[str]) -> Transcript:
     rows, visible = values.get("internal", values.get("data")), values.get("visible", values.get("data_visible"))
     if not isinstance(rows, list):
         raise InputError(f"{file.name}: `internal` should be a list of [user, bot] rows.")
     persistent = re.fullmatch(r"(.+)_(?:persistent|\d{8}-\d{6})", file.stem)
-    character = character or (persistent[1] if persistent else DEFAULT_CHARACTER)
+    character = character or (persistent[1] if persistent else otherwise)
     is_named = not persistent and not re.fullmatch(r"[\d\W]+|persistent", file.stem)
     transcript = Transcript(character=character, title=file.stem if is_named else "")
     shown_rows = dict(enumerate(as_list(visible)))

@@ -13,6 +13,7 @@ from modules.importing.histories import is_history, read_history
 from modules.importing.tavern_presets import is_tavern_preset, translate_preset
 from modules.library.card_files import read_card, write_card
 from modules.library.cards import is_card
+from modules.library.characters import DEFAULT_CHARACTER
 from modules.library.lorebooks import is_lorebook, read_lorebook
 from modules.library.personas import Persona, read_persona
 from modules.library.pictures import as_png
@@ -33,21 +34,23 @@ class Imported:
 
 
 class Importer:
-    def __init__(self, store: Store, content: Content) -> None:
-        self._store, self._content = store, content
+    def __init__(self, store: Store, content: Content, character: str = DEFAULT_CHARACTER) -> None:
+        """A history that does not say whose it is becomes the `character`'s."""
+        self._store, self._content, self._character = store, content, character
         self._renamed: dict[tuple[str, str], str] = {}  # a chat must find the files that came with it
 
     def anything(self, file: File) -> Imported:
         return self._reader(file)(file)
 
     def character(self, file: File, picture: File | None = None) -> Imported:
-        card = read_card(file)
+        card, note = read_card(file), ""
+        data, suffix = file.data, file.suffix if file.suffix in SUFFIXES["character"] else ".png"
         if picture and not card.picture:
-            data = write_card(replace(card, picture=as_png(picture.data)), ".png")
-            return self._add("character", file.stem, ".png", data)
-        return self._add(
-            "character", file.stem, file.suffix if file.suffix in SUFFIXES["character"] else ".png", file.data
-        )
+            try:
+                data, suffix = write_card(replace(card, picture=as_png(picture.data)), ".png"), ".png"
+            except InputError:
+                note = f"{picture.name} cannot be read, and is left out"
+        return replace(self._add("character", file.stem, suffix, data), note=note)
 
     def lorebook(self, file: File) -> Imported:
         read_lorebook(file)
@@ -84,7 +87,7 @@ class Importer:
 
     def chat(self, file: File, character: str = "", changed: float | None = None) -> Imported:
         notes: list[str] = []
-        transcript = read_history(file, character, notes)
+        transcript = read_history(file, notes, character, self._character)
         key, note = f"imported.chat.{transcript.fingerprint()}", "; ".join(dict.fromkeys(notes))
         transcript.character = self._name_here("character", transcript.character)
         given = transcript.options

@@ -62,6 +62,8 @@ def is_card(values: dict[str, Any]) -> bool:
 
 
 def parse_card(values: dict[str, Any], source: str, fallback_name: str) -> Card:
+    if not values:
+        raise InputError(f"{source} is empty.")
     if not is_card(values) and not lower_keys(values).keys() <= {"name", "your_name"}:
         raise InputError(f"{source} is not a character: it has no `description`, `first_mes`, `context` or `greeting`.")
     if "spec" in values and not isinstance(values.get("data"), dict) and not values.keys() & set(_PROMPTED):

@@ -1,5 +1,6 @@
 """Avatars. What the page gets is always drawn anew, so no other content of a file reaches it."""
 
+from contextlib import suppress
 from io import BytesIO
 from pathlib import Path
 from typing import Final
@@ -7,7 +8,7 @@ from typing import Final
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from modules.errors import InputError, describe
-from modules.library.png import SIGNATURE
+from modules.library.png import SIGNATURE, read_texts
 
 _SUFFIXES: Final = (".png", ".jpg", ".jpeg", ".webp")
 _FORMATS: Final = ("PNG", "JPEG", "WEBP", "GIF", "AVIF", "BMP")
@@ -21,9 +22,11 @@ def picture_beside(path: Path) -> Path | None:
 
 
 def as_png(picture: bytes | None) -> bytes:
-    """A PNG stays as it is. Without a picture, this is a plain one."""
+    """A whole PNG stays as it is. Without a picture, this is a plain one."""
     if picture and picture.startswith(SIGNATURE):
-        return picture
+        with suppress(ValueError):
+            read_texts(picture)
+            return picture
     return _encoded(_open(picture) if picture else Image.new("RGB", (400, 600), "#0f766e"), "PNG")
 
 

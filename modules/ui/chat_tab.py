@@ -40,6 +40,7 @@ class ChatTab:
                 writing = await asyncio.to_thread(self._start, intent)
             except TokenloomError as error:
                 return self._refusal(intent, error)
+            workspace.previews.stop_reading()
             await writing.changed(1, earliest=0, latest=_FIRST_TOKEN_SECONDS)
             return self._frames.frame(intent["chat"], intent["count"])
 
@@ -62,8 +63,7 @@ class ChatTab:
 
         @answering
         def read_ahead(intent: Frame) -> None:
-            if not workspace.writer.writing(intent["chat"]):
-                workspace.previews.read_ahead(intent["chat"], _question(intent), self._panel.read(intent["settings"]))
+            workspace.previews.read_ahead(intent["chat"], _question(intent), self._panel.read(intent["settings"]))
 
         functions: list[Callable[..., Any]] = [stop, follow, generate, open_chat, change, preview, read_ahead]
         widget(static("chat.html"), _SCRIPTS, functions, elem_id="chat")
@@ -116,7 +116,6 @@ class ChatTab:
     def _start(self, intent: Frame) -> Writing:
         chat, ticket, message, opening = intent["chat"], intent["ticket"], intent.get("message"), intent["opening"]
         settings = self._panel.read(intent["settings"])
-        self._workspace.previews.stop_reading()
         match intent["action"]:
             case "send":
                 return self._chats.send(chat, intent["text"], opening, settings, ticket, _question(intent).attachments)

@@ -15,6 +15,7 @@ from modules.files import LARGEST_FILE, File, require_size
 from modules.importing.importer import Importer
 from modules.importing.transcript import export_json, export_markdown
 from modules.library.card_files import load_card, write_card
+from modules.library.characters import DEFAULT_CHARACTER
 from modules.library.forms import set_picture
 from modules.library.pictures import picture_beside, thumbnail
 from modules.workspace import Workspace
@@ -30,8 +31,12 @@ def transfer_routes(workspace: Workspace) -> APIRouter:
         return (await asyncio.to_thread(read_attachment, await _upload(name, request, LARGEST_ATTACHMENT)))._asdict()
 
     @router.post("/import")
-    async def import_file(name: str, request: Request) -> dict[str, Any]:
-        return asdict(await asyncio.to_thread(Importer(store, content).anything, await _upload(name, request)))
+    async def import_file(name: str, request: Request, chat: int = 0) -> dict[str, Any]:
+        """`chat` is the one that is open."""
+        importer = Importer(
+            store, content, store.conversation(chat).character if store.has(chat) else DEFAULT_CHARACTER
+        )
+        return asdict(await asyncio.to_thread(importer.anything, await _upload(name, request)))
 
     @router.post("/picture")
     async def change_picture(name: str, character: str, request: Request) -> dict[str, Any]:

@@ -21,6 +21,7 @@ async function refresh() {
   const answer = chat && (await call("options", { chat }));
   if (!answer || answer.error || chat !== openChat() || (unsaved.size && chat === loaded?.chat)) return;
   if (JSON.stringify(loaded) === JSON.stringify({ ...answer, chat })) return;
+  findAll(".problem").forEach((problem) => problem.remove());
   const { values, choices, formats, own } = (loaded = { ...answer, chat });
   offer(fields.persona, "None", choices.persona, values.persona);
   offer(fields.template, own.label, [...choices.template, ...formats], values.template);

@@ -77,13 +77,13 @@ async function attach(files) {
   readAhead();
 }
 
-// The model reads the character, the history and the files while the user types.
-const readAhead = debounced(() => {
+// The model reads the character, the history and the files from the first keystroke on.
+function readAhead() {
   const state = [chat, drawn.get(list.lastElementChild)?.id, ...attachments.map((file) => file.name)].join();
   if (busy || chat === null || state === readAheadFor || !(box.value || attachments.length)) return;
   readAheadFor = state;
   call("read_ahead", { chat, ...question(), settings: settings() });
-}, 150);
+}
 
 function toggleOpening() {
   const row = find(".opening");

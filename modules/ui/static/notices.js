@@ -72,10 +72,11 @@ hear("import", async (files) => {
   list.replaceChildren();
   if (files.length > 1) report.showModal();
   for (const file of files.toSorted((a, b) => a.name.endsWith(".jsonl") - b.name.endsWith(".jsonl"))) {
-    const result = await upload("import", file);
+    const result = await upload("import", file, { chat: openChat() ?? 0 });
     const { kind, name, is_new, note, error } = result;
     const outcome = is_new ? `Added the ${kind} “${name}”` : `The ${kind} “${name}” is already here`;
-    const row = make("li", { textContent: error ?? `${outcome}${note ? `, but ${note}` : ""}.` });
+    const advice = kind === "preset" ? " Reload the page to pick it." : "";
+    const row = make("li", { textContent: error ?? `${outcome}${note ? `, but ${note}` : ""}.${advice}` });
     row.dataset.icon = error ? "alert" : "check";
     list.append(row);
     results.push(result);
