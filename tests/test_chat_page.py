@@ -166,6 +166,11 @@ def test_the_sidebar_searches_renames_pins_exports_and_deletes(page, server):
     rows.click()
     expect(page.locator("article", has_text="otter")).to_be_in_viewport()
     expect(box(page, "Message")).to_have_value("")
+    expect(page.locator("article")).to_have_count(21)
+    page.locator("article").last.scroll_into_view_if_needed()
+    expect(page.locator("article")).to_have_count(61)
+    button(page, "Go to the newest message").click()
+    expect(page.locator("article", has_text="97")).to_be_in_viewport()
 
     page.reload()
     expect(page.locator("article")).to_have_count(40)

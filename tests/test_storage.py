@@ -174,7 +174,7 @@ def test_a_full_disk_costs_no_saved_message(tmp_path):
             (writing := workspace.chats.send(chat, text, "", Settings())).join()
             assert "disk is full" in writing.error
             assert len(store.branch(chat)) == stored
-        assert ChatFrames(workspace).frame(chat, 9)["messages"][-1]["text"].startswith("word word")
+        assert ChatFrames(workspace).frame({"chat": chat, "count": 9})["messages"][-1]["text"].startswith("word word")
         store.query("PRAGMA max_page_count = 99999")
         workspace.chats.regenerate(chat, "", Settings()).join()
         assert [message.text[:5] for message in store.branch(chat)] == ["What ", "Short", "word "]

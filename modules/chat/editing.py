@@ -24,9 +24,9 @@ class Editor:
     def show_version(self, chat: int, message: int) -> None:
         self._store.show_version(chat, self._idle(chat, message).id)
 
-    def reveal(self, chat: int, message: int) -> int:
-        """How many messages must be drawn to show this one. A branch is not left while its reply is written."""
-        return 0 if self._writer.writing(chat) else splicing.reveal(self._store, chat, message)
+    def reveal(self, chat: int, message: int) -> int | None:
+        """How many messages come before this one. None while a reply is written, whose branch is not left."""
+        return None if self._writer.writing(chat) else splicing.reveal(self._store, chat, message)
 
     def edit(self, chat: int, message: int, text: str) -> None:
         original = self._idle(chat, message)

@@ -63,11 +63,11 @@ def restore(store: Store, chat: int, message: int) -> None:
 
 
 def reveal(store: Store, chat: int, message: int) -> int:
-    """Show a branch that has the message, and return how many messages there are from it to the end."""
+    """Show a branch that has the message, and return how many come before it."""
     if message not in (shown := [each.id for each in store.branch(chat)]):
         store.show_version(chat, message)
         shown = [each.id for each in store.branch(chat)]
-    return len(shown) - shown.index(message)
+    return shown.index(message)
 
 
 def purge(store: Store) -> None:

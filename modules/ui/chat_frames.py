@@ -21,8 +21,12 @@ class ChatFrames:
         names = {"file": file, "name": scene.character.name, "user": scene.character.user}
         return {"about": names | {"picture": picture, "warnings": scene.warnings}}
 
-    def frame(self, chat: int, count: int, known_live: int | None = None) -> Frame:
-        """The last `count` messages. While the browser already has the live one's place, only its text is sent."""
+    def frame(self, view: Frame) -> Frame:
+        """`count` messages of a `chat`: its last, or those before the place `end`.
+
+        While the browser already has the `live` message's place, only its text is sent.
+        """
+        chat, count, end, known_live = view["chat"], view["count"], view.get("end"), view.get("live")
         writing = self._workspace.writer.latest(chat)
         frame = progress(writing, self._workspace.host) | {"chat": chat}
         if writing and writing.accepted and writing.message is None:
@@ -35,7 +39,8 @@ class ChatFrames:
             frame["growing"] = {"thinking": thinking, "html": answer}
             if frame["live"] == known_live:
                 return frame
-        messages = self._store.branch(chat, count + 1)
+        messages = self._store.branch(chat, -1 if end else count + 1)
+        messages, end = (messages[:end], end) if end and end < len(messages) else (messages, None)
         if writing and writing.done and not writing.is_saved:  # the disk is full, but the text can still be copied
             text = writing.shown
             messages = [
@@ -43,7 +48,7 @@ class ChatFrames:
             ]
         drawn = [self._message(chat, message) for message in messages[-count:]]
         title = self._store.conversation(chat).title
-        return frame | {"messages": drawn, "more": len(messages) > count, "title": title}
+        return frame | {"messages": drawn, "more": len(messages) > count, "end": end, "title": title}
 
     def _message(self, chat: int, message: Message) -> Frame:
         is_reply, details = message.role == "assistant", message.details

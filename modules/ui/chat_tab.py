@@ -20,7 +20,6 @@ from modules.writer import Writing
 
 _SCRIPTS: Final = ("frames.js", "transcript.js", "composer.js", "preview.js", "chat.js")
 _FIRST_TOKEN_SECONDS: Final = 0.1  # if it comes this soon, it goes out with the first frame
-_ABOVE_A_HIT: Final = 3
 
 
 class ChatTab:
@@ -33,7 +32,7 @@ class ChatTab:
 
         async def follow(seen: Frame) -> Frame:
             await next_frame(workspace.writer.latest(seen["chat"]), seen)
-            return self._frames.frame(seen["chat"], seen["count"], seen.get("live"))
+            return self._frames.frame(seen)
 
         async def generate(intent: Frame) -> Frame:
             try:
@@ -42,7 +41,7 @@ class ChatTab:
                 return self._refusal(intent, error)
             workspace.previews.stop_reading()
             await writing.changed(1, earliest=0, latest=_FIRST_TOKEN_SECONDS)
-            return self._frames.frame(intent["chat"], intent["count"])
+            return self._frames.frame(intent)
 
         @answering
         def open_chat(intent: Frame) -> Frame:
@@ -54,7 +53,7 @@ class ChatTab:
                 self._change(intent)
             except TokenloomError as error:
                 return self._refusal(intent, error)
-            return self._frames.frame(intent["chat"], intent["count"])
+            return self._frames.frame(intent)
 
         @answering
         def preview(intent: Frame) -> Frame:
@@ -73,18 +72,19 @@ class ChatTab:
 
     def _open(self, intent: Frame) -> Frame:
         """A given chat, a new one with a given character, or else the last."""
-        chat, count = intent.get("chat"), intent["count"]
+        chat = intent.get("chat")
         if character := intent.get("character") or (intent.get("is_new") and self._usable(intent.get("like"))):
             chat = self._chats.create(character)
             if (left := intent.get("leaving")) and self._store.has(left):
                 self._chats.discard_if_untouched(left)
         chat = chat or self._last_chat()
-        if message := intent.get("message"):
-            count = max(count, self._workspace.editor.reveal(chat, message) + _ABOVE_A_HIT)
+        view = intent | {"chat": chat}
+        if "message" in intent and (before := self._workspace.editor.reveal(chat, intent["message"])) is not None:
+            view["end"] = before + view["count"] // 2
         with suppress(StorageError):  # on a full disk, chats can still be read
             if self._store.preference("chat") != chat:
                 self._store.prefer("chat", chat)
-        return self._frames.frame(chat, count) | self._frames.about(chat) | {"count": count}
+        return self._frames.frame(view) | self._frames.about(chat) | {"count": view["count"]}
 
     def _usable(self, character: str | None) -> str:
         return character if character and self._workspace.content.get("character", character) else DEFAULT_CHARACTER
@@ -131,7 +131,7 @@ class ChatTab:
 
     def _refusal(self, intent: Frame, error: TokenloomError) -> Frame:
         """With the chat as it is now, since the cause may be that the tab was behind."""
-        frame = self._frames.frame(intent["chat"], intent["count"]) if self._store.has(intent["chat"]) else {}
+        frame = self._frames.frame(intent) if self._store.has(intent["chat"]) else {}
         return frame | {"error": str(error)}
 
 

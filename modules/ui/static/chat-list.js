@@ -56,7 +56,7 @@ function drawRow(chat, isDeleted = false) {
   find(".title", row).textContent = open.title = title;
   find(".detail", row).textContent = chat.excerpt || chat.character;
   find(".detail", row).classList.toggle("excerpt", Boolean(chat.excerpt));
-  open.onclick = () => (isDeleted ? restore(chat) : visit("chat", { chat: chat.id, message: chat.message }));
+  open.onclick = () => (isDeleted ? restore(chat) : visit("chat", { chat: chat.id, message: chat.message ?? undefined }));
   Object.assign(options, { ariaLabel: `Options for ${title}`, hidden: isDeleted });
   options.onclick = () =>
     openMenu(options, [

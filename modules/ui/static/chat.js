@@ -1,13 +1,14 @@
 // What the user does in a chat.
 const PAGE = 40;
 let count = PAGE;
+let end = null; // where the drawn messages end, if that is not the end of the chat
 let underway = 0; // exchanges that have no answer yet
 let isSwitching = false;
 let listed = null; // what the sidebar was last told
 let rewriting = null; // the open form
 
-const place = () => ({ chat, count });
-const lastMessage = () => drawn.get(list.lastElementChild);
+const place = () => ({ chat, count, end });
+const lastMessage = () => (end ? null : drawn.get(list.lastElementChild));
 
 async function exchange(name, intent) {
   const mine = (asked = Math.random());
@@ -41,8 +42,8 @@ const refresh = () => chat === null || busy || rewriting || underway || exchange
 
 function ask(action, more = {}) {
   if (busy || isSwitching || chat === null || (action !== "resend" && !mayLeaveRewrite())) return null;
+  [count, end] = [PAGE, null];
   toBottom();
-  count = PAGE;
   return requestReply({ action, ...place(), opening: opening.value, ...more });
 }
 
@@ -77,10 +78,13 @@ function draw(frame) {
   box.readOnly = Boolean(busy && sent?.isSuggestion);
   if (frame.failure && frame.messages?.at(-1)?.error) showProblem(frame.error); // it is shown under its reply
   const [oldest, below] = [list.firstElementChild, transcript.scrollHeight - transcript.scrollTop];
-  keepingBottom(transcript, () => {
+  const redraw = () => {
     if (frame.messages) drawMessages(frame);
     else if (frame.growing && articleOf(frame.live)) drawText(articleOf(frame.live), frame.growing);
-  });
+  };
+  if (end) redraw();
+  else keepingBottom(transcript, redraw);
+  if (frame.messages) end = frame.end;
   if (rewriting && !rewriting.isConnected) rescueRewrite(frame);
   if (isOther) toBottom();
   else if (oldest?.previousElementSibling) transcript.scrollTop = transcript.scrollHeight - below;
@@ -217,16 +221,22 @@ onClick(".stop", () => {
 });
 onClick(".browse", () => visit("library", { kind: "character" }));
 
-function showEarlier() {
-  count += PAGE;
-  if (busy) follow({});
-  else change("show");
+// More messages come as the reader nears either end of those that are drawn.
+function loadNear(button, widen) {
+  const load = () => {
+    if (underway) return;
+    widen();
+    if (busy) follow({});
+    else change("show");
+  };
+  const sight = new IntersectionObserver((entries) => entries.at(-1).isIntersecting && load(), { root: transcript, rootMargin: "400px 0px" });
+  sight.observe(button);
+  button.addEventListener("click", load);
 }
-find(".earlier").addEventListener("click", showEarlier);
-new IntersectionObserver((entries) => entries.at(-1).isIntersecting && transcript.scrollTop < 600 && showEarlier(), {
-  root: transcript,
-  rootMargin: "400px 0px 0px",
-}).observe(find(".earlier"));
+
+loadNear(find(".earlier"), () => (count += PAGE));
+loadNear(find(".later"), () => ([count, end] = [count + PAGE, end + PAGE]));
+find(".latest").addEventListener("click", () => (end ? open({ chat }).then(toBottom) : toBottom()));
 
 // A hidden tab has no height, so it can only go to its newest message when it is shown.
 let wasShown = true;

@@ -79,6 +79,7 @@ function drawMessages(frame) {
     if (list.children[index] !== article) list.insertBefore(article, list.children[index] ?? null);
   });
   find(".earlier").hidden = !frame.more;
+  find(".later").hidden = !list.classList.toggle("partial", Boolean(frame.end));
   find(".empty").hidden = frame.messages.length > 0;
 }
 
@@ -103,6 +104,5 @@ async function copy(text) {
 }
 
 transcript.addEventListener("scroll", () => {
-  find(".latest").hidden = transcript.scrollHeight - transcript.scrollTop - transcript.clientHeight < 300;
+  find(".latest").hidden = find(".later").hidden && transcript.scrollHeight - transcript.scrollTop - transcript.clientHeight < 300;
 });
-find(".latest").addEventListener("click", toBottom);
