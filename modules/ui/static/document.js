@@ -74,6 +74,7 @@ onShortcut((event) => {
 });
 onClick(".generate", generate);
 onClick(".stop", () => server.stop());
+onClick(".prompts", () => pickPrompt(find(".prompts"), (text) => typeInto(box, text)));
 onClick(".mine", () => {
   unsaved = true;
   save(true);
@@ -91,5 +92,4 @@ box.addEventListener("blur", () => save());
 window.addEventListener("focus", refresh);
 window.addEventListener("beforeunload", (event) => unsaved && event.preventDefault());
 
-listen();
 refresh();

@@ -1,42 +1,32 @@
 // Shared by the chat and the documents, and put before their own scripts. Each of those defines `draw(frame)`, and
 // `place()`, which says what it is looking at.
-const find = (selector) => element.querySelector(selector);
 const root = find(".mode");
-const PATIENCE_MS = 8000;
-const NO_ANSWER = "The server does not answer. Your text is still here: try again when it is back.";
+const settings = () => window.tokenloomSettings ?? {};
 let busy = false;
 let asked = null; // the newest request: answers to older ones are stale
 let awaited = null; // the request whose reply may yet fail
 let follower = null;
-let patience;
 
 function setBusy(value) {
-  busy = value;
-  root.classList.toggle("busy", value);
+  if (busy === value) return;
+  busy = root.classList.toggle("busy", value);
+  announce("busy");
 }
 
 function showProblem(message) {
-  const problem = find(".mode > .problem");
-  problem.textContent = message ?? "";
-  problem.hidden = !message;
-}
-
-function request(intent) {
-  asked = Math.random();
-  trigger("submit", { ...intent, request: asked });
-  return asked;
+  say(find(".mode > .problem"), message);
 }
 
 function requestReply(intent) {
   setBusy(true);
   showProblem(null);
   follower = null;
-  patience = setTimeout(() => receive({ error: NO_ANSWER }), PATIENCE_MS);
-  return (awaited = request(intent));
+  const ticket = (asked = awaited = Math.random());
+  call("generate", { ...intent, ticket, settings: settings() }).then((frame) => asked === ticket && receive(frame));
+  return ticket;
 }
 
 function receive(frame) {
-  clearTimeout(patience);
   setBusy(Boolean(frame.busy));
   if (frame.error) showProblem(frame.error);
   if (awaited && frame.ticket === awaited && !frame.busy) {
@@ -59,14 +49,6 @@ async function follow({ version, live }) {
   }
 }
 
-function listen() {
-  const take = () => {
-    if (props.value && (props.value.request ?? asked) === asked) receive(props.value);
-  };
-  watch("value", take);
-  take();
-}
-
 // One button takes the other's place, so the second half of a double click must not count.
 function onClick(selector, handle) {
   find(selector).addEventListener("click", (event) => event.detail > 1 || handle());
@@ -74,8 +56,8 @@ function onClick(selector, handle) {
 
 function onShortcut(handle) {
   document.addEventListener("keydown", (event) => {
-    const elsewhere = event.target.closest(".sidebar") && event.target.matches("[role]");
-    if (root.offsetParent && !event.isComposing && !elsewhere && handle(event)) event.preventDefault();
+    const elsewhere = event.target.closest("dialog, .menu, .sidebar [role]");
+    if (root.offsetParent && !event.isComposing && !event.defaultPrevented && !elsewhere && handle(event)) event.preventDefault();
   });
 }
 
