@@ -1,6 +1,6 @@
 """RWKV-7 through HTTP, beside the `rwkv` package's bare forward: python -m benchmarks.against_rwkv FOLDER [0.4B] [1.5B]
 
-The weights are random, so speculation is off. Squared ReLU zeroes half of their rows, and far more of a trained model's.
+The weights are random, so speculation is off. Squared ReLU zeroes half of their rows, fewer than in a trained model.
 """
 
 import os
@@ -21,7 +21,7 @@ SHAPES = {"0.4B": (1024, (64, 64, 32, 128)), "1.5B": (2048, (96, 96, 64, 256))} 
 class Package:
     def __init__(self, path: Path) -> None:
         os.environ["RWKV_V7_ON"] = "1"
-        from rwkv.model import RWKV
+        from rwkv.model import RWKV  # type: ignore[import-untyped]
 
         self._model = RWKV(str(path.with_suffix("")), "cpu fp32")
 
@@ -39,7 +39,7 @@ def checkpoint(folder: Path, size: str) -> Path:
 
     path, (width, ranks) = folder / f"rwkv7-{size}.pth", SHAPES[size]
     if not path.exists():
-        random_rwkv(path, "7", 65536, width, layers=24, heads=width // 64, inner=4, ranks=ranks, spread=width**-0.5)
+        random_rwkv(path, "7", 65536, width, layers=24, heads=width // 64, inner=4, ranks=ranks, spread=width**-0.5)  # type: ignore[no-untyped-call]
     return path
 
 

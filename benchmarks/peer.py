@@ -19,7 +19,7 @@ class Peer:
         folder.mkdir(parents=True, exist_ok=True)
 
     def run(self, program: str, *arguments: object) -> str:
-        command = [self._programs / program, *map(str, arguments)]
+        command = [str(self._programs / program), *map(str, arguments)]
         return subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, check=True).stdout
 
     def gguf(self, size: str, kind: str) -> Path:
@@ -27,7 +27,7 @@ class Peer:
         if not path.exists() and kind == "F16":
             from tests.gguf_files import convert
 
-            convert(fetch_model(MODELS[size], lambda _: None), path)
+            convert(fetch_model(MODELS[size], lambda _: None), path)  # type: ignore[no-untyped-call]
         elif not path.exists():
             self.run("llama-quantize", self.gguf(size, "F16"), path, kind)
         return path
@@ -37,7 +37,7 @@ class Peer:
         with socket.create_server(("127.0.0.1", 0)) as free:
             port = free.getsockname()[1]
         flags = ["-m", self.gguf(size, kind), "--port", port, "-t", os.cpu_count(), "-c", 8192, "--cache-ram", 0, *more]
-        command, url = [self._programs / "llama-server", *map(str, flags)], f"http://127.0.0.1:{port}"
+        command, url = [str(self._programs / "llama-server"), *map(str, flags)], f"http://127.0.0.1:{port}"
         with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as run:
             try:
                 while run.poll() is None:

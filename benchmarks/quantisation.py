@@ -7,6 +7,7 @@ import re
 import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import numpy as np
 
@@ -22,7 +23,7 @@ WINDOWS = {"135M": 12, "360M": 6, "1.7B": 4}
 TEXT = prose(7, 30_000)
 
 
-def our_logprobs(size: str, weights: str) -> list[Logits]:
+def our_logprobs(size: str, weights: Any) -> list[Logits]:
     options = LoadOptions(cpu=True, weights=weights, no_speculation=True)
     backend, tokenizer = load_transformers(fetch_model(MODELS[size], lambda _: None), options)
     windows = np.reshape(tokenizer.encode(TEXT)[: WINDOW * WINDOWS[size]], (-1, WINDOW)).tolist()
@@ -41,7 +42,9 @@ def theirs(peer: Peer, size: str) -> list[float]:
         (text := Path(folder) / "text").write_text(TEXT)
         flags = ["-c", WINDOW, "--chunks", WINDOWS[size], "--kl-divergence-base", Path(folder) / "logits"]
         peer.run("llama-perplexity", "-m", peer.gguf(size, "F16"), "-f", text, *flags)
-        logs = [peer.run("llama-perplexity", "-m", peer.gguf(size, k), "--kl-divergence", *flags) for k in ("Q8_0", "Q4_0")]
+        logs = [
+            peer.run("llama-perplexity", "-m", peer.gguf(size, k), "--kl-divergence", *flags) for k in ("Q8_0", "Q4_0")
+        ]
     return [float(re.findall(r"Mean\s+KLD:\s+(\S+)", log)[0]) for log in logs]
 
 
@@ -49,4 +52,6 @@ if __name__ == "__main__":
     peer = Peer(Path(sys.argv[1]), Path(sys.argv[2]))
     print_header("SmolLM2", "int8", "Q8_0", "int4", "Q4_0")
     for size in sys.argv[3:] or MODELS:
-        print_row([size, *(f"{loss:.4f}" for pair in zip(ours(size), theirs(peer, size), strict=True) for loss in pair)])
+        print_row(
+            [size, *(f"{loss:.4f}" for pair in zip(ours(size), theirs(peer, size), strict=True) for loss in pair)]
+        )

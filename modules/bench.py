@@ -14,10 +14,13 @@ from statistics import median
 from typing import Any, Final
 
 from modules.backends.contract import LoadOptions
-from modules.chat.formats import Turn
+from modules.chat.formats import Layout
+from modules.chat.prompt import write_prompt
 from modules.drafts import advice
 from modules.loader import load_model
+from modules.messages import Messages
 from modules.model import AnyModel, Model
+from modules.settings import Settings
 from modules.text_generation import generate_reply
 
 PROSE_TASKS: Final = (
@@ -56,11 +59,12 @@ def processor() -> str:
 
 
 def bench(flags: Namespace) -> None:
-    options = {option.name: getattr(flags, option.name) for option in fields(LoadOptions)}
+    options: dict[str, Any] = {option.name: getattr(flags, option.name) for option in fields(LoadOptions)}
     say = partial(print, flush=True)
     say(f"{processor()}. Tokens a second at temperature 0.7, each the median of {flags.rounds}.")
     for plain in dict.fromkeys((flags.no_speculation, True)):
-        with load_model(flags.model, model_dir=flags.model_dir, **options | {"no_speculation": plain}) as model:
+        options["no_speculation"] = plain
+        with load_model(flags.model, model_dir=flags.model_dir, **options) as model:
             if plain == flags.no_speculation:
                 say(f"\n{model.name}: {model.description}\n")
                 prompts = [prose(turn, 1000) for turn in range(flags.rounds)]
@@ -85,5 +89,6 @@ def _prompt_speed(model: AnyModel, text: str) -> float:
 
 
 def _decode_speed(model: AnyModel, tokens: int, task: str) -> float:
-    settings: dict[str, Any] = {"max_new_tokens": tokens, "temperature": 0.7, "seed": 0}
-    return generate_reply(model, _as_chat(model, task), **settings).result().tokens_per_second
+    settings = Settings(max_new_tokens=tokens, temperature=0.7, seed=0)
+    written = write_prompt(model, Messages([{"role": "user", "content": task}]), settings, Layout("User", "Assistant"))
+    return generate_reply(model, written.prompt, **written.settings).result().tokens_per_second

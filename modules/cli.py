@@ -9,9 +9,11 @@ import socket
 import sys
 import webbrowser
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
+from functools import partial
+from importlib import import_module
 from typing import Final
 
 from modules import flags
@@ -23,20 +25,36 @@ _EVERY_ADDRESS: Final = "0.0.0.0"
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    options = flags.parser().parse_args(arguments)
+    run = _command(sys.argv[1:] if arguments is None else arguments)
     logging.basicConfig(format="%(message)s")
     logging.getLogger("modules").setLevel(logging.INFO)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     status = 0
     try:
-        with suppress(KeyboardInterrupt), _bind(options) as listener:
-            _serve(options, listener)
+        with suppress(KeyboardInterrupt):
+            run()
     except TokenloomError as error:
         logger.error("%s", error)
         status = 1
     # Everything is saved. A download or a load cannot be interrupted, and an ordinary exit would wait for it.
     sys.stdout.flush()
     os._exit(status)
+
+
+def _command(arguments: Sequence[str]) -> Callable[[], None]:
+    """Each imports only what it needs, and after `--help` has had its turn."""
+    match arguments:
+        case ["import", *rest]:
+            return partial(import_module("modules.importing.command").main, rest)
+        case ["bench", *rest]:
+            options = flags.bench_parser().parse_args(rest)
+            return lambda: import_module("modules.bench").bench(options)
+    return partial(_bind_and_serve, flags.parser().parse_args(arguments))
+
+
+def _bind_and_serve(options: Namespace) -> None:
+    with _bind(options) as listener:
+        _serve(options, listener)
 
 
 def _bind(options: Namespace) -> socket.socket:

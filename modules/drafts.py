@@ -25,7 +25,7 @@ def advice(name: str, model: AnyModel) -> str | None:
     """For a model that was loaded without a draft."""
     for family, draft in _FAMILIES.items():
         if model.description.startswith("tuned") and (match := re.fullmatch(family, Path(name).name, re.IGNORECASE)):
-            return f"A small model can guess for this one. For the same text sooner, add --draft-model {match.expand(draft)}"
+            return f"A small model can guess for this one. For more speed, add --draft-model {match.expand(draft)}"
     return None
 
 

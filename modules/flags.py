@@ -10,7 +10,11 @@ DEFAULT_MODEL: Final = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 
 def parser() -> argparse.ArgumentParser:
-    flags = argparse.ArgumentParser("tokenloom", description="Chat, write and script with a local language model.", epilog="Other commands: `tokenloom bench` measures this machine, and `tokenloom import FOLDER` moves you in.")
+    flags = argparse.ArgumentParser(
+        "tokenloom",
+        description="Chat, write and script with a local language model.",
+        epilog="Other commands: `tokenloom bench` measures this machine, and `tokenloom import FOLDER` moves you in.",
+    )
 
     page = flags.add_argument_group("page")
     tab = page.add_mutually_exclusive_group()
@@ -85,11 +89,16 @@ def _add_model_flags(flags: argparse.ArgumentParser, default_help: str) -> None:
         "--cache-type", choices=("float32", "float16"), help="default: float32, and float16 with quantised weights"
     )
     model.add_argument(
-        "--draft-model", metavar="X", help="a small model of the same family, remembered for this model ('none' forgets)"
+        "--draft-model",
+        metavar="X",
+        help="a small model of the same family, remembered for this model ('none' forgets)",
     )
     model.add_argument("--no-speculation", action="store_true", help="do not guess tokens ahead; the text is the same")
     model.add_argument("--general-path", action="store_true", help="run the model's own code, not a tuned forward")
     model.add_argument("--rwkv-state", type=_path, metavar="FILE", help="a state-tuning file for the RWKV model")
+    model.add_argument(
+        "--state-cache-size", type=float, default=2, metavar="GB", help="disk for RWKV chats' states (default: 2)"
+    )
     model.add_argument("--rwkv-strategy", metavar="S", help="such as 'cpu fp32' or 'cuda fp16'")
     model.add_argument("--trust-remote-code", action="store_true", help="run the Python code that comes with a model")
 

@@ -32,14 +32,19 @@ class DraftError(ModelError):
 
 
 def load_model(
-    name: str | os.PathLike[str], *, model_dir: Path | None = None, report: Report = lambda _: None, **options: Any
+    name: str | os.PathLike[str],
+    *,
+    model_dir: Path | None = None,
+    state_dir: Path | None = None,
+    report: Report = lambda _: None,
+    **options: Any,
 ) -> AnyModel:
     """Load a Hub id, a folder, an RWKV `.pth`, a `.gguf`, a name under `model_dir`, or a server's URL.
 
-    `options` are those of LoadOptions.
+    `state_dir` is where an RWKV model may keep the states of chats. `options` are those of LoadOptions.
     """
     name, chosen = os.fspath(name), LoadOptions(**options)
-    for option in ("threads", "ctx_size", "cache_size"):
+    for option in ("threads", "ctx_size", "cache_size", "state_cache_size"):
         if (getattr(chosen, option) or 0) < 0:
             raise InputError(f"{option} cannot be negative.")
     for option, choices in _CHOICES.items():
@@ -57,7 +62,8 @@ def load_model(
         report(Progress("loading"))
         if _is_gguf(path) and (child := _llama_server(path, chosen)):
             return RemoteModel(name, child.address, chosen, child)
-        return Model(name, partial(_load_with_draft, path, draft, chosen), chosen.ctx_size)
+        states = (state_dir, int(chosen.state_cache_size * 1e9)) if state_dir and chosen.state_cache_size else None
+        return Model(name, partial(_load_with_draft, path, draft, chosen), chosen.ctx_size, states)
     except Exception as error:
         kind = DraftError if isinstance(error, DraftError) else ModelError
         raise kind(f"Cannot load {public_name(name)}: {_explain(error)}") from error

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from modules.engine.engine import Engine, Load
+from modules.engine.engine import Engine, Load, States
 from modules.errors import InputError
 from modules.filters import Vocabulary
 from modules.loaded import Loaded
@@ -12,8 +12,8 @@ from modules.settings import Settings
 
 
 class Model(Loaded):
-    def __init__(self, name: str, load: Load, ctx_size: int | None = None) -> None:
-        self.engine = Engine(load)
+    def __init__(self, name: str, load: Load, ctx_size: int | None = None, states: States | None = None) -> None:
+        self.engine = Engine(load, states)
         super().__init__(name, self.engine.close)
         self.tokenizer, self.description, context_size, self.decoder_start = self.engine.facts
         self.context_size = min(filter(None, (ctx_size, context_size)), default=None)
@@ -25,6 +25,10 @@ class Model(Loaded):
     def cached_tokens(self, tokens: Sequence[int]) -> int:
         """How many of a prompt's tokens would not have to be read."""
         return self.engine.cached_tokens(tokens)
+
+    def keep_on_disk(self, prompt: Sequence[int]) -> None:
+        """Have a recurrent model save its state after the coming reply to this prompt, if it has a folder for that."""
+        self.engine.keep_on_disk(prompt)
 
 
 AnyModel = Model | RemoteModel

@@ -8,12 +8,24 @@ os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
 os.environ["GOMP_SPINCOUNT"] = "3000"  # as the engine sets it, but the tests import torch first
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
+
 from modules.loader import load_model
 from tests.servers import ServerProcess
 from tests.small_models import SMOL, random_rwkv
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    """For quantised weights. The Hub's cache stays where it is."""
+    from huggingface_hub import constants
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_HOME", constants.HF_HOME)
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -69,7 +69,9 @@ def random_transformer(folder, architecture="llama", dtype=torch.bfloat16, **con
     return folder
 
 
-def random_rwkv(path, version, vocabulary=256, width=64, layers=2, heads=2, extra=None, inner=3, ranks=(8,) * 4, spread=0.2):
+def random_rwkv(
+    path, version, vocabulary=256, width=64, layers=2, heads=2, extra=None, inner=3, ranks=(8,) * 4, spread=0.2
+):
     torch.manual_seed(0)
     size, row, square = width // heads, (1, 1, width), (width, width)
     layer = {f"att.{name}.weight": square for name in ("key", "value", "receptance", "output")}
@@ -97,6 +99,8 @@ def random_rwkv(path, version, vocabulary=256, width=64, layers=2, heads=2, extr
     shapes = {f"blocks.{index}.{name}": shape for index in range(layers) for name, shape in layer.items()}
     shapes |= {f"{norm}.{part}": (width,) for norm in ("blocks.0.ln0", "ln_out") for part in ("weight", "bias")}
     shapes |= {"emb.weight": (vocabulary, width), "head.weight": (vocabulary, width)}
-    weights = ((name, torch.randn(shape) * spread + ("ln" in name and "weight" in name)) for name, shape in shapes.items())
+    weights = (
+        (name, torch.randn(shape) * spread + ("ln" in name and "weight" in name)) for name, shape in shapes.items()
+    )
     torch.save({name: weight.bfloat16() for name, weight in weights} | (extra or {}), path)
     return path

@@ -1,3 +1,4 @@
+import re
 import signal
 import socket
 import subprocess
@@ -30,6 +31,21 @@ def test_a_busy_port_gets_one_message(tmp_path):
 
 def test_an_unknown_extension_gets_one_message(tmp_path):
     assert "no extension named 'absent'" in failure(tmp_path, "--extension", "absent")
+
+
+def test_bench_measures_with_and_without_speculation(tmp_path):
+    flags = ["--model", random_rwkv(tmp_path / "model.pth", "7"), "--rounds", "1", "--tokens", "8"]
+    report = subprocess.check_output([sys.executable, ROOT / "server.py", "bench", *flags], text=True)
+    speeds = dict(re.findall(r"^(\w.*?)  +([\d.]+)$", report, re.MULTILINE))
+    assert list(speeds) == ["Prompt", "Prose", "Code", "Prose, without speculation", "Code, without speculation"]
+    assert all(map(float, speeds.values()))
+
+
+def test_import_is_a_command(tmp_path):
+    command = [sys.executable, ROOT / "server.py", "import", tmp_path / "absent", "--user-data-dir", tmp_path]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert (result.returncode, result.stderr.count("\n")) == (1, 1)
+    assert "absent" in result.stderr
 
 
 def test_a_missing_model_is_reported_and_the_page_stays_up(tmp_path):

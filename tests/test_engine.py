@@ -25,23 +25,28 @@ SEEDED = {"seed": 0, "max_new_tokens": 6, "ban_eos_token": True, "logprobs": 0}
 @contextmanager
 def watched(folder, kind, **options):
     """A small model. `model.batches` lists the sizes of the feeds of each pass, and `model.before` runs before each."""
-    path = folder / f"{kind}.pth" if kind == "rwkv7" else folder / kind
+    family = kind.removeprefix("general-")
+    is_rwkv = family in ("rwkv4", "rwkv6", "rwkv7")
+    path, load = (folder / f"{kind}.pth", load_rwkv) if is_rwkv else (folder / kind, load_transformers)
     if not path.exists():
-        random_rwkv(path, "7") if kind == "rwkv7" else random_transformer(path, kind.removeprefix("general-"))
-    chosen = LoadOptions(cpu=True, general_path=kind.startswith("general-"), **options)
-    backend, tokenizer = (load_rwkv if kind == "rwkv7" else load_transformers)(path, chosen)
-    if kind != "rwkv7":  # some architectures insist on their own tokenizer class
+        random_rwkv(path, family[-1]) if is_rwkv else random_transformer(path, family)
+    chosen = LoadOptions(cpu=True, general_path=kind != family, **{"no_speculation": True} | options)
+    backend, tokenizer = load(path, chosen)
+    if chosen.draft_model:
+        backend.junior, _ = load(path, LoadOptions(cpu=True, weights="int8"))
+    if not is_rwkv:  # some architectures insist on their own tokenizer class
         tokenizer = TransformersTokenizer(sentencepiece_tokenizer())
     backend.chunk, forward = 24, backend.forward
 
     def watched_forward(feeds):
         model.before(feeds)
         model.batches.append([len(feed.tokens) for feed in feeds])
+        model.guessed += sum(feed.logits - 1 for feed in feeds if 1 < feed.logits == len(feed.tokens))
         return forward(feeds)
 
     backend.forward = watched_forward
     with Model(kind, lambda: (backend, tokenizer)) as model:
-        model.backend, model.batches, model.before = backend, [], lambda feeds: None
+        model.backend, model.batches, model.guessed, model.before = backend, [], 0, lambda feeds: None
         yield model
 
 
@@ -54,7 +59,7 @@ def cold(folder, kind):
         yield model
 
 
-@pytest.fixture(params=["llama", "general-llama", "rwkv7"])
+@pytest.fixture(params=["llama", "general-llama", "rwkv7", "general-rwkv7"])
 def kind(request):
     return request.param
 
@@ -111,7 +116,7 @@ def test_only_new_tokens_are_computed(tmp_path, kind):
             assert write(model, turn).cached_tokens == 105
             assert sum(map(sum, model.batches)) == 11 + 5
             assert write(model, turn, seed=1).cached_tokens == 115  # a regenerate
-            assert write(model, [*turn[:-3], 200, 201]).cached_tokens == (105 if kind == "rwkv7" else 113)  # an edit
+            assert write(model, [*turn[:-3], 200, 201]).cached_tokens == (105 if "rwkv" in kind else 113)  # an edit
 
 
 def test_jobs_that_begin_alike_read_the_shared_part_once(tmp_path, kind):
@@ -272,12 +277,12 @@ def run_random_mix(model, fresh, seed, rounds):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_every_reply_in_a_random_mix_equals_its_cold_solitary_run(tmp_path, kind, seed):
-    tight = {"cache_size": 0.0005} if seed == 2 and kind != "rwkv7" else {}
+    tight = {"cache_size": 0.0005} if seed == 2 and "rwkv" not in kind else {}
     with watched(tmp_path, kind, **tight) as model, cold(tmp_path, kind) as fresh:
         assert run_random_mix(model, fresh, seed, rounds=50) > 0
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_so_does_every_architecture(tmp_path, architecture):
-    with watched(tmp_path, architecture) as model, cold(tmp_path, architecture) as fresh:
+    with watched(tmp_path, architecture, no_speculation=False) as model, cold(tmp_path, architecture) as fresh:
         run_random_mix(model, fresh, seed=5, rounds=14)

@@ -8,8 +8,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from modules.kernels import compiling
+from modules.kernels.arena import aligned_empty
 from modules.kernels.matmul import Matrix
 from modules.kernels.rows import exp
+from modules.kernels.sparse import SparseMatrix
 from tests.servers import ROOT
 from tests.small_models import random_transformer
 
@@ -23,6 +26,30 @@ def test_products_and_rows_match_torch_at_any_size(rows, columns, tokens, dtype)
     matrix = Matrix.of(weight.split(20))
     np.testing.assert_allclose(matrix.multiply(inputs.numpy()), inputs @ weight.float().T, atol=3e-5)
     assert np.array_equal(matrix.gather(np.arange(rows)), weight.float())
+
+
+@given(st.integers(1, 70), st.integers(1, 300), st.integers(1, 60), TYPES)
+def test_the_sparse_product_matches_torch_in_any_company(rows, columns, tokens, dtype):
+    torch.manual_seed(0)
+    weight, inputs = torch.randn(rows, columns).to(dtype), torch.randn(tokens, columns)
+    matrix = SparseMatrix(weight, aligned_empty)
+    product = matrix.multiply(inputs.numpy())
+    np.testing.assert_allclose(product, inputs.relu().square() @ weight.float().T, atol=2e-4)
+    assert np.array_equal(product[-1:], matrix.multiply(inputs[-1:].numpy()))
+
+
+def test_the_weights_of_zeroed_inputs_are_never_read():
+    weight = torch.ones(20, 90).bfloat16()
+    weight[:, ::2] = torch.nan
+    assert (SparseMatrix(weight, aligned_empty).multiply(np.array([[-1, 2] * 45], np.float32)) == 180).all()
+
+
+def test_threads_keep_to_a_containers_quota(tmp_path, monkeypatch):
+    monkeypatch.setattr(compiling, "_CONTAINER_QUOTA", quota := tmp_path / "cpu.max")
+    quota.write_text("150000 100000\n")
+    assert compiling.use_threads(64) == 1
+    quota.write_text("max 100000\n")
+    assert compiling.use_threads(64) == min(len(os.sched_getaffinity(0)), 64)
 
 
 def test_a_token_gets_the_same_result_in_any_company():
@@ -46,19 +73,25 @@ def test_exp_is_right_to_a_rounding_error():
     assert exp(np.float32(-1e30)) == 0
 
 
-@pytest.mark.parametrize(
-    ("lanes", "environment"), [(16, {}), (8, {"NUMBA_CPU_NAME": "generic", "NUMBA_THREADING_LAYER": "workqueue"})]
-)
-def test_other_processors_kernels_are_right_too(lanes, environment, tmp_path):
-    code = f"""
+def test_other_processors_kernels_are_right_too(tmp_path):
+    """16 lanes, as with AVX-512, and no instructions but the portable ones, as on ARM."""
+    code = """
 import sys, pathlib, torch
 from modules.kernels import vectors
-vectors.LANES, vectors.PANEL = {lanes}, {2 * lanes}
+vectors.LANES, vectors.PANEL = int(sys.argv[2]), 2 * int(sys.argv[2])
+from tests import test_kernels, test_quantising
 from tests.test_transformers import LoadOptions, assert_logits_match, load_transformers
 folder = pathlib.Path(sys.argv[1])
-assert_logits_match(folder, load_transformers(folder, LoadOptions(cpu=True))[0])
+assert_logits_match(folder, load_transformers(folder, LoadOptions(cpu=True, no_speculation=True))[0])
+test_kernels.test_the_sparse_product_matches_torch_in_any_company.hypothesis.inner_test(50, 90, 3, torch.bfloat16)
+for bits in (8, 4):
+    test_quantising.test_products_are_those_of_the_rounded_weights_in_any_company.hypothesis.inner_test(50, 90, 8, bits)
+    test_quantising.test_the_largest_sums_do_not_overflow_and_zeros_stay_zeros(bits)
 """
-    command = [sys.executable, "-c", code, random_transformer(tmp_path / "model", "qwen3")]
-    environment = os.environ | environment | {"NUMBA_CACHE_DIR": str(tmp_path)}
-    result = subprocess.run(command, env=environment, cwd=ROOT, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
+    command, runs = [sys.executable, "-c", code, random_transformer(tmp_path / "model", "qwen3")], []
+    for lanes, target in [("16", {}), ("8", {"NUMBA_CPU_NAME": "generic", "NUMBA_THREADING_LAYER": "workqueue"})]:
+        environment = os.environ | target | {"NUMBA_CACHE_DIR": str(tmp_path / lanes)}
+        runs.append(subprocess.Popen([*command, lanes], env=environment, cwd=ROOT, stderr=subprocess.PIPE, text=True))
+    for run in runs:
+        _, errors = run.communicate()
+        assert run.returncode == 0, errors

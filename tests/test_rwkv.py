@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -42,7 +43,7 @@ def test_greedy_text_equals_the_packages_on_trained_checkpoints(shared_data):
 
 def test_every_version_matches_the_package_while_all_are_loaded(tmp_path):
     paths = {v: random_rwkv(tmp_path / f"model-{v}.pth", v) for v in ("7", "4", "7a", "5", "5.1", "5.2", "6")}
-    backends = {version: load_rwkv(path, LoadOptions(cpu=True))[0] for version, path in paths.items()}
+    backends = {v: load_rwkv(path, LoadOptions(cpu=True, general_path=True))[0] for v, path in paths.items()}
     load_rwkv(paths["7"], LoadOptions(rwkv_strategy="cpu bf16"))  # the package keeps this type in a global
     for versions, switches in [
         (["4", "5", "5.1", "5.2", "6"], {}),
@@ -55,6 +56,33 @@ def test_every_version_matches_the_package_while_all_are_loaded(tmp_path):
         assert f"RWKV-{version} " in backend.description
         np.testing.assert_allclose(logits_of(backend), np.load(f"{paths[version]}.npy"), atol=1e-3, err_msg=version)
     assert not torch.backends.cuda.matmul.allow_tf32
+
+
+@pytest.mark.parametrize("version", ["4", "6", "7"])
+@pytest.mark.parametrize("shape", [{}, {"width": 42, "heads": 3, "vocabulary": 256, "layers": 3}])
+def test_the_tuned_forward_matches_the_package(version, shape, tmp_path):
+    path = random_rwkv(tmp_path / "model.pth", version, **shape)
+    tuned, general = (load_rwkv(path, LoadOptions(cpu=True, general_path=plain))[0] for plain in (False, True))
+    assert tuned.description == f"tuned RWKV-{version} forward on the CPU, bfloat16 weights"
+    np.testing.assert_allclose(logits_of(tuned), logits_of(general), atol=1e-3)
+    _, together = tuned.forward([Feed(tuned.open(), [5, 6], 2), Feed(tuned.open(), TOKENS, len(TOKENS))])
+    assert np.array_equal(together, logits_of(tuned))
+
+
+def test_tuned_logits_match_the_packages_on_trained_checkpoints(shared_data):
+    for version in "467":
+        path = shared_data / "rwkv-tiny" / f"rwkv{version}.pth"
+        tuned, general = (load_rwkv(path, LoadOptions(cpu=True, general_path=plain))[0] for plain in (False, True))
+        assert tuned.description.startswith("tuned")
+        np.testing.assert_allclose(logits_of(tuned), logits_of(general), atol=1e-3)
+
+
+def test_every_slot_is_given_back(tmp_path):
+    backend, _ = load_rwkv(random_rwkv(tmp_path / "model.pth", "7"), LoadOptions(cpu=True, cache_size=1e-9))
+    free = len(backend._free)
+    for _ in range(9):
+        logits_of(backend)
+    assert len(backend._free) == free < 40
 
 
 @pytest.mark.parametrize("version", ["6", "7"])
@@ -78,7 +106,8 @@ def test_a_state_file_equals_the_package_with_that_state_merged(tmp_path):
     backend, _ = load_rwkv(random_rwkv(tmp_path / "6.pth", "6"), options)
     np.testing.assert_allclose(logits_of(backend), np.load(f"{merged}.npy"), atol=1e-3)
 
-    seven, _ = load_rwkv(random_rwkv(tmp_path / "7.pth", "7"), options)
+    seven, _ = load_rwkv(random_rwkv(tmp_path / "7.pth", "7"), replace(options, general_path=True))
+    np.testing.assert_allclose(logits_of(load_rwkv(tmp_path / "7.pth", options)[0]), logits_of(seven), atol=1e-3)
     assert torch.equal(seven.open().recent[0][4], states["blocks.1.att.time_state"])  # not transposed
     with pytest.raises(ModelError, match="not a state for this model, which has 3 layers of 2 heads"):
         load_rwkv(random_rwkv(tmp_path / "other.pth", "7", layers=3), options)

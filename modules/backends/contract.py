@@ -29,6 +29,7 @@ class LoadOptions:
     general_path: bool = False
     rwkv_strategy: str | None = None
     rwkv_state: str | os.PathLike[str] | None = None
+    state_cache_size: float = 2
     trust_remote_code: bool = False
     gpu_layers: int | None = None
     extra_flags: str | None = None
@@ -63,6 +64,8 @@ class Backend(ABC):
     """A faster and less exact copy that reads the same sequences. What it adds to them must be taken back."""
     junior: "Backend | None" = None
     """A smaller model with the same tokens, and sequences of its own."""
+    identity: str = ""
+    """If sequences can be exported: it differs between models that compute differently."""
     decoder_start: Sequence[int] = ()
     """In an encoder-decoder model, what the decoder's tokens begin with. The prompt is then the `source`."""
 
@@ -96,6 +99,13 @@ class Backend(ABC):
     @abstractmethod
     def free(self, sequence: Any) -> None:
         """Give back what the sequence holds."""
+
+    def export(self, sequence: Any, length: int) -> bytes:
+        """What it knew at a length that it can reach."""
+        raise NotImplementedError
+
+    def restore(self, exported: bytes, length: int) -> Any:
+        raise NotImplementedError
 
     def warm_up(self) -> None:
         """Compile kernels now, and not during the first reply."""

@@ -81,8 +81,9 @@ class Llama(Network):
             mixed = ops.attend(qkv, layer.head_norms, epsilon, layer.window, pool, index, plan)
             if layer is self._layers[-1]:  # no later layer needs the other rows
                 x, mixed = x[wanted], mixed[wanted]
-            ops.linear(mixed, *layer.out, x)
-            ops.linear(ops.swiglu(ops.linear(ops.rms_norm(x, layer.mlp_norm, epsilon), *layer.gate_up)), *layer.down, x)
+            ops.linear(mixed, *layer.out, onto=x)
+            gated = ops.swiglu(ops.linear(ops.rms_norm(x, layer.mlp_norm, epsilon), *layer.gate_up))
+            ops.linear(gated, *layer.down, onto=x)
         return ops.linear(ops.rms_norm(x, self._norm, epsilon), self._head)
 
     def _rotary_of(self, config: Any) -> Rotary:

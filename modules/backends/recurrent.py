@@ -5,6 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Final
 
+import torch
+from safetensors.torch import load, save
+
 from modules.backends.contract import MOST_GUESSES, Backend, Feed, Logits
 
 _RECENT: Final = 12 + MOST_GUESSES
@@ -17,9 +20,13 @@ class _Sequence:
     """States by length. They are never written in, so forks share them."""
 
     recent: dict[int, Any]
-    """After the latest tokens, to go back to before a stop or a wrong guess. The last is the present."""
+    """After the latest tokens, to go back to before a stop or a wrong guess."""
     landmarks: dict[int, Any]
     """Around prompt chunks: where turns begin and end."""
+
+    @property
+    def present(self) -> Any:
+        return self.recent[max(self.recent)]
 
 
 class RecurrentBackend(Backend):
@@ -34,12 +41,12 @@ class RecurrentBackend(Backend):
         return _Sequence({0: self._initial}, {})
 
     def forward(self, feeds: Sequence[Feed]) -> list[Logits]:
-        results = self._advance([Feed(sequence.recent[max(sequence.recent)], *rest) for sequence, *rest in feeds])
+        results = self._advance([feed._replace(sequence=feed.sequence.present) for feed in feeds])
         for (sequence, tokens, count), (_, states) in zip(feeds, results, strict=True):
             start = max(sequence.recent)
             after = dict(enumerate(states, start + len(tokens) - len(states) + 1))
             if not count:  # only a prompt is read without wanting logits
-                sequence.landmarks = _latest(sequence.landmarks | {start: sequence.recent[start]} | after, _LANDMARKS)
+                sequence.landmarks = _latest(sequence.landmarks | {start: sequence.present} | after, _LANDMARKS)
             sequence.recent = _latest(sequence.recent | after, _RECENT)
         return [logits for logits, _ in results]
 
@@ -61,6 +68,21 @@ class RecurrentBackend(Backend):
 
     def free(self, sequence: _Sequence) -> None:
         sequence.recent, sequence.landmarks = {}, {}
+
+    def export(self, sequence: _Sequence, length: int) -> bytes:
+        parts = self._as_tensors((sequence.landmarks | sequence.recent)[length])
+        return save({str(index): part.contiguous().clone() for index, part in enumerate(parts)})
+
+    def restore(self, exported: bytes, length: int) -> _Sequence:
+        parts = load(exported)
+        state = self._from_tensors([parts[str(index)] for index in range(len(parts))])
+        return _Sequence({length: state}, {length: state})
+
+    @abstractmethod
+    def _as_tensors(self, state: Any) -> list[torch.Tensor]: ...
+
+    @abstractmethod
+    def _from_tensors(self, parts: list[torch.Tensor]) -> Any: ...
 
     @abstractmethod
     def _advance(self, feeds: Sequence[Feed]) -> list[tuple[Logits, list[Any]]]:

@@ -120,13 +120,17 @@ class _Reader:
 
     def embedding(self, normalised: bool) -> Any:
         def read() -> list[torch.Tensor]:
-            table, norm = self._tensors["emb.weight"], (self._tensors[f"blocks.0.ln0.{n}"] for n in ("weight", "bias"))
-            return [torch.nn.functional.layer_norm(table, (self._width,), *norm) if normalised else table]
+            table, weight, bias = map(
+                self._tensors.__getitem__, ("emb.weight", "blocks.0.ln0.weight", "blocks.0.ln0.bias")
+            )
+            return [torch.nn.functional.layer_norm(table, (self._width,), weight, bias) if normalised else table]
 
         return self._packer.matrix("emb", read, delicate=True)
 
     def sparse_matrix(self, name: str) -> Any:
-        return self.matrix(name) if self._packer.bits else self._packer.ops.sparse_matrix(self._tensors[f"{name}.weight"])
+        return (
+            self.matrix(name) if self._packer.bits else self._packer.ops.sparse_matrix(self._tensors[f"{name}.weight"])
+        )
 
     def low_rank(self, name: str, *index: int) -> Any:
         """These are small, and are stored transposed."""

@@ -35,11 +35,18 @@ class PackageBackend(RecurrentBackend):
         self.budget = cache_budget(options, on_cuda="cuda" in strategy)
         _, example = self._model.forward([0], None)
         self._state_bytes = sum(part.nbytes for part in example)
+        self._devices = [part.device for part in example]
         self._initial = []
         if tuned := checkpoint.initial_states:
             self._initial = [torch.zeros_like(part) for part in example]
             for layer, state in tuned.items():
                 self._initial[3 * layer + 1].copy_(state if checkpoint.version.startswith("7") else state.mT)
+
+    def _as_tensors(self, state: list[torch.Tensor]) -> list[torch.Tensor]:
+        return state
+
+    def _from_tensors(self, parts: list[torch.Tensor]) -> list[torch.Tensor]:
+        return [part.to(device) for part, device in zip(parts, self._devices, strict=True)]
 
     def _advance(self, feeds: Sequence[Feed]) -> list[tuple[Logits, list[Any]]]:
         return [self._advance_one(*feed) for feed in feeds]

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from modules.backends.contract import MOST_GUESSES, Feed, Logits
 from modules.backends.recurrent import MOST_STATES, RecurrentBackend
 from modules.backends.rwkv import Rwkv
@@ -27,12 +29,21 @@ class SlottedBackend(RecurrentBackend, TunedBackend[Rwkv]):
         self._state_bytes = initial.nbytes
         count = min(max(self.budget // self._state_bytes, MOST_STATES) + 1, 1 << 16)
         self._pool, self._free = ops.states(count, *initial.shape), list(reversed(range(count)))
-        self._initial = self._take()
-        self._pool[self._initial.index] = ops.array(initial)
+        self._initial = self._from_tensors([initial])
+
+    def _as_tensors(self, state: _Slot) -> list[torch.Tensor]:
+        return [torch.from_numpy(self._network.ops.to_host(self._pool[state.index]))]
+
+    def _from_tensors(self, parts: list[torch.Tensor]) -> _Slot:
+        slot = self._take()
+        self._pool[slot.index] = self._network.ops.array(parts[0])
+        return slot
 
     def _advance(self, feeds: Sequence[Feed]) -> list[tuple[Logits, list[Any]]]:
         # Any of a few tokens may be a wrong guess. Many are a prompt that is being scored.
-        kept = [[self._take() for _ in range(feed.logits if 0 < feed.logits <= MOST_GUESSES + 1 else 1)] for feed in feeds]
+        kept = [
+            [self._take() for _ in range(feed.logits if 0 < feed.logits <= MOST_GUESSES + 1 else 1)] for feed in feeds
+        ]
         runs = [
             Run(feed.sequence.index, len(feed.tokens), [slot.index for slot in slots])
             for feed, slots in zip(feeds, kept, strict=True)

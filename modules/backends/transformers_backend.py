@@ -126,7 +126,9 @@ class TransformersBackend(Backend):
         return bool(np.allclose(whole, parts, atol=1e-3))
 
 
-def load_general(folder: Path, config: Any, weights: Weights, packer: Packer, options: LoadOptions, on_cpu: bool, why: str) -> Backend:
+def load_general(
+    folder: Path, config: Any, weights: Weights, packer: Packer, options: LoadOptions, on_cpu: bool, why: str
+) -> Backend:
     network, how = load_network(folder, config, weights, packer, options, on_cpu)
     budget = cache_budget(options, on_cuda=network.device.type == "cuda")
     return TransformersBackend(network, f"general path: transformers {how} ({why})", budget, options)

@@ -31,7 +31,9 @@ def load_transformers(folder: Path, options: LoadOptions) -> tuple[Backend, Toke
         from modules.backends.transformers_backend import load_general  # its imports take seconds
 
         return load_general(folder, config, weights, packer, options, on_cpu, reason), tokenizer
-    return PagedBackend(llama.Llama(config, weights, packer), weights.count, type_name(weights.dtype), options), tokenizer
+    return PagedBackend(
+        llama.Llama(config, weights, packer), weights.count, type_name(weights.dtype), options
+    ), tokenizer
 
 
 def load_gguf(path: Path, options: LoadOptions) -> tuple[Backend, Tokenizer]:

@@ -15,7 +15,9 @@ from modules.errors import ModelError
 from modules.kernels.matmul import CARRIERS
 
 
-def load_network(folder: Path, config: Any, weights: Weights, packer: Packer, options: LoadOptions, on_cpu: bool) -> tuple[Any, str]:
+def load_network(
+    folder: Path, config: Any, weights: Weights, packer: Packer, options: LoadOptions, on_cpu: bool
+) -> tuple[Any, str]:
     """The model, and a few words on how it runs."""
     trust = {"trust_remote_code": options.trust_remote_code}
 

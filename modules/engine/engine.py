@@ -5,6 +5,7 @@ import threading
 import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from pathlib import Path
 from typing import Final, NamedTuple
 
 from modules.backends.contract import Backend, Tokenizer
@@ -12,9 +13,11 @@ from modules.engine.job import Job
 from modules.engine.lane import Lane
 from modules.engine.prefixes import Prefixes
 from modules.engine.scheduler import Scheduler
+from modules.engine.shelf import Shelf
 from modules.errors import InputError, ModelError
 
 Load = Callable[[], tuple[Backend, Tokenizer]]
+States = tuple[Path, int]  # where a recurrent model's are kept, and in how many bytes
 
 # OpenMP reads this when torch is first imported. By default its threads spin so long for each other that busy
 # programs beside us slow decoding severalfold. This costs nothing on a quiet machine.
@@ -31,7 +34,8 @@ class Facts(NamedTuple):
 
 
 class Engine:
-    def __init__(self, load: Load) -> None:
+    def __init__(self, load: Load, states: States | None = None) -> None:
+        self._states = states
         self._jobs: list[Job] = []
         self._changed = threading.Condition()
         self._closed = False
@@ -55,7 +59,11 @@ class Engine:
 
     def cached_tokens(self, tokens: Sequence[int]) -> int:
         prefixes = self._prefixes()
-        return prefixes.best_offer(Lane(tokens))[0] if prefixes and tokens else 0
+        return prefixes.would_reuse(Lane(tokens)) if prefixes and tokens else 0
+
+    def keep_on_disk(self, prompt: Sequence[int]) -> None:
+        if (prefixes := self._prefixes()) and prefixes.shelf:
+            prefixes.shelf.expect(Lane(prompt).tokens)
 
     def close(self) -> None:
         with self._changed:
@@ -75,7 +83,7 @@ class Engine:
         except BaseException as error:
             loaded.set_exception(error)
             return
-        prefixes = Prefixes(backend)
+        prefixes = Prefixes(backend, Shelf(backend, *self._states) if self._states and backend.identity else None)
         self._prefixes = weakref.ref(prefixes)  # a closed engine must not hold the model
         loaded.set_result(Facts(tokenizer, backend.description, backend.context_size, backend.decoder_start))
         scheduler = Scheduler(backend, prefixes)

@@ -73,18 +73,28 @@ class Lane:
 
     def could_lend(self, other: "Lane") -> int:
         """How many tokens the other would not have to read."""
-        held, length = self._held, min(self.shared_with(other), self.read, other.reusable)
-        return held[0].reach(held[1], length) if held else 0
+        return self.reach(min(self.shared_with(other), other.reusable))
+
+    def reach(self, length: int) -> int:
+        held = self._held
+        return held[0].reach(held[1], min(length, self.read)) if held else 0
+
+    def export(self, length: int) -> bytes:
+        assert self._held
+        return self._held[0].export(self._held[1], length)
 
     def open(self, backend: Backend) -> None:
-        self._held, self.read = (backend, backend.open(self.source)), 0
+        self.resume(backend, backend.open(self.source), 0)
+
+    def resume(self, backend: Backend, sequence: Any, length: int) -> None:
+        self._held, self.read = (backend, sequence), length
 
     def borrow(self, other: "Lane", length: int) -> None:
         """Open with another lane's first tokens."""
         assert other._held
         backend, sequence = other._held
         fork = backend.fork(sequence)
-        self._held, self.read = (backend, fork), backend.rewind(fork, length)
+        self.resume(backend, fork, backend.rewind(fork, length))
 
     def fork(self) -> "Lane":
         twin = Lane(self.tokens, self.source)

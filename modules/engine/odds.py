@@ -1,4 +1,4 @@
-"""What speculation has measured on this machine and this model: how long passes take, and how often guesses are right."""
+"""What speculation has measured here, on this model: how long passes take, and how often guesses are right."""
 
 from collections import deque
 from math import log2

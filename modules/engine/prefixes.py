@@ -5,6 +5,7 @@ from typing import Final
 
 from modules.backends.contract import Backend
 from modules.engine.lane import Lane
+from modules.engine.shelf import Shelf
 
 WARM_SEQUENCES: Final = 16
 _STOP_TOKENS: Final = 16
@@ -13,20 +14,28 @@ _STOP_TOKENS: Final = 16
 class Prefixes:
     """Reuse goes by exact tokens, so nothing stale, such as the tokens of a stop, can reach another prompt."""
 
-    def __init__(self, backend: Backend) -> None:
-        self._backend = backend
+    def __init__(self, backend: Backend, shelf: Shelf | None = None) -> None:
+        self._backend, self.shelf = backend, shelf
         self._warm: list[Lane] = []  # the most recently used last
 
     def start(self, lane: Lane, running: Sequence[Lane]) -> None:
         """Open a lane as far in as any warm or running one allows. Its last token is always left to read."""
-        length, lender = self.best_offer(lane, running)
+        length, lender = self._best_offer(lane, running)
+        saved, path = self.shelf.offer(lane) if self.shelf else (0, None)
+        if self.shelf and path and saved > length:
+            self.shelf.lend(lane, saved, path)
+        if lane.is_open:
+            return
         if length:
             lane.borrow(lender, length)
         else:
             lane.open(self._backend)
 
-    def best_offer(self, lane: Lane, running: Sequence[Lane] = ()) -> tuple[int, Lane]:
+    def would_reuse(self, lane: Lane) -> int:
         """Any thread may ask, because a warm lane no longer changes."""
+        return max(self._best_offer(lane, ())[0], self.shelf.offer(lane)[0] if self.shelf else 0)
+
+    def _best_offer(self, lane: Lane, running: Sequence[Lane]) -> tuple[int, Lane]:
         offers = ((other.could_lend(lane), other) for other in [*self._warm, *running])
         return max(offers, key=lambda offer: offer[0], default=(0, lane))
 
@@ -34,6 +43,8 @@ class Prefixes:
         """Take over a lane's sequence. It replaces those that it continues, also if they end in a stop."""
         if not lane.read:
             return lane.close()
+        if self.shelf:
+            self.shelf.keep(lane)
         lane.rest()
         for other in list(self._warm):
             shared = lane.shared_with(other)

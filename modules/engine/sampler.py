@@ -74,7 +74,9 @@ class Sampler:
             return None
         candidates = self.shape(logits, tokens, written)
         greedy = self._settings.greedy
-        ids, scores = (candidates.ids, candidates.logits.copy()) if greedy else contenders(candidates, self._key, written)
+        ids, scores = (
+            (candidates.ids, candidates.logits.copy()) if greedy else contenders(candidates, self._key, written)
+        )
         first = scores.argmax()
         best, scores[first] = scores[first], -np.inf
         return int(ids[first]), float(best - scores.max())

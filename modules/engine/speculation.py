@@ -117,7 +117,8 @@ class Speculator:
         worth: float,
     ) -> dict[Lane, tuple[int, float]]:
         """The drafter's guess and its lead, for the lines where that is likely to pay better than a repeat."""
-        drafter, chosen, unread, profit = self._drafter, [], 0, 0.0
+        chosen: list[_Line] = []
+        drafter, unread, profit = self._drafter, 0, 0.0
         for line in lines if drafter else ():
             if behind := drafter and drafter.behind(line.lane):
                 row_cost, repeat = cost(rows + len(chosen) + 1) - cost(rows + len(chosen)), repeats[line.lane]

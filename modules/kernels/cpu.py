@@ -52,15 +52,15 @@ class CpuOps:
 
     def save(self, matrix: Matrix, path: Path) -> None:
         with path.open("wb") as file:
-            np.save(file, matrix.panels)
-            np.save(file, (matrix.rows, matrix.columns))
+            for part in (matrix.panels, matrix.rows, matrix.sizes):
+                np.save(file, np.asarray(part))
 
     def restore(self, path: Path) -> Matrix:
         with path.open("rb") as file:
-            stored, shape = np.load(file), np.load(file)
+            stored, count, sizes = (np.load(file) for _ in range(3))
         panels = self._arena.empty(stored.shape, stored.dtype)
         panels[:] = stored
-        return Matrix(panels, *shape.tolist())
+        return Matrix(panels, int(count), sizes)
 
     def embed(self, matrix: Matrix, tokens: Sequence[int]) -> Floats:
         return matrix.gather(np.array(tokens, np.int64))

@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike, NDArray
 from modules.kernels.arena import aligned_empty
 from modules.kernels.compiling import THREAD_POOL, compiled
 from modules.kernels.panel import TILE, multiply_panel
-from modules.kernels.quantising import GROUP, group_bytes, quantise, quantise_inputs, restore_rows
+from modules.kernels.quantising import GROUP, column_sizes, group_bytes, quantise, quantise_inputs, restore_rows
 from modules.kernels.vectors import HAS_FLOAT16, PANEL, widened
 
 Floats = NDArray[np.float32]
@@ -31,10 +31,11 @@ def carried(parts: Sequence[torch.Tensor]) -> list[NDArray[Any]]:
 
 
 class Matrix:
-    """Weights as panels. `bits` is 8 or 4 if they are quantised."""
+    """Weights as panels. If they are quantised, `bits` is 8 or 4, and `sizes` has a factor for each column."""
 
-    def __init__(self, panels: NDArray[Any], rows: int, columns: int) -> None:
-        self.panels, self.rows, self.columns = panels, rows, columns
+    def __init__(self, panels: NDArray[Any], rows: int, sizes: Floats | None = None) -> None:
+        self.panels, self.rows, self.sizes = panels, rows, sizes
+        self.columns = panels.shape[1] if sizes is None else len(sizes)
         self.bits = next((bits for bits, dtype in _QUANTISED.items() if panels.dtype == dtype), None)
         self._width = len(panels) * PANEL
 
@@ -52,13 +53,14 @@ class Matrix:
         panels = stacked.reshape(-1, columns, PANEL)
         with THREAD_POOL:
             _transpose_panels(panels)
-        return cls(panels, rows, columns)
+        return cls(panels, rows)
 
     def quantised(self, bits: int, allocate: Allocate = aligned_empty) -> Self:
         panels = allocate((len(self.panels), -(-self.columns // GROUP), group_bytes(bits)), np.uint8)
+        sizes = column_sizes(self.panels)
         with THREAD_POOL:
-            quantise(self.panels, bits, panels)
-        return type(self)(panels.view(_QUANTISED[bits]), self.rows, self.columns)
+            quantise(self.panels, sizes, bits, panels)
+        return type(self)(panels.view(_QUANTISED[bits]), self.rows, sizes)
 
     def multiply(self, inputs: Floats, onto: Floats | None = None) -> Floats:
         """`inputs @ weights.T`, added in place to `onto` if there is one."""
@@ -69,8 +71,10 @@ class Matrix:
             return onto
         outputs = np.empty((len(inputs), self._width), np.float32) if onto is None else onto
         inputs = np.ascontiguousarray(inputs, np.float32)
+        if self.bits:
+            inputs = quantise_inputs(inputs, self.sizes, self.bits)
         with THREAD_POOL:
-            _multiply(self.panels, quantise_inputs(inputs, self.bits) if self.bits else inputs, outputs, onto is outputs)
+            _multiply(self.panels, inputs, outputs, onto is outputs)
         return outputs if self.rows == self._width else np.ascontiguousarray(outputs[:, : self.rows])
 
     def gather(self, rows: NDArray[np.int64]) -> Floats:
@@ -78,7 +82,7 @@ class Matrix:
             raise IndexError(f"the table has rows from 0 to {self.rows - 1}")
         picked: Floats
         if self.bits:
-            picked = restore_rows(self.panels.view(np.uint8), self.bits, rows.ravel())[:, : self.columns]
+            picked = restore_rows(self.panels.view(np.uint8), self.bits, rows.ravel())[:, : self.columns] * self.sizes
         else:
             picked = _gather(self.panels, rows.ravel())
         return np.ascontiguousarray(picked).reshape(*rows.shape, self.columns)

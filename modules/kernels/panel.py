@@ -27,7 +27,9 @@ class _Tile:
     def __init__(self, vectors: Vectors, weights: ir.Value, ahead: ir.Value, sources: list[ir.Value]) -> None:
         self._vectors, self._builder = vectors, vectors.builder
         self._weights, self._ahead, self._sources = weights, ahead, sources
-        self.sums = [[cgutils.alloca_once_value(self._builder, vectors.floats(None)) for _ in range(2)] for _ in sources]
+        self.sums = [
+            [cgutils.alloca_once_value(self._builder, vectors.floats(None)) for _ in range(2)] for _ in sources
+        ]
 
     def add_floats(self, depth: ir.Value, dtype: Any) -> None:
         vectors, builder = self._vectors, self._builder

@@ -1,5 +1,8 @@
 """Weights in 8 or 4 bits, and the integer inputs that they are multiplied by.
 
+Each column is first divided by its size, and its input is multiplied by that. Otherwise the small columns, which tend
+to have the largest inputs, would be rounded most coarsely.
+
 A quantised panel is [group, bytes], typed int8 for 8 bits and uint8 for 4. A group holds GROUP columns: PANEL bfloat16
 scales, and then the levels. Neighbouring rows lie side by side, in the bytes of a short or the nibbles of a byte:
 
@@ -34,21 +37,35 @@ def group_words(bits: int) -> int:
     return GROUP // 2 + 1 if bits == 8 else GROUP // 4 + 2
 
 
+@compiled(math=VECTOR_MATH)
+def column_sizes(panels: Any) -> Any:
+    flat, squares = panels.reshape(len(panels), -1), np.zeros(panels[0].size, _F)
+    for index in range(len(flat)):
+        for at in range(len(squares)):
+            squares[at] += widened(flat[index, at]) * widened(flat[index, at])
+    sizes = np.zeros(panels.shape[1], _F)
+    for at in range(len(squares)):
+        sizes[at // PANEL] += squares[at]
+    for column in range(len(sizes)):
+        sizes[column] = np.sqrt(sizes[column] / (len(panels) * PANEL))
+    return sizes
+
+
 @compiled(parallel=True)
-def quantise(panels: Any, bits: int, out: Any) -> None:
+def quantise(panels: Any, sizes: Any, bits: int, out: Any) -> None:
     """From panels of floats to [panel, group, bytes] of uint8."""
     for index in prange(len(panels)):
-        _quantise_panel(panels[index], bits, out[index])
+        _quantise_panel(panels[index], sizes, bits, out[index])
 
 
 @compiled(math=VECTOR_MATH)
-def _quantise_panel(panel: Any, bits: int, out: Any) -> None:
+def _quantise_panel(panel: Any, sizes: Any, bits: int, out: Any) -> None:
     """It works on [column in its group, group and row], so that every loop is a long one."""
     weights, top = np.zeros((GROUP, len(out) * PANEL), _F), _F(2 ** (bits - 1))
     for column in range(len(panel)):
-        first = np.uint64(column // GROUP * PANEL)
+        first, inverse = np.uint64(column // GROUP * PANEL), _inverse(sizes[column])
         for row in range(np.uint64(PANEL)):
-            weights[column % GROUP, first + row] = widened(panel[column, row])
+            weights[column % GROUP, first + row] = widened(panel[column, row]) * inverse
     inverses = _fit_scales(weights, top, _PEAK_LEVELS_8 if bits == 8 else _PEAK_LEVELS_4)
     scales, levels = np.empty(len(inverses), np.uint16), np.empty(weights.shape, np.int8)
     for at in range(len(scales)):
@@ -102,7 +119,7 @@ def _fit_scales(weights: Any, top: Any, peak_levels: Any) -> Any:
 
 @compiled()
 def restore_rows(panels: Any, bits: int, rows: Any) -> Any:
-    """Some rows' weights as float32, padded to whole groups. `panels` is uint8."""
+    """Some rows as float32, not yet times their columns' sizes, and padded to whole groups. `panels` is uint8."""
     out = np.empty((len(rows), panels.shape[1], GROUP), _F)
     for index, row in enumerate(rows):
         lane, odd = divmod(row % PANEL, 2)
@@ -118,7 +135,7 @@ def restore_rows(panels: Any, bits: int, rows: Any) -> Any:
 
 
 @compiled(math=VECTOR_MATH)
-def quantise_inputs(inputs: Any, bits: int) -> Any:
+def quantise_inputs(inputs: Any, sizes: Any, bits: int) -> Any:
     """As [row, words]. Each row and group has its own step, so a row's result does not depend on the others."""
     (rows, columns), words = inputs.shape, group_words(bits)
     groups = -(-columns // GROUP)
@@ -128,7 +145,8 @@ def quantise_inputs(inputs: Any, bits: int) -> Any:
     magnitudes = np.zeros(groups * GROUP, _F)
     for row in range(rows):
         for column in range(columns):
-            values[column], magnitudes[column] = inputs[row, column], abs(inputs[row, column])
+            values[column] = value = inputs[row, column] * sizes[column]
+            magnitudes[column] = abs(value)
         for group in range(groups):
             first, at = np.uint64(group * GROUP), np.uint64(group * words)
             step = largest(magnitudes[first:], GROUP) / top

@@ -14,7 +14,9 @@ from modules.kernels.matmul import Allocate, Floats, carried
 from modules.kernels.vectors import I64, LANES, PANEL, Vectors, halves
 
 _AT_ONCE: Final = 4  # inputs whose weights are read side by side
-_STRANDS: Final = 8  # ranges of inputs that are summed apart. Not one a thread, or the result would depend on the threads
+_STRANDS: Final = (
+    8  # ranges of inputs that are summed apart. Not one a thread, or the result would depend on the threads
+)
 _TOKENS: Final = 48
 _BLOCK_BYTES: Final = 384 * 1024  # weights that stay in the cache while the tokens take turns
 
@@ -75,7 +77,8 @@ def _add_rows(_: Any, weights: Any, starts: Any, values: Any, outputs: Any, at: 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: list[ir.Value]) -> Any:
         vectors, (at, width) = Vectors(builder), arguments[4:]
         weights, starts, values, outputs = (
-            context.make_array(kind)(context, builder, array).data for kind, array in zip(arrays, arguments, strict=False)
+            context.make_array(kind)(context, builder, array).data
+            for kind, array in zip(arrays, arguments, strict=False)
         )
         starts, values = vectors.at(starts, at), vectors.at(values, at)
         rows = [vectors.at(weights, builder.load(vectors.at(starts, index))) for index in range(2 * _AT_ONCE)]

@@ -1,6 +1,6 @@
 """The processor's vector instructions, as LLVM IR. Each has a portable form.
 
-NumPy has no bfloat16 and Numba no float16, so an array's type names its format: uint16 is bfloat16 and int16 is float16.
+NumPy has no bfloat16 and Numba no float16, so an array's type names its format: uint16 is bfloat16, int16 float16.
 """
 
 from typing import Any, Final
@@ -124,7 +124,9 @@ def narrowed(_: Any, value: Any, array: Any) -> Any:
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: list[ir.Value]) -> Any:
         if array.dtype == types.uint16:
-            return builder.trunc(builder.lshr(builder.add(builder.bitcast(arguments[0], I32), I32(0x8000)), I32(16)), I16)
+            return builder.trunc(
+                builder.lshr(builder.add(builder.bitcast(arguments[0], I32), I32(0x8000)), I32(16)), I16
+            )
         if array.dtype == types.int16:
             return builder.bitcast(builder.fptrunc(arguments[0], ir.HalfType()), I16)
         return arguments[0]

@@ -1,0 +1,221 @@
+"""Guesses save passes, and never change a reply."""
+
+import json
+import logging
+import random
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from modules.drafts import Drafts, advice
+from modules.engine import scheduler
+from modules.engine.drafters import LONGEST_MATCH, find_repeat
+from modules.engine.speculation import Speculator
+from modules.errors import ModelError
+from modules.filters import Filter
+from modules.loader import load_model
+from modules.store import open_store
+from modules.text_generation import generate_reply
+from tests.scripted import eventually
+from tests.small_models import SMOL, random_rwkv, random_transformer, sentencepiece_tokenizer
+from tests.test_engine import cold, ids, run_random_mix, tokens, watched, write
+
+LONG = {"max_new_tokens": 120}
+
+
+class Machine:
+    """A clock on which passes cost what a test says, so that no test depends on this machine's speed."""
+
+    def __init__(self):
+        self.now, self.row, self.draft = 0.0, 0.02, 0.05
+        self.drafts = 0
+
+    def time(self, backend):
+        def charge(owner, cost):
+            forward = owner.forward
+
+            def charged(feeds):
+                self.now += cost(sum(len(feed.tokens) for feed in feeds))
+                self.drafts += owner is not backend
+                return forward(feeds)
+
+            owner.forward = charged
+
+        charge(backend, lambda rows: 1 + self.row * (rows - 1))
+        if drafter := backend.junior or backend.rough:
+            charge(drafter, lambda rows: self.draft)
+        return Speculator(backend, lambda: self.now)
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    monkeypatch.setattr(scheduler, "Speculator", (machine := Machine()).time)
+    return machine
+
+
+def guessing(folder, kind, source):
+    junior = {"draft_model": kind} if source == "junior" else {}
+    return watched(folder, kind, no_speculation=False, **junior)
+
+
+@given(st.lists(st.integers(0, 2), min_size=1, max_size=40))
+def test_a_repeat_is_the_latest_of_the_longest_matches(text):
+    matches = [
+        (length, at)
+        for at in range(1, len(text))
+        for length in range(1, min(at, LONGEST_MATCH) + 1)
+        if text[at - length : at] == text[-length:]
+    ]
+    assert find_repeat(np.array(text)) == ((text[max(matches)[1]], max(matches)[0]) if matches else None)
+
+
+@pytest.mark.parametrize("kind", ["llama", "general-llama", "rwkv7", "rwkv6", "rwkv4"])
+@pytest.mark.parametrize("source", ["own", "junior"])
+def test_a_random_mix_with_guesses_equals_cold_runs_without(tmp_path, machine, kind, source):
+    with guessing(tmp_path, kind, source) as model, cold(tmp_path, kind) as fresh:
+        run_random_mix(model, fresh, seed=len(kind), rounds=40)
+        assert model.guessed > 20 or (kind, source) == ("general-llama", "own")
+
+
+@pytest.mark.parametrize("kind", ["llama", "rwkv7"])
+@pytest.mark.parametrize("source", ["own", "junior"])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"temperature": 0, "no_repeat_ngram_size": 2},
+        {"temperature": 1.5, "top_p": 0.9, "repetition_penalty": 1.3, "frequency_penalty": 0.5, "dry_multiplier": 1},
+        {"mirostat_mode": 2, "prompt_logprobs": True},
+    ],
+)
+def test_drafts_share_the_samplers_and_their_noise_and_so_save_passes(tmp_path, machine, kind, source, settings):
+    with guessing(tmp_path, kind, source) as model, cold(tmp_path, kind) as fresh:
+        reply, plain = (write(each, tokens(70), **LONG | settings) for each in (model, fresh))
+        assert (ids(reply), reply.text) == (ids(plain), plain.text)
+        assert [entry.logprob for entry in reply.logprobs] == [entry.logprob for entry in plain.logprobs]
+        assert len(model.batches) < len(fresh.batches) * 0.65
+
+
+def test_repeats_are_guessed_without_any_drafter(tmp_path, machine):
+    with guessing(tmp_path, "general-llama", "own") as model:
+        reply = write(model, tokens(5), logit_bias={77: 100}, **LONG)
+    assert ids(reply) == [77] * 120
+    assert len(model.batches) < 40
+
+
+def test_it_backs_off_while_guesses_do_not_pay_and_comes_back(tmp_path, machine):
+    with guessing(tmp_path, "llama", "own") as model:
+        machine.row, machine.draft = 1, 0.5
+        write(model, tokens(9), **LONG)
+        assert model.guessed < 15
+        assert machine.drafts < 15
+        machine.row, machine.draft = 0.02, 0.05
+        write(model, tokens(9), max_new_tokens=250)
+        model.batches.clear()
+        write(model, tokens(9), **LONG)
+        assert len(model.batches) < 75
+
+
+def test_a_draft_that_is_always_wrong_is_soon_left_alone(tmp_path, machine):
+    generator = np.random.default_rng(0)
+    with guessing(tmp_path, "llama", "junior") as model:
+        junior, machine.draft = model.backend.junior, 0.4
+        forward = junior.forward
+        junior.forward = lambda feeds: [generator.permuted(rows, axis=1) for rows in forward(feeds)]
+        write(model, tokens(9), max_new_tokens=300)
+    assert 0 < machine.drafts < 60
+
+
+def test_a_drafter_that_fails_costs_no_reply(tmp_path, machine, caplog):
+    with guessing(tmp_path, "llama", "own") as model, cold(tmp_path, "llama") as fresh:
+        model.backend.rough.forward = lambda feeds: 1 / 0
+        assert ids(write(model, tokens(9), **LONG)) == ids(write(fresh, tokens(9), **LONG))
+    assert caplog.text.count("The draft model failed") == 1
+
+
+def test_a_filter_sees_only_accepted_tokens(tmp_path, machine):
+    seen = []
+
+    class Witness(Filter):
+        def apply(self, logits, tokens):
+            seen.append(len(tokens))
+            logits[random.Random(len(seen)).sample(range(3, 200), 40)] = -np.inf
+
+    with guessing(tmp_path, "llama", "own") as model:
+        write(model, tokens(9), filters=[Witness()], **LONG)
+        assert model.guessed > 20
+    assert seen == list(range(9, 129))
+
+
+@pytest.mark.parametrize("source", ["own", "junior"])
+def test_guesses_stay_within_a_small_cache_and_give_every_block_back(tmp_path, machine, source):
+    with cold(tmp_path, "llama") as fresh:
+        block, settings = fresh.backend.cache_bytes(1), {"max_new_tokens": 206, "seed": 0, "ban_eos_token": True}
+        expected = [generate_reply(fresh, tokens(50, seed), **settings).result().text for seed in range(4)]
+    junior = {"draft_model": "llama"} if source == "junior" else {}
+    with watched(tmp_path, "llama", cache_size=4.5 * block / 1e9, no_speculation=False, **junior) as model:
+        replies = generate_reply(model, [tokens(50, seed) for seed in range(4)], **settings).results()
+        assert [reply.text for reply in replies] == expected
+        model.backend.budget = 0
+        write(model, tokens(3), max_new_tokens=0)
+        eventually(lambda: not any(model.backend._users))
+
+
+def test_a_real_model_writes_the_same_with_and_without(machine):
+    prompts = ["Once upon a time", "def merge(left, right):\n", "Facts about owls, as JSON:\n"]
+    cases = [
+        {"temperature": 0},
+        {"temperature": 0.7, "repetition_penalty": 1.1, "custom_stopping_strings": '"she"'},
+        {"temperature": 0.7, "json_schema": json.dumps({"type": "array", "items": {"type": "string"}})},
+    ]
+    texts = []
+    for plain in (False, True):
+        with load_model(SMOL, cpu=True, no_speculation=plain) as model:
+            runs = (generate_reply(model, prompts, max_new_tokens=24, seed=3, **case).results() for case in cases)
+            texts.append([reply.text for replies in runs for reply in replies])
+    assert texts[0] == texts[1]
+    assert machine.drafts > 20
+
+
+def test_when_memory_is_short_no_copy_is_made(tmp_path, monkeypatch):
+    monkeypatch.setattr("modules.backends.tuned.free_memory", lambda: 10**8)
+    with guessing(tmp_path, "llama", "own") as model:
+        assert model.backend.speculates
+        assert model.backend.rough is None
+
+
+def test_a_draft_that_cannot_serve_is_refused_by_name(tmp_path):
+    model, other = random_transformer(tmp_path / "model"), random_transformer(tmp_path / "other", vocab_size=262)
+    sentencepiece_tokenizer(["word"]).save_pretrained(other)
+    for name, draft, cause in [
+        (model, other, "other cannot be used: it has another vocabulary"),
+        (model, tmp_path / "absent", "absent cannot be used: there is no such file"),
+        (random_transformer(tmp_path / "mamba", "mamba"), model, "cannot check guesses"),
+        ("http://127.0.0.1:1/v1", model, "--draft-model does not apply to a remote server"),
+    ]:
+        with pytest.raises(ModelError, match=cause):
+            load_model(name, cpu=True, draft_model=draft)
+
+
+def test_a_draft_is_remembered_for_its_model_alone(tmp_path, caplog):
+    store, (big, small, other) = open_store(tmp_path), (random_rwkv(tmp_path / f"{name}.pth", "7") for name in "abc")
+
+    def drafted(flag, name=big):
+        drafts = Drafts(store, tmp_path, "a", flag)
+        with drafts.load(str(name), lambda draft: load_model(name, cpu=True, draft_model=draft)) as model:
+            return "with b.pth as its draft" in model.description
+
+    assert [drafted(None), drafted("b"), drafted(None), drafted("b", other)] == [False, True, True, False]
+    assert [drafted("None"), drafted(None), drafted("b")] == [False, False, True]
+    small.unlink()
+    with caplog.at_level(logging.WARNING):
+        assert not drafted(None)
+    assert "Going on without it" in caplog.text
+    store.close()
+
+
+def test_a_known_small_relative_is_suggested(smol):
+    assert advice("HuggingFaceTB/SmolLM2-1.7B-Instruct", smol).endswith(f"--draft-model {SMOL}")
+    assert advice("/models/qwen2.5-Coder-7b", smol).endswith("Qwen/Qwen2.5-Coder-0.5B")
+    assert advice(SMOL, smol) is None
