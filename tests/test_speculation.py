@@ -117,6 +117,16 @@ def test_it_backs_off_while_guesses_do_not_pay_and_comes_back(tmp_path, machine)
         assert len(model.batches) < 75
 
 
+def test_one_slow_pass_does_not_end_speculation(tmp_path, machine):
+    def hiccup(feeds):
+        machine.now += 0.8 * (len(feeds[0].tokens) == 2 and [2] not in model.batches)
+
+    with guessing(tmp_path, "llama", "junior") as model:
+        model.before, machine.draft = hiccup, 0.3
+        write(model, tokens(9), **LONG)
+    assert len(model.batches) < 60
+
+
 def test_a_draft_that_is_always_wrong_is_soon_left_alone(tmp_path, machine):
     generator = np.random.default_rng(0)
     with guessing(tmp_path, "llama", "junior") as model:

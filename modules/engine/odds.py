@@ -6,7 +6,7 @@ from typing import Final
 
 import numpy as np
 
-_FRESH_PASSES: Final = 200  # an older time is measured again, so that one busy moment does not rule for ever
+_FRESH_PASSES: Final = 200  # an older time is measured again, because the machine's load changes
 _HOPE: Final = 0.05  # what a row more is taken to cost, until that is measured
 
 
@@ -17,12 +17,16 @@ class Costs:
         self._times: dict[int, dict[int, deque[tuple[int, float]]]] = {}
 
     def record(self, now: int, context: int, rows: int, seconds: float) -> None:
-        self._times.setdefault(_band(context), {}).setdefault(rows, deque(maxlen=5)).append((now, seconds))
+        self._times.setdefault(_band(context), {}).setdefault(rows, deque(maxlen=3)).append((now, seconds))
 
     def curve(self, now: int, context: int) -> "Curve":
-        measured = self._times.get(_band(context), {}).items()
-        fresh = {rows: sorted(time for at, time in times if at > now - _FRESH_PASSES) for rows, times in measured}
-        return Curve({rows: times[(len(times) - 1) // 2] for rows, times in sorted(fresh.items()) if times})
+        """A busy moment only ever adds time, and must not scare it off measuring again."""
+        curve = Curve({})
+        for rows, times in sorted(self._times.get(_band(context), {}).items()):
+            if fresh := [time for at, time in times if at > now - _FRESH_PASSES]:
+                hope = min(curve(rows), fresh[0]) if curve.known and len(fresh) == 1 else min(fresh)
+                curve.known[rows] = (min(fresh) + hope) / 2
+        return curve
 
 
 class Curve:
