@@ -3,6 +3,7 @@
 The server, the client and the browser share the machine, as they do for a user. It needs the test tools.
 """
 
+import re
 import shutil
 import sys
 import time
@@ -52,6 +53,23 @@ def main(name: str) -> None:
             rounds = [[seconds(way, prose(next(starts), characters)) for way in ways.values()] for _ in range(ROUNDS)]
             times = [median(side) for side in zip(*rounds, strict=True)]
             print_row([f"{characters:,} characters", *(f"{each:.1f} ({times[0] / each:.0%})" for each in times)])
+
+        def in_chat(prompt: str) -> float:
+            page.get_by_role("button", name="New chat", exact=True).click()
+            page.locator("#chat .empty").wait_for()
+            page.get_by_role("textbox", name="Message").fill(prompt)
+            page.keyboard.press("Enter")
+            page.wait_for_function("document.querySelector('article.assistant:not(.live)')", polling=200)
+            return float(re.findall(r"([\d.]+) tokens/s", page.locator("article.assistant").inner_text())[-1])
+
+        print()
+        print_header("Tokens a second", "Python", "Chat")
+        prompts = [prose(next(starts), 100) for _ in range(ROUNDS)]
+        pairs = [
+            (generate_reply(model, each, **SETTINGS).result().tokens_per_second, in_chat(each)) for each in prompts
+        ]
+        python, chat = map(median, zip(*pairs, strict=True))
+        print_row(["Decoding", f"{python:.1f}", f"{chat:.1f} ({chat / python:.0%})"])
 
 
 if __name__ == "__main__":

@@ -73,7 +73,7 @@ class Chats:
                 names = composer.scene.character
                 asked = self._store.add(chat, _last(earlier), "user", names.user, said, shown, attachments=attachments)
                 if not self._store.conversation(chat).title:
-                    self._store.set_title(chat, title_from(shown.strip() or attachments[0].name))
+                    self._store.set_title(chat, title_from(shown.strip() or " ".join(name for name, _ in attachments)))
                 return self._store.add(chat, asked, "assistant", names.name, begun, details=_UNFINISHED)
 
             return self._plan(model, composer, composer.write(Question(said, attachments), opening), opening, store)
@@ -94,9 +94,8 @@ class Chats:
             composer, written = self._answer(model, chat, earlier, opening, settings)
 
             def store(begun: str) -> int:
-                return self._store.add(
-                    chat, earlier[-1].id, "assistant", composer.scene.character.name, begun, details=_UNFINISHED
-                )
+                speaker = composer.scene.character.name
+                return self._store.add(chat, earlier[-1].id, "assistant", speaker, begun, details=_UNFINISHED)
 
             return self._plan(model, composer, written, opening, store)
 

@@ -155,7 +155,11 @@ class TemplateFormat:
 
     def _keeps_system_text(self, turns: list[Turn], options: Mapping[str, Any]) -> bool:
         marks = {index: f"SYSTEM{index}TEXT" for index, turn in enumerate(turns) if turn["role"] == "system"}
-        marked = [turn | {"content": marks.get(index, "text")} for index, turn in enumerate(turns)]
+        marked: list[Turn] = []
+        for index, turn in enumerate(turns):
+            marked.append(turn | {"content": marks.get(index, "text")})
+            if marked[-2:] == marked[-4:-2]:  # one more exchange of the same shape tells nothing new
+                del marked[-2:]
         text = self._render(marked, **options) if marks else ""
         return all(mark in text for mark in marks.values())
 
