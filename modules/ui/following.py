@@ -7,7 +7,7 @@ from modules.writer import Writing
 
 Frame = dict[str, Any]
 
-_FRAME_SECONDS: Final = 0.07
+_FRAME_SECONDS: Final = 0.1  # each frame takes processor time from a local model
 _QUIET_SECONDS: Final = 1.0
 
 
