@@ -111,7 +111,8 @@ def install_llama_cpp() -> None:
 
 def test(options: list[str]) -> int:
     checks = [] if options else [("ruff", "check", "."), ("ruff", "format", "--check", "."), ("mypy",)]
-    passed = [run(PYTHON, "-m", *check) for check in (*checks, ("pytest", *options))]
+    pytest = ("pytest", *(options or ("--numprocesses=2", "--dist=loadfile")))
+    passed = [run(PYTHON, "-m", *check) for check in (*checks, pytest)]
     return 0 if all(passed) else 1
 
 

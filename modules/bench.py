@@ -6,18 +6,16 @@ import re
 import time
 from argparse import Namespace
 from collections.abc import Callable, Sequence
-from dataclasses import fields
 from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
 from statistics import median
-from typing import Any, Final
+from typing import Final
 
-from modules.backends.contract import LoadOptions
 from modules.chat.formats import Layout
 from modules.chat.prompt import write_prompt
 from modules.drafts import advice
-from modules.loader import load_model
+from modules.loader import load_model, load_options
 from modules.messages import Messages
 from modules.model import AnyModel, Model
 from modules.settings import Settings
@@ -59,7 +57,7 @@ def processor() -> str:
 
 
 def bench(flags: Namespace) -> None:
-    options: dict[str, Any] = {option.name: getattr(flags, option.name) for option in fields(LoadOptions)}
+    options = load_options(flags)
     say = partial(print, flush=True)
     say(f"{processor()}. Tokens a second at temperature 0.7, each the median of {flags.rounds}.")
     for plain in dict.fromkeys((flags.no_speculation, True)):

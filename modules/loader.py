@@ -3,8 +3,10 @@
 import logging
 import os
 import shutil
+from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import fields
 from functools import partial
 from pathlib import Path
 from pickle import UnpicklingError
@@ -67,6 +69,10 @@ def load_model(
     except Exception as error:
         kind = DraftError if isinstance(error, DraftError) else ModelError
         raise kind(f"Cannot load {public_name(name)}: {_explain(error)}") from error
+
+
+def load_options(flags: Namespace) -> dict[str, Any]:
+    return {option.name: getattr(flags, option.name) for option in fields(LoadOptions)}
 
 
 def find_local(name: str, model_dir: Path | None = None) -> Path | None:

@@ -15,7 +15,7 @@ class Model(Loaded):
     def __init__(self, name: str, load: Load, ctx_size: int | None = None, states: States | None = None) -> None:
         self.engine = Engine(load, states)
         super().__init__(name, self.engine.close)
-        self.tokenizer, self.description, context_size, self.decoder_start = self.engine.facts
+        self.tokenizer, self.description, context_size, self.decoder_start, self.keeps_states = self.engine.facts
         self.context_size = min(filter(None, (ctx_size, context_size)), default=None)
         self.vocabulary = Vocabulary(self.tokenizer)
 
@@ -27,7 +27,7 @@ class Model(Loaded):
         return self.engine.cached_tokens(tokens)
 
     def keep_on_disk(self, prompt: Sequence[int]) -> None:
-        """Have a recurrent model save its state after the coming reply to this prompt, if it has a folder for that."""
+        """Have a recurrent model save its state after the coming reply to this prompt, if it `keeps_states`."""
         self.engine.keep_on_disk(prompt)
 
 

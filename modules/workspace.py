@@ -4,22 +4,21 @@ import logging
 from argparse import Namespace
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import fields
 from pathlib import Path
 
-from modules.backends.contract import LoadOptions
 from modules.chat.chats import Chats
 from modules.chat.editing import Editor
 from modules.chat.previews import Previews
 from modules.chat.scene import Scenes
 from modules.content import Content
 from modules.documents import Document
+from modules.drafts import Drafts
 from modules.extensions import Extension, load_extension
 from modules.files import read_mapping
 from modules.flags import DEFAULT_MODEL
 from modules.host import ModelHost
 from modules.hub import Report, downloaded_models
-from modules.loader import find_local, load_model
+from modules.loader import find_local, load_model, load_options
 from modules.model import AnyModel
 from modules.remote.address import public_name
 from modules.store import StorageError, Store, open_store
@@ -67,16 +66,17 @@ def open_workspace(flags: Namespace) -> Workspace:
     with suppress(StorageError):  # on a full disk, chats can still be read
         purge(store)
     model_dir = flags.model_dir or content.data_dir / "models"
+    first = flags.model or store.preference("model", DEFAULT_MODEL)
+    drafts = Drafts(store, model_dir, first, flags.draft_model)
 
     def load(name: str, report: Report) -> AnyModel:
-        options = {option.name: getattr(flags, option.name) for option in fields(LoadOptions)}
-        model = load_model(name, model_dir=model_dir, report=report, **options)
+        options = load_options(flags) | {"model_dir": model_dir, "state_dir": content.data_dir / "states"}
+        model = drafts.load(name, lambda draft: load_model(name, report=report, **options | {"draft_model": draft}))
         with suppress(StorageError):
             store.prefer("model", str(find_local(name, model_dir) or public_name(name)))
         return model
 
-    host = ModelHost(flags.model or store.preference("model", DEFAULT_MODEL), load)
-    return Workspace(content, store, host, extensions, model_dir)
+    return Workspace(content, store, ModelHost(first, load), extensions, model_dir)
 
 
 def _load_extensions(flags: Namespace, content: Content) -> list[Extension]:

@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 
+import numba
 import numpy as np
 import pytest
 import torch
@@ -14,7 +15,9 @@ from modules.kernels.matmul import Matrix
 from modules.kernels.rows import exp
 from modules.kernels.sparse import SparseMatrix
 from tests.servers import ROOT
-from tests.small_models import random_transformer
+from tests.small_models import random_rwkv, random_transformer
+from tests.test_quantising import logits
+from tests.test_transformers import TOKENS
 
 TYPES = st.sampled_from([torch.bfloat16, torch.float16, torch.float32])
 
@@ -44,12 +47,25 @@ def test_the_weights_of_zeroed_inputs_are_never_read():
     assert (SparseMatrix(weight, aligned_empty).multiply(np.array([[-1, 2] * 45], np.float32)) == 180).all()
 
 
+@pytest.mark.parametrize("family", ["llama", "rwkv"])
+def test_logits_do_not_depend_on_the_threads(family, tmp_path):
+    path = random_rwkv(tmp_path / "model.pth", "7") if family == "rwkv" else random_transformer(tmp_path)
+    before, found = numba.get_num_threads(), []
+    for count in (1, 3):
+        compiling.use_threads(count)
+        found.append([logits(path, TOKENS * 3, weights=weights) for weights in ("exact", "int4")])
+    compiling.use_threads(before)
+    assert np.array_equal(*found)
+
+
 def test_threads_keep_to_a_containers_quota(tmp_path, monkeypatch):
     monkeypatch.setattr(compiling, "_CONTAINER_QUOTA", quota := tmp_path / "cpu.max")
+    before = numba.get_num_threads()
     quota.write_text("150000 100000\n")
     assert compiling.use_threads(64) == 1
     quota.write_text("max 100000\n")
-    assert compiling.use_threads(64) == min(len(os.sched_getaffinity(0)), 64)
+    assert compiling.use_threads(64) == min(numba.config.NUMBA_NUM_THREADS, 64)
+    compiling.use_threads(before)
 
 
 def test_a_token_gets_the_same_result_in_any_company():

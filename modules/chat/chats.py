@@ -8,10 +8,10 @@ from modules.chat.composing import Composer, Question
 from modules.chat.options import INHERITED, ChatOptions
 from modules.chat.prompt import ChatPrompt
 from modules.chat.scene import Scenes
-from modules.context import require_text
+from modules.context import encode_prompt, require_text
 from modules.errors import InputError
 from modules.messages import THINK
-from modules.model import AnyModel
+from modules.model import AnyModel, Model
 from modules.settings import Settings
 from modules.store import Attachment, Message, Store
 from modules.text_generation import generate_reply
@@ -158,6 +158,8 @@ class Chats:
         store: Callable[[str], int],
         shown: str | None = None,
     ) -> Plan:
+        if isinstance(model, Model) and model.keeps_states:
+            model.keep_on_disk(encode_prompt(model.tokenizer, written.prompt, Settings.parse(written.settings)))
         generation = generate_reply(
             model, written.prompt, extensions=composer.hooks, filters=written.filters, **written.settings
         )

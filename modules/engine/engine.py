@@ -31,6 +31,7 @@ class Facts(NamedTuple):
     description: str
     context_size: int | None
     decoder_start: Sequence[int]
+    keeps_states: bool
 
 
 class Engine:
@@ -85,7 +86,8 @@ class Engine:
             return
         prefixes = Prefixes(backend, Shelf(backend, *self._states) if self._states and backend.identity else None)
         self._prefixes = weakref.ref(prefixes)  # a closed engine must not hold the model
-        loaded.set_result(Facts(tokenizer, backend.description, backend.context_size, backend.decoder_start))
+        about = backend.description, backend.context_size, backend.decoder_start
+        loaded.set_result(Facts(tokenizer, *about, keeps_states=prefixes.shelf is not None))
         scheduler = Scheduler(backend, prefixes)
         while jobs := self._wait_for_jobs():
             try:
