@@ -17,7 +17,7 @@ from modules.bench import CODE_TASKS, PROSE_TASKS, processor, prose
 
 ROUNDS = 3
 TOKENS = 96
-DRAFTING = ("--spec-draft-n-max", 2)  # the fastest here of 1 to 4
+DRAFTING = ("--spec-draft-n-max", 2)  # faster here than 3, 4, or 6 with a threshold
 PLAIN = ("--no-speculation",)
 
 

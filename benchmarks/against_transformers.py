@@ -8,7 +8,10 @@ import sys
 import time
 from statistics import median
 
-from benchmarks.common import MODELS, Side, machine, print_header, print_row, processor_features, prose
+from llvmlite.binding import get_host_cpu_features
+
+from benchmarks.common import MODELS, Side, print_header, print_row
+from modules.bench import processor, prose
 from modules.hub import fetch_model, weight_files
 
 ROUNDS = 3
@@ -25,7 +28,7 @@ class Ours:
     def __init__(self, name: str) -> None:
         from modules.loader import load_model
 
-        self._model = load_model(name, cpu=True)
+        self._model = load_model(name, cpu=True, no_speculation=True)
 
     def speeds(self, prompt: str, tokens: int) -> tuple[float, float]:
         from modules.text_generation import generate_reply
@@ -80,8 +83,8 @@ def compare(size: str, prompt_peer: str) -> None:
 
 if __name__ == "__main__":
     # With bfloat16 instructions torch is fast but rounds the activations, so the fair peer for prompts is float32.
-    has_bfloat16 = re.search(r"\b(avx512_bf16|amx_bf16|bf16)\b", processor_features())
-    print(f"{machine()}. Prompt peer: transformers {'in float32' if has_bfloat16 else 'as it loads'}.\n")
+    has_bfloat16 = re.search(r"\+(avx512bf16|amx-bf16|bf16)\b", get_host_cpu_features().flatten())
+    print(f"{processor()}. Prompt peer: transformers {'in float32' if has_bfloat16 else 'as it loads'}.\n")
     print_header("SmolLM2", "Prompt, tokens/s", "Decode, tokens/s", "Peak memory: checkpoint + ours")
     for size in sys.argv[1:] or MODELS:
         compare(size, "float32" if has_bfloat16 else "auto")

@@ -1,9 +1,7 @@
-"""What the benchmarks share: texts, the machine's name, and sides that take turns in their own processes."""
+"""What the benchmarks share: tables, servers, and sides that take turns in their own processes."""
 
 import json
 import multiprocessing
-import os
-import platform
 import re
 import subprocess
 import sys
@@ -13,7 +11,6 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
-from pydoc_data.topics import topics
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -22,23 +19,6 @@ import psutil
 from modules.content import SHIPPED
 
 MODELS = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")}
-
-
-def prose(start: int, characters: int) -> str:
-    """English that every Python has: its reference manual. Each `start` gives another text, so nothing is reused."""
-    return " ".join(" ".join(topics.values()).split())[start * 3001 :][:characters]
-
-
-def processor_features() -> str:
-    path = Path("/proc/cpuinfo")
-    return path.read_text() if path.exists() else ""
-
-
-def machine() -> str:
-    from llvmlite.binding import get_host_cpu_name
-
-    name = re.search(r"model name\s*: (.*)", processor_features())
-    return f"{name[1] if name else platform.processor()} ({get_host_cpu_name()}), {os.cpu_count()} cores"
 
 
 def peak_memory() -> int:

@@ -7,7 +7,8 @@ from itertools import pairwise
 from statistics import mean, median
 from typing import Any
 
-from benchmarks.common import MODELS, machine, print_header, print_row, prose
+from benchmarks.common import MODELS, print_header, print_row
+from modules.bench import processor, prose
 from modules.loader import load_model
 from modules.model import Model, local
 from modules.text_generation import generate_reply
@@ -78,8 +79,9 @@ def overhead(model: Model, context: int) -> None:
 
 
 if __name__ == "__main__":
-    with local(load_model(MODELS[sys.argv[1] if len(sys.argv) > 1 else "360M"], cpu=True)) as model:
-        print(f"{machine()}. {model.name}.\n")
+    name = MODELS[sys.argv[1] if len(sys.argv) > 1 else "360M"]
+    with local(load_model(name, cpu=True, no_speculation=True)) as model:
+        print(f"{processor()}. {model.name}.\n")
         print_header("Measure", "With", "Without", "Ratio")
         one, eight = medians(lambda number: (together(model, 1, number), together(model, 8, number)))
         print_row(["8 jobs at once", f"{eight:.1f} tokens/s", f"{one:.1f} for one", f"{eight / one:.2f}×"])

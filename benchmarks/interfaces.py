@@ -14,7 +14,8 @@ from typing import Any
 from gradio_client import Client
 from playwright.sync_api import sync_playwright
 
-from benchmarks.common import MODELS, machine, print_header, print_row, prose, server
+from benchmarks.common import MODELS, print_header, print_row, server
+from modules.bench import processor, prose
 from modules.loader import load_model
 from modules.text_generation import generate_reply
 
@@ -30,8 +31,13 @@ def seconds(write: Callable[[str], object], prompt: str) -> float:
 
 
 def main(name: str) -> None:
-    print(f"{machine()}. {name}.")
-    with server(name, SETTINGS) as url, load_model(name, cpu=True) as model, sync_playwright() as playwright:
+    print(f"{processor()}. {name}.")
+    # Without speculation, so that speed does not depend on the text.
+    with (
+        server(name, SETTINGS, "--no-speculation") as url,
+        load_model(name, cpu=True, no_speculation=True) as model,
+        sync_playwright() as playwright,
+    ):
         client = Client(url, verbose=False, analytics_enabled=False)
         page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
         page.goto(url)

@@ -12,7 +12,8 @@ from statistics import median
 from typing import Any
 from urllib.parse import urlsplit
 
-from benchmarks.common import MODELS, machine, print_header, print_row, prose, server
+from benchmarks.common import MODELS, print_header, print_row, server
+from modules.bench import processor, prose
 from modules.loader import load_model
 from modules.text_generation import generate_reply
 
@@ -43,8 +44,8 @@ def measure(stream: Stream, prompt: str) -> tuple[float, float]:
 
 
 def main(name: str) -> None:
-    print(f"{machine()}. {name}.")
-    with server(name, {}) as url, load_model(name, cpu=True) as model:
+    print(f"{processor()}. {name}.")
+    with server(name, {}, "--no-speculation") as url, load_model(name, cpu=True, no_speculation=True) as model:
         http = partial(over_http, url)
 
         def python(prompt: str, tokens: int) -> Iterator[str]:

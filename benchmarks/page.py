@@ -16,7 +16,8 @@ from typing import IO
 
 from playwright.sync_api import Page, sync_playwright
 
-from benchmarks.common import MODELS, machine, print_header, print_row, prose
+from benchmarks.common import MODELS, print_header, print_row
+from modules.bench import processor, prose
 from modules.content import SHIPPED
 from modules.store import Store, open_store
 from modules.store.search import search
@@ -115,7 +116,7 @@ def time_search(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    print(f"{machine()}. Medians of {ROUNDS}.")
+    print(f"{processor()}. Medians of {ROUNDS}.")
     for measure in (time_page, time_search):
         with TemporaryDirectory() as temporary:
             print()

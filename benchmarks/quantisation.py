@@ -11,10 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.common import MODELS, print_header, print_row, prose
+from benchmarks.common import MODELS, print_header, print_row
 from benchmarks.peer import Peer
 from modules.backends.contract import Feed, LoadOptions, Logits
 from modules.backends.transformers_loading import load_transformers
+from modules.bench import prose
 from modules.engine.logprobs import log_softmax
 from modules.hub import fetch_model
 

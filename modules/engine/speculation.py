@@ -22,7 +22,7 @@ from modules.errors import describe
 logger = logging.getLogger(__name__)
 
 _LEADS: Final = (0.15, 0.35, 0.7, 1.2, 2.0, 3.5)  # of a drafter's first choice over its second
-_SHORT_MEMORY, _LONG_MEMORY = 100, 500  # in passes
+_GAIN_MEMORY, _SHORT_MEMORY, _LONG_MEMORY = 30, 100, 500  # in passes
 
 
 @dataclass
@@ -75,9 +75,9 @@ class Speculator:
         self._checking.record(self._now, context, rows, checked - guessed)
         advance()
         tokens = len(pairs) + sum(map(self._score, lines))
-        if plain:
+        if plain:  # a moving average in which a pass counts by its time
             spent = (checked - began) / plain
-            self._gain = max(self._gain + (tokens / len(pairs) - self._gain * spent) / 30 / max(spent / 3, 1), 1)
+            self._gain = max(self._gain + (tokens / len(pairs) - self._gain * spent) / max(_GAIN_MEMORY, spent), 1)
 
     def _guess(self, lines: list[_Line], rows: int, cost: Curve, context: int, worth: float) -> None:
         """A round at a time, so that the drafter runs in batches. `worth` is the seconds that a right guess saves."""
