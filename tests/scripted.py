@@ -37,7 +37,7 @@ class ScriptedBackend(Backend):
     def forward(self, feeds):
         self.passes += 1
         time.sleep(self.delay)
-        return [self._logits(*feed) for feed in feeds]
+        return [self._logits(*feed[:3]) for feed in feeds]
 
     def fork(self, sequence):
         return {}

@@ -14,6 +14,7 @@ from modules.kernels.arena import aligned_empty
 from modules.kernels.matmul import Matrix
 from modules.kernels.rows import exp
 from modules.kernels.sparse import SparseMatrix
+from modules.kernels.vectors import LANES
 from tests.servers import ROOT
 from tests.small_models import random_rwkv, random_transformer
 from tests.test_quantising import logits
@@ -90,7 +91,7 @@ def test_exp_is_right_to_a_rounding_error():
 
 
 def test_other_processors_kernels_are_right_too(tmp_path):
-    """16 lanes, as with AVX-512, and no instructions but the portable ones, as on ARM."""
+    """The vector width that this one lacks, and no instructions but the portable ones, as on ARM."""
     code = """
 import sys, pathlib, torch
 from modules.kernels import vectors
@@ -105,8 +106,10 @@ for bits in (8, 4):
     test_quantising.test_the_largest_sums_do_not_overflow_and_zeros_stay_zeros(bits)
 """
     command, runs = [sys.executable, "-c", code, random_transformer(tmp_path / "model", "qwen3")], []
-    for lanes, target in [("16", {}), ("8", {"NUMBA_CPU_NAME": "generic", "NUMBA_THREADING_LAYER": "workqueue"})]:
-        environment = os.environ | target | {"NUMBA_CACHE_DIR": str(tmp_path / lanes)}
+    avx2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"}
+    portable = {"NUMBA_CPU_NAME": "generic", "NUMBA_THREADING_LAYER": "workqueue"}
+    for lanes, target in [("8", avx2) if LANES == 16 else ("16", {}), ("8", portable)]:
+        environment = os.environ | target | {"NUMBA_CACHE_DIR": str(tmp_path / str(len(runs)))}
         runs.append(subprocess.Popen([*command, lanes], env=environment, cwd=ROOT, stderr=subprocess.PIPE, text=True))
     for run in runs:
         _, errors = run.communicate()

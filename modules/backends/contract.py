@@ -9,6 +9,8 @@ from typing import Any, Final, Literal, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from modules.kernels.draw import Draw
+
 Logits = NDArray[np.float32]
 
 MOST_GUESSES: Final = 7  # that one pass checks for one sequence
@@ -43,6 +45,8 @@ class Feed(NamedTuple):
     sequence: Any
     tokens: Sequence[int]
     logits: int
+    draws: Sequence[Draw] = ()
+    """For a back end that `samples`: one for each row of logits. It then returns the tokens in their place."""
 
 
 class Backend(ABC):
@@ -60,6 +64,8 @@ class Backend(ABC):
     """Whether `rewind` can only go back to where some `forward` began."""
     speculates: bool = False
     """Whether guesses can be read after a token, and taken back at no cost."""
+    samples: bool = False
+    """Whether it takes `draws`."""
     rough: "Backend | None" = None
     """A faster and less exact copy that reads the same sequences. What it adds to them must be taken back."""
     junior: "Backend | None" = None

@@ -12,7 +12,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from modules.backends.network import Network
 from modules.backends.packer import Packer
 from modules.backends.weights import Weights
-from modules.kernels.ops import Extent, Rotary
+from modules.kernels.ops import Batch, Extent, Rotary
 
 _FAMILY: Final = {"llama": "Llama", "mistral": "Mistral", "qwen2": "Qwen 2", "qwen3": "Qwen 3"}
 _ROTARY_TYPES: Final = ("default", "dynamic", "linear", "llama3", "yarn")  # dynamic changes only past the context
@@ -72,18 +72,20 @@ class Llama(Network):
         self._layers = [self._load_layer(config, weights, packer, index) for index in range(config.num_hidden_layers)]
         self._norm = self.ops.array(weights.read("model.norm.weight", table[1:]))
 
-    def forward(self, tokens: Sequence[int], places: Sequence[Extent], wanted: list[int], pool: Any) -> Any:
-        ops, epsilon = self.ops, self._epsilon
-        plan = ops.plan(places, self._rotary)
+    def plan(self, places: Sequence[Extent]) -> Any:
+        return self.ops.plan(places, self._rotary)
+
+    def forward(self, batch: Batch, pool: Any) -> Any:
+        ops, epsilon, (tokens, wanted, plan) = self.ops, self._epsilon, batch
         x = ops.embed(self._embedding, tokens)
         for index, layer in enumerate(self._layers):
             qkv = ops.linear(ops.rms_norm(x, layer.attention_norm, epsilon), *layer.qkv)
             mixed = ops.attend(qkv, layer.head_norms, epsilon, layer.window, pool, index, plan)
             if layer is self._layers[-1]:  # no later layer needs the other rows
                 x, mixed = x[wanted], mixed[wanted]
-            ops.linear(mixed, *layer.out, onto=x)
+            ops.linear(mixed, *layer.out, x)
             gated = ops.swiglu(ops.linear(ops.rms_norm(x, layer.mlp_norm, epsilon), *layer.gate_up))
-            ops.linear(gated, *layer.down, onto=x)
+            ops.linear(gated, *layer.down, x)
         return ops.linear(ops.rms_norm(x, self._norm, epsilon), self._head)
 
     def _rotary_of(self, config: Any) -> Rotary:

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from torch.utils._pytree import tree_map
 
-from modules.kernels.ops import Ops
+from modules.kernels.ops import Batch, Ops
 
 
 class Network(ABC):
@@ -17,8 +17,12 @@ class Network(ABC):
     _head: Any
 
     @abstractmethod
-    def forward(self, tokens: Sequence[int], places: Sequence[Any], wanted: list[int], pool: Any) -> Any:
-        """The logits of the `wanted` rows of a batch. `places` says where in the pool each of its sequences is."""
+    def plan(self, places: Sequence[Any]) -> Any:
+        """From where in the pool each sequence of a batch is."""
+
+    @abstractmethod
+    def forward(self, batch: Batch, pool: Any) -> Any:
+        """The logits of the wanted rows."""
 
     def rough(self) -> Self:
         """The same with 4-bit weights, to guess what this one will write."""

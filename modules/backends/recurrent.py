@@ -42,7 +42,7 @@ class RecurrentBackend(Backend):
 
     def forward(self, feeds: Sequence[Feed]) -> list[Logits]:
         results = self._advance([feed._replace(sequence=feed.sequence.present) for feed in feeds])
-        for (sequence, tokens, count), (_, states) in zip(feeds, results, strict=True):
+        for (sequence, tokens, count, _), (_, states) in zip(feeds, results, strict=True):
             start = max(sequence.recent)
             after = dict(enumerate(states, start + len(tokens) - len(states) + 1))
             if not count:  # only a prompt is read without wanting logits

@@ -8,7 +8,8 @@ import torch
 from modules.backends.network import Network
 from modules.backends.packer import Packer
 from modules.backends.rwkv_checkpoint import RwkvCheckpoint, Tensors
-from modules.kernels.ops import Run
+from modules.kernels.ops import Batch, Run
+from modules.kernels.plans import plan_runs
 
 VERSIONS: Final = ("4", "6", "7")
 _EPSILON: Final = 1e-5
@@ -32,8 +33,11 @@ class Rwkv(Network):
         for layer, state in checkpoint.initial_states.items():
             self.initial[layer, 2 * width :] = state.mT.flatten()
 
-    def forward(self, tokens: Sequence[int], places: Sequence[Run], wanted: list[int], pool: Any) -> Any:
-        ops, plan, first_values = self.ops, self.ops.plan_runs(places), None
+    def plan(self, places: Sequence[Run]) -> Any:
+        return plan_runs(places)
+
+    def forward(self, batch: Batch, pool: Any) -> Any:
+        ops, first_values, (tokens, wanted, plan) = self.ops, None, batch
         x = ops.embed(self._embedding, tokens)
         if self._norm_in is not None:
             x = ops.layer_norm(x, self._norm_in, _EPSILON)

@@ -49,7 +49,7 @@ class PackageBackend(RecurrentBackend):
         return [part.to(device) for part, device in zip(parts, self._devices, strict=True)]
 
     def _advance(self, feeds: Sequence[Feed]) -> list[tuple[Logits, list[Any]]]:
-        return [self._advance_one(*feed) for feed in feeds]
+        return [self._advance_one(feed.sequence, feed.tokens, feed.logits) for feed in feeds]
 
     def _advance_one(self, before: list[torch.Tensor], tokens: Sequence[int], count: int) -> tuple[Logits, list[Any]]:
         state = [part.clone() if self._writes_in_place else part for part in before]

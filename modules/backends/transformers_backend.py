@@ -66,7 +66,7 @@ class TransformersBackend(Backend):
 
     def forward(self, feeds: Sequence[Feed]) -> list[Logits]:
         with torch.inference_mode():
-            return [self._forward(*feed) for feed in feeds]
+            return [self._forward(feed.sequence, feed.tokens, feed.logits) for feed in feeds]
 
     def fork(self, sequence: _Sequence) -> _Sequence:
         # Attention layers replace their tensors and never write in them, so a fork shares those.

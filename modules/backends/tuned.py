@@ -7,14 +7,16 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any, Final, Generic, TypeVar
 
+import numpy as np
+
 from modules.backends.contract import Backend, Feed, LoadOptions, Logits
 from modules.backends.memory import cache_budget, free_memory
 from modules.backends.network import Network
+from modules.kernels.ops import Batch
 
 logger = logging.getLogger(__name__)
 
 CACHE_FULL: Final = "The cache is full. Use fewer beams or a shorter text, or raise --cache-size."
-_CHUNK_WORK: Final = 3e10  # weights times tokens: about a second on two cores
 _ROUGH_BYTES: Final = 0.5625  # a weight
 _SPARE_BYTES: Final = 1e9
 
@@ -29,7 +31,8 @@ class TunedBackend(Backend, Generic[_N]):
         self._network, self.speculates = network, not options.no_speculation
         shown = weight_type if options.weights == "exact" else options.weights
         self.description = f"tuned {network.name} forward on the CPU, {shown} weights"
-        self.chunk = 24 * min(max(round(_CHUNK_WORK / weights / 24), 1), 8)  # whole tiles and spans
+        self.chunk = network.ops.chunk(weights)
+        self.samples = network.ops.sample is not None
         rough = network.rough() if _wants_rough_copy(weights, options) else None
         self.budget = cache_budget(options)
         self._make_pool()
@@ -46,7 +49,11 @@ class TunedBackend(Backend, Generic[_N]):
         ends = accumulate(len(feed.tokens) for feed in feeds)
         wanted = [row for feed, end in zip(feeds, ends, strict=True) for row in range(end - feed.logits, end)]
         tokens = [token for feed in feeds for token in feed.tokens]
-        logits = self._network.ops.to_host(self._network.forward(tokens, places, wanted, self._pool))
+        network = self._network
+        batch = Batch(np.array(tokens, np.int64), np.array(wanted, np.int64), network.plan(places))
+        logits = network.ops.run(network.forward, batch, self._pool)
+        if sample := network.ops.sample:
+            logits = sample(logits, [draw for feed in feeds for draw in feed.draws or [None] * feed.logits])
         ends = accumulate(feed.logits for feed in feeds)
         return [logits[end - feed.logits : end] for feed, end in zip(feeds, ends, strict=True)]
 

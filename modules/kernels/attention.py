@@ -42,7 +42,7 @@ def attend(
     spans: Any,
     tables: Any,
 ) -> Any:
-    """`norms` is the queries' and the keys', or empty. A span is (first token, tokens, position, row of `tables`)."""
+    """`norms` is the queries' and the keys', or empty. The last five are an `AttentionPlan`."""
     size, key_heads = 2 * cos.shape[1], pool.shape[2]
     heads = qkv.reshape(len(qkv), -1, size)
     group = heads.shape[1] // key_heads - 2

@@ -1,9 +1,9 @@
 """The op set on a CPU: NumPy arrays in float32, and Numba kernels."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import prod
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Final
 
 import numpy as np
 import torch
@@ -14,23 +14,18 @@ from modules.kernels.arena import Arena, aligned_empty
 from modules.kernels.attention import BLOCK, SPAN, pool_shape
 from modules.kernels.compiling import THREAD_POOL
 from modules.kernels.matmul import Floats, Matrix
-from modules.kernels.ops import Extent, Rotary, Run
+from modules.kernels.ops import Extent, Rotary
+from modules.kernels.plans import AttentionPlan, plan_attention
 from modules.kernels.sparse import SparseMatrix
-from modules.kernels.vectors import HAS_FLOAT16, PANEL
+from modules.kernels.vectors import HAS_FLOAT16, LANES, PANEL
 
-Integers = NDArray[np.int64]
-
-
-class _Plan(NamedTuple):
-    cos: Floats
-    sin: Floats
-    slots: Integers
-    spans: Integers
-    tables: Integers
+_CHUNK_WORK: Final = 1.2e11 if LANES == 16 else 3e10  # weights times tokens: about a second on two cores
 
 
 class CpuOps:
+    device = torch.device("cpu")
     block_size = BLOCK
+    sample = None
     quantised_format = f"panels of {PANEL}, version 1"
 
     def __init__(self, half_cache: bool = False) -> None:
@@ -62,8 +57,14 @@ class CpuOps:
         panels[:] = stored
         return Matrix(panels, int(count), sizes)
 
-    def embed(self, matrix: Matrix, tokens: Sequence[int]) -> Floats:
-        return matrix.gather(np.array(tokens, np.int64))
+    def chunk(self, weights: int) -> int:
+        return SPAN * min(max(round(_CHUNK_WORK / weights / SPAN), 1), 8)  # whole tiles and spans
+
+    def run(self, forward: Callable[[Any, Any], Floats], batch: Any, pool: Any) -> Floats:
+        return forward(batch, pool)
+
+    def embed(self, matrix: Matrix, tokens: NDArray[np.int64]) -> Floats:
+        return matrix.gather(tokens)
 
     def linear(self, rows: Floats, matrix: Matrix, bias: Floats | None = None, onto: Floats | None = None) -> Floats:
         out = matrix.multiply(rows, onto)
@@ -90,22 +91,11 @@ class CpuOps:
         """The system gives it memory only as blocks are first written."""
         return aligned_empty((blocks, *pool_shape(layers, key_heads, head_size)), self._cache_type)
 
-    def plan(self, extents: Sequence[Extent], rotary: Rotary) -> _Plan:
-        tables = np.zeros((len(extents), max(len(extent.blocks) for extent in extents)), np.int64)
-        places: list[tuple[int, int]] = []
-        spans = []
-        for row, (position, count, blocks) in enumerate(extents):
-            tables[row, : len(blocks)] = blocks
-            spans += [(len(places) + at, min(SPAN, count - at), position + at, row) for at in range(0, count, SPAN)]
-            places += [(row, position + at) for at in range(count)]
-        table_rows, positions = np.array(places, np.int64).T
-        angles = positions[:, None].astype(np.float32) * rotary.frequencies.numpy()
-        cos, sin = (turn(angles) * np.float32(rotary.scale) for turn in (np.cos, np.sin))
-        slots = tables[table_rows, positions // BLOCK] * BLOCK + positions % BLOCK
-        return _Plan(cos, sin, slots, np.array(spans, np.int64), tables)
+    def plan(self, extents: Sequence[Extent], rotary: Rotary) -> AttentionPlan:
+        return plan_attention(extents, rotary, BLOCK, SPAN)
 
     def attend(
-        self, qkv: Floats, norms: Floats | None, epsilon: float, window: int, pool: Any, layer: int, plan: _Plan
+        self, qkv: Floats, norms: Floats | None, epsilon: float, window: int, pool: Any, layer: int, plan: Any
     ) -> Floats:
         norms = self._no_norms if norms is None else norms
         with THREAD_POOL:
@@ -114,14 +104,6 @@ class CpuOps:
 
     def states(self, slots: int, layers: int, size: int) -> Floats:
         return aligned_empty((slots, layers, size), np.float32)
-
-    def plan_runs(self, runs: Sequence[Run]) -> tuple[Integers, Integers]:
-        table: list[tuple[int, int, int]] = []
-        keep: list[int] = []
-        for source, length, targets in runs:
-            table.append((len(keep), length, source))
-            keep += [*[-1] * (length - len(targets)), *targets]
-        return np.array(table, np.int64), np.array(keep, np.int64)
 
     def shift(self, rows: Floats, shares: Floats, pool: Floats, layer: int, which: int, plan: Any) -> Any:
         return recurrence.shift(rows, shares, pool, layer, which, *plan)

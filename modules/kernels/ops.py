@@ -1,10 +1,12 @@
 """The op set that tuned forwards are written over. Arrays, matrices, pools and plans belong to the device."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import torch
+
+from modules.kernels.draw import Draw
 
 
 class Extent(NamedTuple):
@@ -28,12 +30,32 @@ class Rotary(NamedTuple):
     scale: float
 
 
-class Ops(Protocol):
-    """Activations are [tokens, width], and support arithmetic, slices and indexing by a list of rows."""
+class Batch(NamedTuple):
+    """All that a pass depends on, as arrays: so a pass can be replayed on others of the same shapes."""
 
+    tokens: Any
+    wanted: Any
+    """The rows whose logits are computed."""
+    plan: Any
+
+
+class Ops(Protocol):
+    """Activations are [tokens, width], and support arithmetic, slices and indexing by an array of rows."""
+
+    device: torch.device
     block_size: int
     quantised_format: str
     """It changes whenever what `save` writes does."""
+
+    @property
+    def sample(self) -> Callable[[Any, Sequence[Draw | None]], Sequence[Any]] | None:
+        """On a device with its own memory. For each row of logits: the token drawn, or without a draw the row."""
+
+    def chunk(self, weights: int) -> int:
+        """How many prompt tokens a model of this many weights should read in one pass."""
+
+    def run(self, forward: Callable[[Batch, Any], Any], batch: Batch, pool: Any) -> Any:
+        """`forward(batch, pool)`, with the batch on the device. The result holds until the next run."""
 
     # Weights
 
@@ -54,7 +76,7 @@ class Ops(Protocol):
 
     # Rows
 
-    def embed(self, matrix: Any, tokens: Sequence[int]) -> Any: ...
+    def embed(self, matrix: Any, tokens: Any) -> Any: ...
 
     def linear(self, rows: Any, matrix: Any, bias: Any = None, onto: Any = None) -> Any:
         """The result is added in place to `onto`, if there is one."""
@@ -91,8 +113,6 @@ class Ops(Protocol):
 
     def states(self, slots: int, layers: int, size: int) -> Any:
         """A float32 pool. A layer's state is the last input of each of its two mixes, and then its memory."""
-
-    def plan_runs(self, runs: Sequence[Run]) -> Any: ...
 
     def shift(self, rows: Any, shares: Any, pool: Any, layer: int, which: int, plan: Any) -> Any:
         """[share, token, width]: each token moved towards the one before it. `which` is the mix, 0 or 1."""

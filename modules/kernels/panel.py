@@ -13,7 +13,7 @@ from numba.extending import intrinsic
 
 from modules.kernels.compiling import compiled
 from modules.kernels.quantising import GROUP, group_bytes, group_words
-from modules.kernels.vectors import I64, LANES, PANEL, Vectors
+from modules.kernels.vectors import HAS_VNNI, I64, LANES, PANEL, Vectors
 
 TILE: Final = 6  # rows at once: twelve sums, two weight vectors and one input fill AVX2's sixteen registers
 
@@ -83,21 +83,22 @@ class _Tile:
             nibbles = (builder.and_(half, shorts(0x0F0F)) for half in (both, builder.lshr(both, shorts(4))))
             return [builder.bitcast(half, vectors.bytes) for half in nibbles]
 
-        offsets = [vectors.broadcast(vectors.at(source, GROUP // 4), shorts) for source in inputs]
+        kind = vectors.words if HAS_VNNI else shorts
+        offsets = [vectors.broadcast(vectors.at(source, GROUP // 4), kind) for source in inputs]
         dots = self._dots(weights, inputs, offsets, GROUP // 4, halves)
-        return [[vectors.pair_products(dot, shorts(1)) for dot in pair] for pair in dots]
+        return dots if HAS_VNNI else [[vectors.pair_products(dot, shorts(1)) for dot in pair] for pair in dots]
 
     def _dots(
         self, weights: ir.Value, inputs: list[ir.Value], starts: list[ir.Value], steps: int, halves: Any
     ) -> list[list[ir.Value]]:
-        vectors, builder = self._vectors, self._builder
+        vectors = self._vectors
         dots = [[start, start] for start in starts]
         for step in range(steps):
             parts = halves(vectors.load(vectors.at(weights, step, 4 * LANES), vectors.shorts))
             for source, pair in zip(inputs, dots, strict=True):
                 value = vectors.broadcast(vectors.at(source, step), parts[0].type)
                 for half, part in enumerate(parts):
-                    pair[half] = vectors.in_order(builder.add(pair[half], vectors.pair_products(part, value)))
+                    pair[half] = vectors.add_products(pair[half], part, value)
         return dots
 
 

@@ -17,7 +17,7 @@ from numba import prange
 from numba.extending import register_jitable
 
 from modules.kernels.compiling import VECTOR_MATH, compiled
-from modules.kernels.vectors import LANES, PANEL, largest, narrowed, widened
+from modules.kernels.vectors import HAS_VNNI, LANES, PANEL, largest, narrowed, widened
 
 GROUP: Final = 32
 _F: Final = np.float32
@@ -161,7 +161,7 @@ def quantise_inputs(inputs: Any, sizes: Any, bits: int) -> Any:
                 total = np.int32(0)
                 for column in range(np.uint64(GROUP)):
                     total = np.int32(total + octets[row, np.uint64(4) * at + column])
-                out[row, (group + 1) * words - 2] = -8 * total & 0xFFFF
+                out[row, (group + 1) * words - 2] = -8 * total if HAS_VNNI else -8 * total & 0xFFFF
             floats[row, (group + 1) * words - 1] = step
     return out
 

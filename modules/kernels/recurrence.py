@@ -1,8 +1,7 @@
 """RWKV's token shift and its recurrences, over a pool of states.
 
-The pool is [slot, layer, numbers]: the last input of the time mix, that of the channel mix, and then the memory. A run
-is (first token in the batch, tokens, the slot that it starts from). The state after a token is written to the slot that
-`keep` names for it, unless that is negative, so no state is ever changed.
+The pool is [slot, layer, numbers]: the last input of the time mix, that of the channel mix, and then the memory. The
+state after a token is written to the slot that the plan keeps for it, if any, so no state is ever changed.
 """
 
 from typing import Any, Final
@@ -14,8 +13,8 @@ from modules.kernels.compiling import VECTOR_MATH, compiled
 from modules.kernels.rows import exp, sigmoid, standardise
 
 _F: Final = np.float32
-_HEAD_EPSILON: Final = 64e-5
-_SLOWEST_DECAY: Final = _F(-0.606531)  # the square root of 1 / e, to the digits that RWKV-7 was defined with
+HEAD_EPSILON: Final = 64e-5
+SLOWEST_DECAY: Final = _F(-0.606531)  # the square root of 1 / e, to the digits that RWKV-7 was defined with
 
 
 @compiled()
@@ -101,7 +100,7 @@ def _step_6(rows: Any, token: int, part: Any, vectors: Any, memory: Any, work: A
         for at in range(len(out)):
             read[at] += weight * memory[row, at]
             memory[row, at] = kept * memory[row, at] + added * value[at]
-    standardise(read, vectors[0, part], vectors[1, part], _HEAD_EPSILON, out)
+    standardise(read, vectors[0, part], vectors[1, part], HEAD_EPSILON, out)
     for at in range(len(out)):
         out[at] *= gate[at] * sigmoid(gate[at])
 
@@ -120,7 +119,7 @@ def _step_7(rows: Any, token: int, part: Any, vectors: Any, memory: Any, work: A
         added[at] = key[at] * (_F(1) + (rate[at] - _F(1)) * key_scale[at])
         own += receptance[at] * added[at] * bonus[at]
     for at in range(len(out)):
-        kept[at] = exp(_SLOWEST_DECAY * decay[at])
+        kept[at] = exp(SLOWEST_DECAY * decay[at])
         recalled[at] = read[at] = 0
     inverse = _F(1) / max(length, _F(1e-24))
     for row in range(len(out)):
@@ -132,7 +131,7 @@ def _step_7(rows: Any, token: int, part: Any, vectors: Any, memory: Any, work: A
         for at in range(len(out)):
             memory[row, at] = new = keeping * memory[row, at] + adding * value[at] - removing * recalled[at]
             read[at] += weight * new
-    standardise(read, vectors[0, part], vectors[1, part], _HEAD_EPSILON, out)
+    standardise(read, vectors[0, part], vectors[1, part], HEAD_EPSILON, out)
     for at in range(len(out)):
         out[at] = (out[at] + own * value[at]) * gate[at]
 

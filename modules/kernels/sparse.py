@@ -14,9 +14,7 @@ from modules.kernels.matmul import Allocate, Floats, carried
 from modules.kernels.vectors import I64, LANES, PANEL, Vectors, halves
 
 _AT_ONCE: Final = 4  # inputs whose weights are read side by side
-_STRANDS: Final = (
-    8  # ranges of inputs that are summed apart. Not one a thread, or the result would depend on the threads
-)
+_STRANDS: Final = 8  # ranges of inputs that are summed apart. With one a thread, the threads would change the result
 _TOKENS: Final = 48
 _BLOCK_BYTES: Final = 384 * 1024  # weights that stay in the cache while the tokens take turns
 
@@ -37,8 +35,7 @@ class SparseMatrix:
         sums = np.empty((_STRANDS, len(inputs), self.weights.shape[1]), np.float32)
         with THREAD_POOL:
             _multiply(self.weights, inputs, sums)
-        outputs: Floats = sums[:, :, : self.rows].sum(0)
-        return outputs
+        return np.ascontiguousarray(sums.sum(0)[:, : self.rows])
 
 
 @compiled(parallel=True)

@@ -16,6 +16,7 @@ _TARGET: Final = get_host_cpu_features() if numba.config.CPU_FEATURES is None el
 FEATURES: Final = frozenset(feature[1:] for feature in _TARGET.split(",") if feature.startswith("+"))
 LANES = 16 if "avx512bw" in FEATURES else 8  # LLVM splits 8 lanes over NEON's or SSE's narrower registers
 PANEL = 2 * LANES
+HAS_VNNI: Final = {"avx512bw", "avx512vnni"} <= FEATURES
 HAS_FLOAT16: Final = not FEATURES.isdisjoint({"f16c", "fp-armv8"})
 
 F32, I8, I16, I32, I64 = ir.FloatType(), *(ir.IntType(bits) for bits in (8, 16, 32, 64))
@@ -72,10 +73,15 @@ class Vectors:
         products = builder.mul((builder.zext if bits == 8 else builder.sext)(left, wide), builder.sext(right, wide))
         return builder.add(*(self.shuffle(products, products, list(range(odd, count, 2))) for odd in (0, 1)))
 
-    def in_order(self, value: ir.Value) -> ir.Value:
-        """Pin a sum of integers. LLVM would regroup a long one, and run out of registers."""
+    def add_products(self, total: ir.Value, left: ir.Value, right: ir.Value) -> ir.Value:
+        """Add `pair_products`. With VNNI, the products of bytes are added in fours, to words."""
+        if HAS_VNNI:
+            name = "vpdpbusd" if left.type == self.bytes else "vpdpwssd"
+            return self.call(f"llvm.x86.avx512.{name}.512", self.words, total, left, right)
+        value = self.builder.add(total, self.pair_products(left, right))
         if _PAIR_INSTRUCTIONS[LANES, 16][0] not in FEATURES:
             return value
+        # Pinned, because LLVM would regroup a long sum, and run out of registers.
         return self.builder.asm(ir.FunctionType(value.type, [value.type]), "", "=v,0", [value], side_effect=True)
 
     def prefetch(self, pointer: ir.Value) -> None:
