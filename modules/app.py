@@ -16,6 +16,7 @@ from modules.api.guard import Guard, is_loopback
 from modules.api.internal import internal_routes
 from modules.api.login import Login
 from modules.api.routes import main_routes
+from modules.api.switching import switching_routes
 from modules.api.traffic import Traffic
 from modules.workspace import Workspace
 
@@ -48,6 +49,7 @@ def build_app(workspace: Workspace, tab: str | None, access: Access) -> FastAPI:
     traffic = Traffic(workspace.host)
     for routes in (main_routes, internal_routes, april_routes):
         app.include_router(routes(workspace, traffic))
+    app.include_router(switching_routes(workspace))
     add_error_handlers(app)
 
     @app.api_route("/v1/{path:path}", methods=["GET", "POST"], include_in_schema=False)

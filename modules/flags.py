@@ -76,6 +76,12 @@ def _add_model_flags(flags: argparse.ArgumentParser, default_help: str) -> None:
     model.add_argument(
         "--model-dir", type=_path, metavar="DIR", help="your models (default: models in the data folder)"
     )
+    model.add_argument(
+        "--lora", nargs="*", action="extend", metavar="X", help="PEFT LoRA adapters: Hub ids, folders or names"
+    )
+    model.add_argument(
+        "--lora-dir", type=_path, metavar="DIR", help="your adapters (default: loras in the data folder)"
+    )
     model.add_argument("--cpu", action="store_true", help="use the CPU even if there is a GPU")
     model.add_argument("--threads", type=_count, metavar="N", help="CPU threads (default: one a core)")
     model.add_argument("--ctx-size", type=_count, metavar="N", help="limit the context to N tokens")
@@ -83,7 +89,7 @@ def _add_model_flags(flags: argparse.ArgumentParser, default_help: str) -> None:
         "--cache-size", type=float, metavar="GB", help="memory for caches (default: half of what the model leaves free)"
     )
     model.add_argument(
-        "--weights", choices=("exact", "int8", "int4"), default="exact", help="int8 and int4 are faster and less exact"
+        "--weights", choices=("exact", "int8", "int4"), help="default: exact. int8 and int4 are faster and less exact"
     )
     model.add_argument(
         "--cache-type", choices=("float32", "float16"), help="default: float32, and float16 with quantised weights"

@@ -7,10 +7,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Final
 
-from modules.errors import BusyError, TokenloomError, UnavailableError
+from modules.errors import BusyError, ModelError, TokenloomError, UnavailableError, describe
 from modules.hub import Progress, Report
+from modules.memory import give_back
 from modules.model import AnyModel
 from modules.remote.address import is_url, public_name
+from modules.speedometer import Speedometer
 
 logger = logging.getLogger(__name__)
 
@@ -19,37 +21,45 @@ _LOG_SECONDS: Final = 5
 _RETRY_SECONDS: Final = 2
 
 
+Load = Callable[[str, Report], AnyModel]
+
+
 class ModelHost:
-    def __init__(self, name: str, load: Callable[[str, Report], AnyModel]) -> None:
+    def __init__(self, name: str, load: Load) -> None:
         self.name = name
         self.progress = Progress("loading")
         self.model: AnyModel | None = None
         self.error: str | None = None
+        self.speed = Speedometer()
+        self.loads = 0
+        """Counts the models that have loaded, so that a watcher can tell a reload."""
         self._load = load
         self._settled = threading.Event()
         self._switching = threading.Lock()
+        self._cancelled = False
         self._logged_at = -float("inf")
 
     def start(self) -> None:
         threading.Thread(target=self._load_first, name="loader", daemon=True).start()
 
-    def switch(self, name: str | None) -> None:
-        """Unload, which cancels running replies, and load another model if one is named. A failure is in `error`."""
-        if not self._switching.acquire(blocking=False):
+    def switch(self, name: str | None, load: Load | None = None) -> None:
+        """Unload, which ends running replies, and load another model if one is named. A failure is in `error`."""
+        self.start_switch(name, load).join()
+
+    def start_switch(self, name: str | None, load: Load | None = None) -> threading.Thread:
+        """The same, in the background."""
+        if not self._switching.acquire(timeout=_CHECK_SECONDS):
             raise BusyError("A model is being loaded. Try again when it is ready.")
-        try:
-            self._settled.clear()
-            self.close()
-            self.name, self.progress = name or "", Progress("loading")
-            self.error = None if name else "No model is loaded."
-            if name:
-                self._open(name)
-        except TokenloomError as error:
-            self.error = str(error)
-            logger.error("%s", error)
-        finally:
-            self._settled.set()
-            self._switching.release()
+        self._settled.clear()
+        leaving, self.model = [self.model], None
+        self.name, self.progress, self.speed, self._cancelled = name or "", Progress("loading"), Speedometer(), False
+        self.error = None if name else "No model is loaded."
+        thread = threading.Thread(target=self._replace, args=(leaving, load or self._load), name="loader", daemon=True)
+        thread.start()
+        return thread
+
+    def cancel_download(self) -> None:
+        self._cancelled = self.progress.stage == "downloading"
 
     def wait(self, given_up: threading.Event) -> AnyModel | None:
         """The model, once it is ready. None if the caller gives up first."""
@@ -65,21 +75,41 @@ class ModelHost:
         if model:
             model.close()
 
+    def _replace(self, leaving: list[AnyModel | None], load: Load) -> None:
+        """The old model comes in a list, so that nothing holds it once it is taken out."""
+        try:
+            if old := leaving.pop():
+                old.close()
+                del old
+                give_back()
+            if self.name:
+                self._open(load)
+        except Exception as error:
+            self.error = describe(error)
+            logger.error("%s", self.error, exc_info=not isinstance(error, TokenloomError))
+        finally:
+            if not self.model:
+                give_back()  # a failed load may have got far
+            self._settled.set()
+            self._switching.release()
+
     def _load_first(self) -> None:
         """A remote server may simply start later than we do."""
         self.switch(name := self.name)
-        while is_url(name) and self.name == name and self.error:
+        while is_url(name) and self.name == name and self.error and not self.loads:
             time.sleep(_RETRY_SECONDS)
             with self._switching, suppress(TokenloomError):
-                if self.name == name:
-                    self._open(name)
+                if self.name == name and not self.model:
+                    self._open(self._load)
 
-    def _open(self, name: str) -> None:
-        model = self._load(name, self._report)
-        self.model, self.error = model, None
+    def _open(self, load: Load) -> None:
+        model = load(self.name, self._report)
+        self.model, self.error, self.loads = model, None, self.loads + 1
         logger.info("%s is ready: %s.", model.name, model.description)
 
     def _report(self, progress: Progress) -> None:
+        if self._cancelled and progress.stage == "downloading":
+            raise ModelError("its download was cancelled. Load it again to resume.")
         self.progress = progress
         if not progress.total or time.monotonic() > self._logged_at + _LOG_SECONDS:
             self._logged_at = time.monotonic()

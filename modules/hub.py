@@ -1,17 +1,25 @@
 """Fetch models from the Hugging Face Hub: only the files that are needed, and no request at all once they are here."""
 
-import io
 import json
 import os
+import re
+import shutil
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any, Final
+from urllib.parse import unquote, urlsplit
 
-from modules.errors import ModelError, describe
+from modules import adapters
+from modules.errors import InputError, ModelError, TokenloomError, describe
+from modules.memory import amount
+from modules.resuming import download
 
+CHECKPOINTS: Final = (".pth", ".gguf")
+_HOSTS: Final = ("huggingface.co", "www.huggingface.co", "hf.co")
 _SMALL_FILES: Final = ("*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja")
 _WEIGHTS: Final = ("model.safetensors", "pytorch_model.bin")  # in transformers' order of preference
 _TOKENIZER_FILES: Final = ("tokenizer*", "vocab*", "*.model")
@@ -34,6 +42,15 @@ class Progress:
 Report = Callable[[Progress], None]
 
 
+class NoModelError(ModelError):
+    """The repository has only `checkpoints`, by name and size, and the user must choose one."""
+
+    def __init__(self, repository: str, checkpoints: dict[str, int]) -> None:
+        advice = f" Name one of its files, as in {repository}/{max(checkpoints)}." if checkpoints else ""
+        super().__init__(f"{repository} holds no transformers model.{advice}")
+        self.checkpoints = checkpoints
+
+
 def keep_private() -> None:
     """The Hub's client reads this when it is first imported."""
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
@@ -49,72 +66,129 @@ def weight_files(folder: Path) -> list[Path]:
     return []
 
 
+def revision(path: Path) -> str:
+    """The commit of a model from the Hub, and of any other the time at which its weights last changed."""
+    if snapshot := re.search("/snapshots/([0-9a-f]{40})(/|$)", path.as_posix()):
+        return snapshot[1]
+    changed = max(file.stat().st_mtime for file in weight_files(path) or [path])
+    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(changed))
+
+
+def hub_name(text: str) -> str:
+    """The id that a link to the Hub stands for. Anything else stays as it is."""
+    link = re.fullmatch(r"(?:https?://)?([^/]+)(/.*)", text := text.strip(), re.IGNORECASE)
+    mirror = urlsplit(os.environ.get("HF_ENDPOINT", "")).netloc
+    if not link or link[1].lower() not in (*_HOSTS, mirror):
+        return text
+    parts = unquote(re.split("[?#]", link[2])[0]).strip("/").split("/")
+    if parts[2:3] in (["tree"], ["blob"], ["resolve"]) and parts[3:4] not in ([], ["main"]):
+        raise InputError(f"Only a repository's main branch can be downloaded, not {parts[3]}.")
+    return "/".join(parts[:2] + (parts[4:] if parts[-1].endswith(CHECKPOINTS) else []))
+
+
+def fetch(name: str, report: Report, with_code: bool = False) -> Path:
+    """A repository's model or adapter, or the checkpoint OWNER/REPOSITORY/FILE."""
+    parts, is_checkpoint = name.split("/"), name.endswith(CHECKPOINTS)
+    if name.startswith(("/", ".", "~")) or "\\" in name or ".." in parts or is_checkpoint != (len(parts) > 2):
+        raise ModelError("there is no such file or folder.")
+    if is_checkpoint:
+        return fetch_file("/".join(parts[:2]), "/".join(parts[2:]), report)
+    return fetch_model(name, report, with_code)
+
+
 def fetch_model(repository: str, report: Report, with_code: bool = False) -> Path:
-    """The folder of a transformers model."""
+    """The folder of a transformers model, or of a LoRA adapter."""
     with _hub(repository) as hub:
-        config = hub.try_to_load_from_cache(repository, "config.json")
-        if isinstance(config, str) and _is_complete(Path(config).parent, with_code):
-            return Path(config).parent
+        for name in ("config.json", adapters.CONFIG):
+            if isinstance(config := hub.try_to_load_from_cache(repository, name), str):
+                folder = Path(config).parent
+                if is_complete(folder, with_code) or adapters.adapter_weights(folder):
+                    return folder
         info = hub.model_info(repository, files_metadata=True)
-        sizes = {file.rfilename: file.size or 0 for file in info.siblings if "/" not in file.rfilename}
-        names = _needed_files(repository, list(sizes), with_code)
-        done, total = 0, sum(sizes[name] for name in names)
-        for name in names:
-            path = hub.hf_hub_download(repository, name, tqdm_class=_reporting_bar(report, done, total))
-            done += sizes[name]
-        return Path(path).parent
+        sizes = {file.rfilename: file.size or 0 for file in info.siblings}
+        needed = {name: sizes[name] for name in _needed_files(repository, sizes, with_code)}
+        return _fetch_files(hub, repository, needed, report).parent
 
 
 def fetch_file(repository: str, name: str, report: Report = lambda _: None) -> Path:
     with _hub(repository) as hub:
-        cached = hub.try_to_load_from_cache(repository, name)
-        if isinstance(cached, str):
+        if isinstance(cached := hub.try_to_load_from_cache(repository, name), str):
             return Path(cached)
-        return Path(hub.hf_hub_download(repository, name, tqdm_class=_reporting_bar(report, 0, 0)))
+        size = hub.get_hf_file_metadata(hub.hf_hub_url(repository, name)).size
+        return _fetch_files(hub, repository, {name: size or 0}, report)
 
 
-def downloaded_models() -> list[str]:
+def cache_folder() -> Path:
     keep_private()
-    from huggingface_hub import errors, scan_cache_dir
+    from huggingface_hub import constants
 
-    try:
-        repositories = scan_cache_dir().repos
-    except errors.CacheNotFound:
-        return []
-    mains = ((each.repo_id, each.refs.get("main")) for each in repositories if each.repo_type == "model")
-    return [name for name, main in mains if main and _is_complete(main.snapshot_path, with_code=False)]
+    return Path(constants.HF_HUB_CACHE)
 
 
-def _is_complete(folder: Path, with_code: bool) -> bool:
+def repository_folder(repository: str) -> Path:
+    return cache_folder() / f"models--{repository.replace('/', '--')}"
+
+
+def is_complete(folder: Path, with_code: bool = False) -> bool:
+    if not (config := folder / "config.json").is_file():
+        return False
     weights = weight_files(folder)
     has_tokenizer = any(any(folder.glob(pattern)) for pattern in _TOKENIZER_FILES)
-    lacks_code = with_code and b"auto_map" in (folder / "config.json").read_bytes() and not any(folder.glob("*.py"))
+    lacks_code = with_code and b"auto_map" in config.read_bytes() and not any(folder.glob("*.py"))
     return bool(weights) and all(path.is_file() for path in weights) and has_tokenizer and not lacks_code
 
 
-def _needed_files(repository: str, names: list[str], with_code: bool) -> list[str]:
+def require_disk(folder: Path, size: int) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    if size > (free := shutil.disk_usage(folder).free):
+        raise ModelError(f"it is too large: it needs {amount(size)} more in {folder}, which has {amount(free)} free.")
+
+
+def _needed_files(repository: str, sizes: dict[str, int], with_code: bool) -> list[str]:
     """Weights come last, so that a folder with all its weights has everything else too."""
+    names = [name for name in sizes if "/" not in name]
     shards = ([name for name in names if fnmatch(name, weights.replace(".", "*."))] for weights in _WEIGHTS)
-    weights = next(filter(None, shards), [])
-    if "config.json" not in names or not weights:
-        checkpoints = [name for name in names if name.endswith((".pth", ".gguf"))]
-        advice = f" Name one of its files, as in {repository}/{max(checkpoints)}." if checkpoints else ""
-        raise ModelError(f"{repository} holds no transformers model.{advice}")
-    patterns = (*_SMALL_FILES, "*.py") if with_code else _SMALL_FILES
-    return [name for name in names if any(fnmatch(name, pattern) for pattern in patterns)] + weights
+    if "config.json" in names and (weights := next(filter(None, shards), [])):
+        patterns = (*_SMALL_FILES, "*.py") if with_code else _SMALL_FILES
+        return [name for name in names if any(fnmatch(name, pattern) for pattern in patterns)] + weights
+    if adapters.CONFIG in names and (weights := [name for name in adapters.WEIGHTS if name in names]):
+        return [adapters.CONFIG, weights[0]]
+    raise NoModelError(repository, {name: size for name, size in sizes.items() if name.endswith(CHECKPOINTS)})
 
 
-def _reporting_bar(report: Report, before: int, total: int) -> type:
-    from tqdm import tqdm
+def _fetch_files(hub: Any, repository: str, sizes: dict[str, int], report: Report) -> Path:
+    """Returns the last."""
+    blobs, done, total = repository_folder(repository) / "blobs", 0, sum(sizes.values())
+    require_disk(cache_folder(), total - sum(blob.stat().st_size for blob in blobs.glob("*")))
+    for name, size in sizes.items():
+        report(Progress("downloading", done, total))
+        is_large = not any(fnmatch(name, pattern) for pattern in (*_SMALL_FILES, "*.py"))
+        blob = _fetch_blob(hub, repository, name, report, done, total) if is_large else None
+        path = Path(hub.hf_hub_download(repository, name))
+        if blob and not path.is_symlink():  # without links, as on Windows, the client has made a copy
+            blob.unlink()
+        done += size
+    report(Progress("downloading", done, total))
+    return path
 
-    class ReportingBar(tqdm):  # type: ignore[misc]
-        def __init__(self, *args: Any, **kwargs: Any) -> None:
-            super().__init__(*args, **kwargs | {"file": io.StringIO(), "disable": False})
 
-        def display(self, *_: Any, **__: Any) -> None:
-            report(Progress("downloading", before + int(self.n), total or int(self.total or 0)))
+def _fetch_blob(hub: Any, repository: str, name: str, report: Report, before: int, total: int) -> Path | None:
+    """Put a file where the Hub's client will find that it already has it."""
+    if isinstance(hub.try_to_load_from_cache(repository, name), str):
+        return None
+    facts = hub.get_hf_file_metadata(hub.hf_hub_url(repository, name))
+    if not re.fullmatch("[0-9a-f]{40,64}", etag := facts.etag or ""):
+        return None
+    url, blob = (
+        hub.hf_hub_url(repository, name, revision=facts.commit_hash),
+        repository_folder(repository) / "blobs" / etag,
+    )
 
-    return ReportingBar
+    def advance(done: int, _: int) -> None:
+        report(Progress("downloading", before + done, total))
+
+    download(url, blob, advance, hub.utils.build_hf_headers(), sha256=etag if len(etag) == 64 else None)
+    return blob
 
 
 @contextmanager
@@ -126,7 +200,7 @@ def _hub(repository: str) -> Iterator[Any]:
 
     try:
         yield huggingface_hub
-    except ModelError:
+    except TokenloomError:
         raise
     except errors.GatedRepoError as error:
         raise ModelError(f"{repository} is gated. Accept its terms on the Hub, then run `hf auth login`.") from error

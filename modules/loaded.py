@@ -10,6 +10,10 @@ class Loaded:
 
     description: str
     context_size: int | None
+    revision: str = ""
+    """The Hub's commit, or when the files last changed. A remote server does not tell."""
+    lora: tuple[str, ...] = ()
+    """The names of the adapters that were added to its weights."""
 
     def __init__(self, name: str, release: Callable[[], None]) -> None:
         self.name = name

@@ -4,9 +4,9 @@ import logging
 import os
 import shutil
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import fields
+from dataclasses import fields, replace
 from functools import partial
 from pathlib import Path
 from pickle import UnpicklingError
@@ -14,18 +14,19 @@ from typing import Any, Final
 
 from safetensors import SafetensorError
 
+from modules.adapters import Adapter, adapter_weights
 from modules.backends.contract import Backend, LoadOptions, Tokenizer
 from modules.content import default_data_dir
 from modules.errors import InputError, ModelError, describe
-from modules.hub import Progress, Report, fetch_file, fetch_model, keep_private, weight_files
+from modules.hub import CHECKPOINTS, Progress, Report, fetch, keep_private, revision, weight_files
 from modules.model import AnyModel, Model
 from modules.remote.address import Address, is_url, public_name
 from modules.remote.llama_server import LlamaServer
 from modules.remote.model import RemoteModel
+from modules.sizes import require_room
 
 logger = logging.getLogger(__name__)
 
-_CHECKPOINTS: Final = (".pth", ".gguf")
 _CHOICES: Final = {"weights": ("exact", "int8", "int4"), "cache_type": (None, "float32", "float16")}
 
 
@@ -37,6 +38,7 @@ def load_model(
     name: str | os.PathLike[str],
     *,
     model_dir: Path | None = None,
+    lora_dir: Path | None = None,
     state_dir: Path | None = None,
     report: Report = lambda _: None,
     **options: Any,
@@ -46,6 +48,8 @@ def load_model(
     `state_dir` is where an RWKV model may keep the states of chats. `options` are those of LoadOptions.
     """
     name, chosen = os.fspath(name), LoadOptions(**options)
+    loras = [chosen.lora] if isinstance(chosen.lora, str | os.PathLike) else chosen.lora or ()
+    chosen = replace(chosen, lora=tuple(dict.fromkeys(map(str, loras))))
     for option in ("threads", "ctx_size", "cache_size", "state_cache_size"):
         if (getattr(chosen, option) or 0) < 0:
             raise InputError(f"{option} cannot be negative.")
@@ -57,22 +61,29 @@ def load_model(
         if is_url(name):
             _refuse_engine_options(chosen, "a remote server")
             return RemoteModel(public_name(name), Address(name, chosen.remote_key), chosen)
-        path = find_local(name, model_dir) or _download(name, report, chosen)
+        path = find_local(name, model_dir) or fetch(name, report, chosen.trust_remote_code)
         if _is_gguf(path):
             _refuse_engine_options(chosen, "a GGUF file")
         draft = _find_draft(chosen, model_dir, report)
+        adapters = [_find_adapter(str(each), lora_dir, report) for each in chosen.lora]
         report(Progress("loading"))
-        if _is_gguf(path) and (child := _llama_server(path, chosen)):
-            return RemoteModel(name, child.address, chosen, child)
         states = (state_dir, int(chosen.state_cache_size * 1e9)) if state_dir and chosen.state_cache_size else None
-        return Model(name, partial(_load_with_draft, path, draft, chosen), chosen.ctx_size, states)
+        model: AnyModel
+        if _is_gguf(path) and (child := _llama_server(path, chosen)):
+            model = RemoteModel(name, child.address, chosen, child)
+        else:
+            model = Model(name, partial(_load_with_draft, path, draft, chosen, adapters), chosen.ctx_size, states)
+        model.revision, model.lora = revision(path), tuple(adapter.name for adapter in adapters)
+        return model
     except Exception as error:
         kind = DraftError if isinstance(error, DraftError) else ModelError
         raise kind(f"Cannot load {public_name(name)}: {_explain(error)}") from error
 
 
 def load_options(flags: Namespace) -> dict[str, Any]:
-    return {option.name: getattr(flags, option.name) for option in fields(LoadOptions)}
+    """Those that were given."""
+    values = {option.name: getattr(flags, option.name) for option in fields(LoadOptions)}
+    return {name: value for name, value in values.items() if value is not None and value is not False}
 
 
 def find_local(name: str, model_dir: Path | None = None) -> Path | None:
@@ -81,7 +92,7 @@ def find_local(name: str, model_dir: Path | None = None) -> Path | None:
         return None
     given = Path(name).expanduser()
     folder = Path(model_dir or default_data_dir() / "models").expanduser()
-    for path in (given, folder / given, *(folder / f"{given}{suffix}" for suffix in _CHECKPOINTS)):
+    for path in (given, folder / given, *(folder / f"{given}{suffix}" for suffix in CHECKPOINTS)):
         if name and path.exists():
             checkpoints = [] if (path / "config.json").is_file() else _checkpoints(path)
             return (checkpoints[0] if len(checkpoints) == 1 else path).absolute()
@@ -89,7 +100,7 @@ def find_local(name: str, model_dir: Path | None = None) -> Path | None:
 
 
 def _refuse_engine_options(options: LoadOptions, kind: str) -> None:
-    for option in ("weights", "cache_type", "draft_model"):
+    for option in ("weights", "cache_type", "draft_model", "lora"):
         if getattr(options, option) != getattr(LoadOptions, option):
             raise ModelError(f"--{option.replace('_', '-')} does not apply to {kind}.")
 
@@ -101,7 +112,14 @@ def _find_draft(options: LoadOptions, model_dir: Path | None, report: Report) ->
     with _blaming_the_draft(public_name(name)):
         if is_url(name) or name.endswith(".gguf"):
             raise ModelError("it must be a transformers model or an RWKV checkpoint.")
-        return find_local(name, model_dir) or _download(name, report, options)
+        return find_local(name, model_dir) or fetch(name, report, options.trust_remote_code)
+
+
+def _find_adapter(name: str, lora_dir: Path | None, report: Report) -> Adapter:
+    try:
+        return Adapter.read(name, find_local(name, lora_dir or default_data_dir() / "loras") or fetch(name, report))
+    except (ModelError, InputError) as error:
+        raise ModelError(f"the adapter {name} cannot be used: {error}") from error
 
 
 @contextmanager
@@ -113,7 +131,7 @@ def _blaming_the_draft(name: object) -> Iterator[None]:
 
 
 def _checkpoints(folder: Path) -> list[Path]:
-    return sorted(path for suffix in _CHECKPOINTS for path in folder.glob(f"*{suffix}"))
+    return sorted(path for suffix in CHECKPOINTS for path in folder.glob(f"*{suffix}"))
 
 
 def _is_gguf(path: Path) -> bool:
@@ -146,18 +164,12 @@ def _explain(error: Exception) -> str:
     return describe(error)
 
 
-def _download(name: str, report: Report, options: LoadOptions) -> Path:
-    parts = name.split("/")
-    is_checkpoint = name.endswith(_CHECKPOINTS)
-    if name.startswith(("/", ".", "~")) or "\\" in name or is_checkpoint != (len(parts) > 2):
-        raise ModelError("there is no such file or folder.")
-    if is_checkpoint:
-        return fetch_file("/".join(parts[:2]), "/".join(parts[2:]), report)
-    return fetch_model(name, report, options.trust_remote_code)
-
-
-def _load_with_draft(path: Path, draft: Path | None, options: LoadOptions) -> tuple[Backend, Tokenizer]:
-    backend, tokenizer = _load(path, options)
+def _load_with_draft(
+    path: Path, draft: Path | None, options: LoadOptions, adapters: Sequence[Adapter]
+) -> tuple[Backend, Tokenizer]:
+    backend, tokenizer = _load(path, options, adapters)
+    if adapters:
+        backend.description += f", with the LoRA {' and '.join(Path(each.name).name for each in adapters)}"
     if draft:
         with _blaming_the_draft(public_name(os.fspath(options.draft_model or ""))):
             if not backend.speculates:
@@ -178,14 +190,19 @@ def _check_draft(draft: Backend, its_tokens: Tokenizer, tokenizer: Tokenizer) ->
         raise ModelError(f"it cannot take guesses back where it runs ({draft.description}).")
 
 
-def _load(path: Path, options: LoadOptions) -> tuple[Backend, Tokenizer]:
-    if path.is_file() and path.suffix not in _CHECKPOINTS:
+def _load(path: Path, options: LoadOptions, adapters: Sequence[Adapter] = ()) -> tuple[Backend, Tokenizer]:
+    if path.is_file() and path.suffix not in CHECKPOINTS:
         raise ModelError("a single file must be an RWKV checkpoint (.pth) or a .gguf. Otherwise, name its folder.")
     if path.is_dir() and not ((path / "config.json").is_file() and weight_files(path)):
         if checkpoints := [checkpoint.name for checkpoint in _checkpoints(path)]:
             raise ModelError(f"name one of the checkpoints in it: {', '.join(checkpoints)}.")
+        if adapter_weights(path):
+            raise ModelError("it is a LoRA adapter. Load the model that it was made for, and apply it to that.")
         raise ModelError("the folder needs config.json and the weights, an RWKV .pth file, or a .gguf.")
+    if adapters and path.is_file():
+        raise ModelError("--lora needs a transformers model.")
     _use_threads(options.threads)
+    require_room(path, options.weights, options.cpu)
     if path.is_file() and not _is_gguf(path):
         from modules.backends.rwkv_loading import load_rwkv
 
@@ -194,7 +211,7 @@ def _load(path: Path, options: LoadOptions) -> tuple[Backend, Tokenizer]:
         raise ModelError("--rwkv-state needs an RWKV .pth model.")
     from modules.backends.transformers_loading import load_gguf, load_transformers
 
-    return (load_gguf if path.is_file() else load_transformers)(path, options)
+    return load_gguf(path, options) if path.is_file() else load_transformers(path, options, adapters)
 
 
 def _use_threads(count: int | None) -> None:

@@ -70,6 +70,7 @@ class Run:
             self._generation.cancel()
         for self.reply in self._generation:  # noqa: B020
             self.version += 1
+            host.speed.note(self.reply)
             self.record(finished=False)
 
     def _attempt(self, step: Callable[[], None]) -> None:

@@ -4,7 +4,6 @@ import logging
 from argparse import Namespace
 from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path
 
 from modules.chat.chats import Chats
 from modules.chat.editing import Editor
@@ -12,15 +11,13 @@ from modules.chat.previews import Previews
 from modules.chat.scene import Scenes
 from modules.content import Content
 from modules.documents import Document
-from modules.drafts import Drafts
 from modules.extensions import Extension, load_extension
 from modules.files import read_mapping
 from modules.flags import DEFAULT_MODEL
 from modules.host import ModelHost
-from modules.hub import Report, downloaded_models
-from modules.loader import find_local, load_model, load_options
-from modules.model import AnyModel
-from modules.remote.address import public_name
+from modules.loader import load_options
+from modules.management.catalogue import Catalogue
+from modules.management.launcher import Launcher
 from modules.store import StorageError, Store, open_store
 from modules.store.splicing import purge
 from modules.writer import Writer
@@ -35,9 +32,9 @@ class Workspace:
         store: Store,
         host: ModelHost,
         extensions: Sequence[Extension] = (),
-        model_dir: Path | None = None,
+        launcher: Launcher | None = None,
     ) -> None:
-        self._model_dir = model_dir or content.data_dir / "models"
+        self.launcher = launcher or Launcher(store, Catalogue.under(content.data_dir))
         self.content, self.store, self.host, self.extensions = content, store, host, extensions
         self.writer = Writer(host, store)
         self.scenes = Scenes(store, content, host, extensions)
@@ -46,11 +43,6 @@ class Workspace:
         self.previews = Previews(store, host, self.writer, self.chats)
         self.notebook = Document("notebook", store, self.writer, extensions)
         self.default = Document("default", store, self.writer, extensions)
-
-    def model_names(self) -> list[str]:
-        """The models on this machine: in the model folder, and downloaded from the Hub."""
-        paths = (path for path in self._model_dir.glob("*") if path.is_dir() or path.suffix in (".pth", ".gguf"))
-        return sorted({*(path.name for path in paths), *downloaded_models()})
 
     def close(self) -> None:
         self.previews.stop_reading()
@@ -65,18 +57,10 @@ def open_workspace(flags: Namespace) -> Workspace:
     store = open_store(content.data_dir)
     with suppress(StorageError):  # on a full disk, chats can still be read
         purge(store)
-    model_dir = flags.model_dir or content.data_dir / "models"
     first = flags.model or store.preference("model", DEFAULT_MODEL)
-    drafts = Drafts(store, model_dir, first, flags.draft_model)
-
-    def load(name: str, report: Report) -> AnyModel:
-        options = load_options(flags) | {"model_dir": model_dir, "state_dir": content.data_dir / "states"}
-        model = drafts.load(name, lambda draft: load_model(name, report=report, **options | {"draft_model": draft}))
-        with suppress(StorageError):
-            store.prefer("model", str(find_local(name, model_dir) or public_name(name)))
-        return model
-
-    return Workspace(content, store, ModelHost(first, load), extensions, model_dir)
+    catalogue = Catalogue.under(content.data_dir, flags.model_dir, flags.lora_dir)
+    launcher = Launcher(store, catalogue, content.data_dir / "states", first, load_options(flags))
+    return Workspace(content, store, ModelHost(first, launcher.load), extensions, launcher)
 
 
 def _load_extensions(flags: Namespace, content: Content) -> list[Extension]:

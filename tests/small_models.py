@@ -69,6 +69,20 @@ def random_transformer(folder, architecture="llama", dtype=torch.bfloat16, **con
     return folder
 
 
+def random_adapter(folder, model, seed=0, spread=0.1, **config):
+    """Has peft write a LoRA for the model in a folder. Returns the adapted network."""
+    from peft import LoraConfig, get_peft_model
+    from transformers import AutoModelForCausalLM
+
+    torch.manual_seed(seed)
+    network = get_peft_model(AutoModelForCausalLM.from_pretrained(model), LoraConfig(r=4, lora_alpha=12, **config))
+    with torch.no_grad():
+        for parameter in filter(lambda each: each.requires_grad, network.parameters()):
+            parameter += torch.randn_like(parameter) * spread
+    network.save_pretrained(folder)
+    return network
+
+
 def random_rwkv(
     path, version, vocabulary=256, width=64, layers=2, heads=2, extra=None, inner=3, ranks=(8,) * 4, spread=0.2
 ):

@@ -9,7 +9,7 @@ import httpx
 import psutil
 import pytest
 
-from modules import loader
+from modules import hub
 from modules.errors import ContextError, InputError, ModelError
 from modules.hub import fetch_model
 from modules.loader import load_model
@@ -197,7 +197,7 @@ def test_a_failed_start_gives_the_cause(gguf_file, tmp_path):
 def test_a_file_on_the_hub_is_fetched_and_checked(tmp_path, monkeypatch):
     asked = []
     (tmp_path / "page.gguf").write_text("<html>")
-    monkeypatch.setattr(loader, "fetch_file", lambda *names: asked.append(names[:2]) or tmp_path / "page.gguf")
+    monkeypatch.setattr(hub, "fetch_file", lambda *names: asked.append(names[:2]) or tmp_path / "page.gguf")
     with pytest.raises(ModelError, match="not a GGUF file"):
         load_model("us/model/q4/page.gguf")
     with pytest.raises(ModelError, match="no such file"):

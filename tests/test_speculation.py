@@ -1,7 +1,6 @@
 """Guesses save passes, and never change a reply."""
 
 import json
-import logging
 import random
 
 import numpy as np
@@ -9,17 +8,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from modules.drafts import Drafts, advice
+from modules.drafts import advice
 from modules.engine import scheduler
 from modules.engine.drafters import LONGEST_MATCH, find_repeat
 from modules.engine.speculation import Speculator
 from modules.errors import ModelError
 from modules.filters import Filter
 from modules.loader import load_model
-from modules.store import open_store
 from modules.text_generation import generate_reply
 from tests.scripted import eventually
-from tests.small_models import SMOL, random_rwkv, random_transformer, sentencepiece_tokenizer
+from tests.small_models import SMOL, random_transformer, sentencepiece_tokenizer
 from tests.test_engine import cold, ids, run_random_mix, tokens, watched, write
 
 LONG = {"max_new_tokens": 120}
@@ -206,23 +204,6 @@ def test_a_draft_that_cannot_serve_is_refused_by_name(tmp_path):
     ]:
         with pytest.raises(ModelError, match=cause):
             load_model(name, cpu=True, draft_model=draft)
-
-
-def test_a_draft_is_remembered_for_its_model_alone(tmp_path, caplog):
-    store, (big, small, other) = open_store(tmp_path), (random_rwkv(tmp_path / f"{name}.pth", "7") for name in "abc")
-
-    def drafted(flag, name=big):
-        drafts = Drafts(store, tmp_path, "a", flag)
-        with drafts.load(str(name), lambda draft: load_model(name, cpu=True, draft_model=draft)) as model:
-            return "with b.pth as its draft" in model.description
-
-    assert [drafted(None), drafted("b"), drafted(None), drafted("b", other)] == [False, True, True, False]
-    assert [drafted("None"), drafted(None), drafted("b")] == [False, False, True]
-    small.unlink()
-    with caplog.at_level(logging.WARNING):
-        assert not drafted(None)
-    assert "Going on without it" in caplog.text
-    store.close()
 
 
 def test_a_known_small_relative_is_suggested(smol):

@@ -5,7 +5,7 @@ import math
 import threading
 from typing import Annotated, Any, Literal
 
-from fastapi import APIRouter, HTTPException, Request
+from fastapi import APIRouter, Request
 from pydantic import Field, StrictInt
 
 from modules.api.bodies import Body, documented, read_body
@@ -13,7 +13,6 @@ from modules.api.openai.chat import prepare
 from modules.api.openai.requests import ChatRequest
 from modules.api.traffic import Traffic
 from modules.context import encode_prompt
-from modules.errors import InputError, ModelError
 from modules.model import Model, decode, local
 from modules.remote.model import RemoteModel
 from modules.settings import Settings
@@ -33,10 +32,6 @@ class LogitsRequest(Body):
     prompt: str
     top_logits: Annotated[int, Field(ge=1, le=100)] = 50
     use_samplers: Literal[False] = False
-
-
-class ModelChoice(Body):
-    model_name: str
 
 
 def internal_routes(workspace: Workspace, traffic: Traffic) -> APIRouter:
@@ -82,42 +77,6 @@ def internal_routes(workspace: Workspace, traffic: Traffic) -> APIRouter:
     async def stop_generation(request: Request) -> str:
         """Stops the API requests that came from the caller's own address."""
         traffic.cancel_from(request)
-        return "OK"
-
-    @router.get("/model/info")
-    async def model_info() -> dict[str, Any]:
-        return {"model_name": "None" if host.error else host.shown_name, "lora_names": [], "loader": "Tokenloom"}
-
-    @router.get("/model/list")
-    def model_list() -> dict[str, list[str]]:
-        return {"model_names": workspace.model_names()}
-
-    @router.post("/model/load", openapi_extra=documented(ModelChoice))
-    async def model_load(request: Request) -> str:
-        """Only a listed model, so that a client cannot make the server download or open anything else."""
-        name = (await read_body(request, ModelChoice)).model_name
-        if name not in await asyncio.to_thread(workspace.model_names):
-            raise InputError(f"model_name: {name!r} is not in /v1/internal/model/list.")
-        await asyncio.to_thread(host.switch, name)
-        if host.error:
-            raise ModelError(host.error)
-        return "OK"
-
-    @router.post("/model/unload")
-    def model_unload() -> str:
-        host.switch(None)
-        return "OK"
-
-    @router.get("/lora/list")
-    async def lora_list() -> dict[str, list[str]]:
-        return {"lora_names": []}
-
-    @router.post("/lora/load")
-    async def lora_load() -> None:
-        raise HTTPException(501, "LoRA adapters are not supported.")
-
-    @router.post("/lora/unload")
-    async def lora_unload() -> str:
         return "OK"
 
     return router

@@ -25,6 +25,7 @@ class LoadOptions:
     cache_type: Literal["float32", "float16"] | None = None
     weights: Literal["exact", "int8", "int4"] = "exact"
     draft_model: str | os.PathLike[str] | None = None
+    lora: Sequence[str | os.PathLike[str]] = ()
     no_speculation: bool = False
     general_path: bool = False
     rwkv_strategy: str | None = None

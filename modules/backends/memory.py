@@ -1,22 +1,11 @@
-"""How much memory is free, and how much of it the caches of all sequences may take together."""
+"""How much memory the caches of all sequences may take together."""
 
-from contextlib import suppress
-from pathlib import Path
-from typing import Final
-
-import psutil
 import torch
 
 from modules.backends.contract import LoadOptions
+from modules.memory import free_memory
 
-_CONTAINER_LIMIT: Final = Path("/sys/fs/cgroup/memory.max")
-
-
-def free_memory() -> int:
-    free = int(psutil.virtual_memory().available)
-    with suppress(OSError, ValueError):
-        return min(free, int(_CONTAINER_LIMIT.read_text()) - int(psutil.Process().memory_info().rss))
-    return free
+__all__ = ["cache_budget", "free_memory"]
 
 
 def cache_budget(options: LoadOptions, on_cuda: bool = False) -> int:

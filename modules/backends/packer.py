@@ -20,10 +20,12 @@ _BITS: Final = {"exact": None, "int8": 8, "int4": 4}
 
 
 class Packer:
-    def __init__(self, ops: Ops, weights: str, files: Sequence[Path]) -> None:
+    def __init__(self, ops: Ops, weights: str, files: Sequence[Path], adapters: Sequence[Path] = ()) -> None:
+        """Weights with `adapters` are kept apart, so that the plain ones are still there when those are removed."""
         self.ops, self.bits = ops, _BITS[weights]
-        home = user_cache_path("tokenloom", appauthor=False) / "weights" / f"{_digest(files[0].absolute())}-{weights}"
-        self._folder = home / _digest((ops.quantised_format, fingerprint(files)))
+        name = f"{_digest(files[0].absolute())}-{weights}{'-lora' if adapters else ''}"
+        home = user_cache_path("tokenloom", appauthor=False) / "weights" / name
+        self._folder = home / _digest((ops.quantised_format, fingerprint([*files, *adapters])))
         self._saves = True
         for other in home.glob("*"):
             if other != self._folder:  # the checkpoint or the format has changed

@@ -1,5 +1,6 @@
 """Load a transformers checkpoint with its own values, on the fastest path that computes the same."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -8,32 +9,39 @@ import torch
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedTokenizerFast
 from transformers.utils import logging as transformers_logging
 
+from modules.adapters import Adapter
 from modules.backends import llama
 from modules.backends.contract import Backend, LoadOptions, Tokenizer
 from modules.backends.memory import cache_budget
 from modules.backends.packer import Packer
 from modules.backends.paged import PagedBackend
 from modules.backends.transformers_tokenizer import TransformersTokenizer
-from modules.backends.weights import Weights, type_name
+from modules.backends.weights import AdaptedWeights, Weights, type_name
 from modules.errors import ModelError
 from modules.hub import weight_files
 from modules.kernels.cpu import CpuOps
 
 
-def load_transformers(folder: Path, options: LoadOptions) -> tuple[Backend, Tokenizer]:
+def load_transformers(
+    folder: Path, options: LoadOptions, adapters: Sequence[Adapter] = ()
+) -> tuple[Backend, Tokenizer]:
     _quieten()
     config = AutoConfig.from_pretrained(folder, trust_remote_code=options.trust_remote_code)
-    weights, tokenizer = Weights(folder), _load_tokenizer(folder, config, options)
+    weights, tokenizer = Weights(folder, adapters), _load_tokenizer(folder, config, options)
     on_cpu = options.cpu or not torch.accelerator.is_available()
     half_cache = (options.cache_type or ("float32" if options.weights == "exact" else "float16")) == "float16"
-    packer = Packer(CpuOps(half_cache), options.weights, weight_files(folder))
+    packer = Packer(
+        CpuOps(half_cache),
+        options.weights,
+        weight_files(folder),
+        [file for adapter in adapters for file in adapter.files],
+    )
     if reason := _obstacle(folder, config, weights, options, on_cpu):
         from modules.backends.transformers_backend import load_general  # its imports take seconds
 
         return load_general(folder, config, weights, packer, options, on_cpu, reason), tokenizer
-    return PagedBackend(
-        llama.Llama(config, weights, packer), weights.count, type_name(weights.dtype), options
-    ), tokenizer
+    network = llama.Llama(config, AdaptedWeights(weights, config.tie_word_embeddings), packer)
+    return PagedBackend(network, weights.count, type_name(weights.dtype), options), tokenizer
 
 
 def load_gguf(path: Path, options: LoadOptions) -> tuple[Backend, Tokenizer]:

@@ -8,6 +8,7 @@ from accelerate import init_empty_weights
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, GgufConfig
 
 from modules.backends.contract import LoadOptions
+from modules.backends.lora import merge_lora
 from modules.backends.packed import pack_model
 from modules.backends.packer import Packer
 from modules.backends.weights import Weights, type_name
@@ -27,11 +28,11 @@ def load_network(
     if packer.bits and (not on_cpu or hasattr(config, "quantization_config")):
         raise ModelError(f"--weights {options.weights} needs --cpu, and a checkpoint that is not quantised already.")
     if not on_cpu:
-        network = load(dtype="auto", device_map="auto")
+        network = merge_lora(load(dtype="auto", device_map="auto"), weights.adapters)
         return network, f"on {network.device.type}, {type_name(network.dtype)}"
     dtype = weights.dtype or config.dtype
     if (dtype not in CARRIERS and not packer.bits) or hasattr(config, "quantization_config"):
-        return load(dtype=torch.float32, device_map="cpu"), "on the CPU, float32"
+        return merge_lora(load(dtype=torch.float32, device_map="cpu"), weights.adapters), "on the CPU, float32"
     network = load(dtype=dtype, device_map="cpu", experts_implementation="eager")
 
     # Loading in 16 bits also rounds a checkpoint's float32 parts, and constants such as Gemma's embedding scale.
@@ -45,7 +46,7 @@ def load_network(
         for name, buffer in rounded.items():
             buffer.data = exact.get_buffer(name)
 
-    pack_model(network, packer)
+    pack_model(merge_lora(network, weights.adapters), packer)
     network.config.dtype = torch.float32
     return network, f"with the tuned CPU kernel, {options.weights if packer.bits else type_name(dtype)} weights"
 

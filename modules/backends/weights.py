@@ -1,6 +1,7 @@
 """A folder's safetensors, read one tensor at a time."""
 
 from collections import Counter
+from collections.abc import Sequence
 from math import prod
 from pathlib import Path
 from typing import Final
@@ -8,14 +9,18 @@ from typing import Final
 import torch
 from safetensors import safe_open
 
+from modules.adapters import Adapter
+from modules.backends.lora import Merger
 from modules.errors import ModelError
 from modules.hub import weight_files
 
 _FLOAT_TYPES: Final = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 class Weights:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, adapters: Sequence[Adapter] = ()) -> None:
+        self.adapters = adapters
         # Not mapped: a mapped file's pages would stay in memory beside the packed copy.
         paths = [path for path in weight_files(folder) if path.suffix == ".safetensors"]
         files = [safe_open(path, "pt", backend="pread") for path in paths]
@@ -46,6 +51,24 @@ class Weights:
             raise ModelError(f"{name} has the shape {self.shapes[name]}, and its config calls for {shape}.")
         tensor: torch.Tensor = self._files[name].get_tensor(name)
         return tensor
+
+
+class AdaptedWeights(Weights):
+    """For a tuned forward: each tensor comes with its LoRA adapters added."""
+
+    def __init__(self, stored: Weights, tied: bool) -> None:
+        vars(self).update(vars(stored))
+        self._stored, self._lora = stored, Merger(stored.adapters)
+        # An adapter changes the embedding and the head separately, even where they are stored as one.
+        self._unties = tied and _HEAD not in stored and (_HEAD in self._lora or _EMBEDDING in self._lora)
+        self._lora.require_fit(stored.shapes | ({_HEAD: stored.shapes[_EMBEDDING]} if self._unties else {}))
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._stored or (name == _HEAD and self._unties)
+
+    def read(self, name: str, shape: tuple[int, ...]) -> torch.Tensor:
+        stored = self._stored.read(_EMBEDDING if name == _HEAD and self._unties else name, shape)
+        return self._lora.merged(name, stored)
 
 
 def type_name(dtype: torch.dtype | None) -> str:

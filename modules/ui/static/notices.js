@@ -75,8 +75,7 @@ hear("import", async (files) => {
     const result = await upload("import", file, { chat: openChat() ?? 0 });
     const { kind, name, is_new, note, error } = result;
     const outcome = is_new ? `Added the ${kind} “${name}”` : `The ${kind} “${name}” is already here`;
-    const advice = kind === "preset" ? " Reload the page to pick it." : "";
-    const row = make("li", { textContent: error ?? `${outcome}${note ? `, but ${note}` : ""}.${advice}` });
+    const row = make("li", { textContent: error ?? `${outcome}${note ? `, but ${note}` : ""}.` });
     row.dataset.icon = error ? "alert" : "check";
     list.append(row);
     results.push(result);

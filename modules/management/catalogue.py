@@ -1,0 +1,107 @@
+"""The models and adapters on this machine: in the user's folders, and in the Hub's cache. It makes no request."""
+
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Final, NamedTuple, Self
+
+from modules.adapters import Adapter, adapter_weights
+from modules.errors import InputError, TokenloomError
+from modules.hub import CHECKPOINTS, cache_folder, is_complete
+from modules.loader import find_local
+from modules.management.options import Kind
+from modules.remote.address import is_url, public_name
+
+_WRITERS: Final = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")  # the cache holds other tools' models too
+
+
+class Entry(NamedTuple):
+    name: str
+    """What loads it."""
+    path: Path
+    from_hub: bool
+
+
+@dataclass(frozen=True)
+class Catalogue:
+    model_dir: Path
+    lora_dir: Path
+
+    @classmethod
+    def under(cls, data_dir: Path, model_dir: Path | None = None, lora_dir: Path | None = None) -> Self:
+        return cls(model_dir or data_dir / "models", lora_dir or data_dir / "loras")
+
+    def models(self) -> list[Entry]:
+        found = list(self._own_models())
+        for repository, main in _cached():
+            if _is_language_model(main.snapshot_path):
+                found.append(Entry(repository, main.snapshot_path, from_hub=True))
+            for path in (file.file_path for file in main.files if file.file_path.suffix in CHECKPOINTS):
+                found.append(Entry(f"{repository}/{path.relative_to(main.snapshot_path).as_posix()}", path, True))
+        return sorted(found, key=lambda entry: entry.name.casefold())
+
+    def adapters(self) -> list[Entry]:
+        own = (Entry(path.name, path, from_hub=False) for path in self.lora_dir.glob("*"))
+        cached = (Entry(repository, main.snapshot_path, from_hub=True) for repository, main in _cached())
+        return sorted(entry for entry in (*own, *cached) if adapter_weights(entry.path))
+
+    def identity(self, name: str) -> str:
+        """The same for every way of naming a model, and free of secrets."""
+        return str(find_local(name, self.model_dir) or public_name(name))
+
+    def kind(self, name: str) -> Kind:
+        if is_url(name):
+            return "remote"
+        suffix = Path(self.identity(name)).suffix
+        return "gguf" if suffix == ".gguf" else "rwkv" if suffix == ".pth" else "transformers"
+
+    def delete(self, name: str) -> None:
+        """Only from the Hub's cache, where it can be downloaded again."""
+        entries = (entry for entry in (*self.models(), *self.adapters()) if entry.from_hub and entry.name == name)
+        if not (entry := next(entries, None)):
+            raise InputError(f"{name} was not downloaded from the Hub.")
+        if entry.path.is_file():
+            entry.path.resolve().unlink()
+            entry.path.unlink(missing_ok=True)
+        else:
+            _scan().delete_revisions(entry.path.name).execute()
+
+    def _own_models(self) -> Iterator[Entry]:
+        for path in self.model_dir.glob("[!.]*"):
+            inside = [] if (path / "config.json").is_file() else [path, *path.glob("*")]
+            checkpoints = [each for each in inside if each.suffix in CHECKPOINTS and each.is_file()]
+            if len(checkpoints) > 1:
+                yield from (Entry(f"{path.name}/{each.name}", each, from_hub=False) for each in checkpoints)
+            elif checkpoints or not inside:
+                yield Entry(path.name, next(iter(checkpoints), path), from_hub=False)
+
+
+def base_of(adapter: Entry) -> str:
+    """The model that it says it was made for. What is wrong with an adapter is reported when it is applied."""
+    with suppress(TokenloomError):
+        return Adapter.read(adapter.name, adapter.path).config.base_model_name_or_path
+    return ""
+
+
+def _scan() -> Any:
+    folder = cache_folder()
+    from huggingface_hub import scan_cache_dir
+
+    return scan_cache_dir(folder)
+
+
+def _cached() -> list[tuple[str, Any]]:
+    """Each repository with its main revision."""
+    repositories = _scan().repos if cache_folder().is_dir() else ()
+    return [
+        (each.repo_id, each.refs["main"]) for each in repositories if each.repo_type == "model" and "main" in each.refs
+    ]
+
+
+def _is_language_model(folder: Path) -> bool:
+    with suppress(OSError, ValueError, KeyError, AttributeError):
+        classes = json.loads((folder / "config.json").read_bytes()).get("architectures") or _WRITERS
+        return is_complete(folder) and any(name.endswith(_WRITERS) for name in classes)
+    return False

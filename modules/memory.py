@@ -1,0 +1,69 @@
+"""How much memory there is, whether a model fits in it, and giving it back. None of this imports torch."""
+
+import ctypes
+import gc
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Final, NamedTuple
+
+import psutil
+
+_CONTAINER_LIMIT: Final = Path("/sys/fs/cgroup/memory.max")
+
+
+class Usage(NamedTuple):
+    """In bytes."""
+
+    ours: int
+    free: int
+    total: int
+
+
+def free_memory() -> int:
+    return main_memory().free
+
+
+def main_memory() -> Usage:
+    system, ours = psutil.virtual_memory(), int(psutil.Process().memory_info().rss)
+    limit = int(system.total)
+    with suppress(OSError, ValueError):
+        limit = min(limit, int(_CONTAINER_LIMIT.read_text()))
+    return Usage(ours, min(int(system.available), limit - ours), limit)
+
+
+def gpu_is_in_use() -> bool:
+    return bool((cuda := _cuda()) and cuda.is_initialized())
+
+
+def gpu_memory() -> Usage | None:
+    """Of all CUDA devices together. None unless torch is already there and sees one."""
+    if (cuda := _cuda()) is None or not cuda.is_available():
+        return None
+    devices = [(cuda.memory_reserved(index), *cuda.mem_get_info(index)) for index in range(cuda.device_count())]
+    return Usage(*map(sum, zip(*devices, strict=True)))
+
+
+def room_for_weights(on_cpu: bool) -> int:
+    """What does not fit a GPU is kept in main memory. macOS makes room by compressing, so there all of it counts."""
+    main, gpu = main_memory(), None if on_cpu else gpu_memory()
+    return (main.total if sys.platform == "darwin" else main.free) + (gpu.free if gpu else 0)
+
+
+def give_back() -> None:
+    """After a model is closed. The allocators would keep its memory, in pieces that the next model cannot use."""
+    gc.collect()
+    if gpu_is_in_use():
+        _cuda().empty_cache()
+    with suppress(AttributeError, OSError, TypeError):  # only glibc has this
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def amount(size: float) -> str:
+    return (
+        f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:,.0f} MB" if size >= 1e6 else f"{size / 1e3:.0f} kB"
+    )
+
+
+def _cuda() -> Any:
+    return getattr(sys.modules.get("torch"), "cuda", None)
