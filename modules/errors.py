@@ -33,6 +33,12 @@ class FilterError(TokenloomError, RuntimeError):
     """A caller's filter failed."""
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """torch, cuBLAS and Triton each have their own words for it."""
+    signs = ("out of memory", "allocate memory", "ALLOC_FAILED")
+    return isinstance(error, MemoryError) or any(sign in str(error) for sign in signs)
+
+
 def describe(error: BaseException) -> str:
     """One line for any exception. Libraries put the cause first and pages of advice after it."""
     if isinstance(error, TokenloomError):

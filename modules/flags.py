@@ -91,6 +91,13 @@ def _add_model_flags(flags: argparse.ArgumentParser, default_help: str) -> None:
     model.add_argument(
         "--weights", choices=("exact", "int8", "int4"), help="default: exact. int8 and int4 are faster and less exact"
     )
+    for bits in (8, 4):
+        same = f"the same as --weights int{bits}"
+        model.add_argument(f"--load-in-{bits}bit", dest="weights", action="store_const", const=f"int{bits}", help=same)
+    model.add_argument("--tuned-gpu", action="store_true", help="run tuned forwards on an NVIDIA GPU (experimental)")
+    model.add_argument("--auto-devices", action="store_true", help="spread a large model over GPUs, memory and disk")
+    model.add_argument("--gpu-memory", nargs="+", metavar="GIB", help="the most for weights on each GPU: 10 3500MiB")
+    model.add_argument("--cpu-memory", metavar="GIB", help="the most for weights in main memory; the rest stay on disk")
     model.add_argument(
         "--cache-type", choices=("float32", "float16"), help="default: float32, and float16 with quantised weights"
     )

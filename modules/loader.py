@@ -10,6 +10,7 @@ from dataclasses import fields, replace
 from functools import partial
 from pathlib import Path
 from pickle import UnpicklingError
+from traceback import clear_frames
 from typing import Any, Final
 
 from safetensors import SafetensorError
@@ -17,8 +18,9 @@ from safetensors import SafetensorError
 from modules.adapters import Adapter, adapter_weights
 from modules.backends.contract import Backend, LoadOptions, Tokenizer
 from modules.content import default_data_dir
-from modules.errors import InputError, ModelError, describe
+from modules.errors import InputError, ModelError, describe, is_out_of_memory
 from modules.hub import CHECKPOINTS, Progress, Report, fetch, keep_private, revision, weight_files
+from modules.memory import give_back, gpu_memory, parse_amount
 from modules.model import AnyModel, Model
 from modules.remote.address import Address, is_url, public_name
 from modules.remote.llama_server import LlamaServer
@@ -56,6 +58,10 @@ def load_model(
     for option, choices in _CHOICES.items():
         if getattr(chosen, option) not in choices:
             raise InputError(f"{option} must be one of: {', '.join(filter(None, choices))}.")
+    if isinstance(chosen.gpu_memory, str | int | float):
+        chosen = replace(chosen, gpu_memory=[chosen.gpu_memory])
+    for limit in (*chosen.gpu_memory, chosen.cpu_memory or 0):
+        parse_amount(limit)
     keep_private()
     try:
         if is_url(name):
@@ -76,6 +82,7 @@ def load_model(
         model.revision, model.lora = revision(path), tuple(adapter.name for adapter in adapters)
         return model
     except Exception as error:
+        _let_go(error)
         kind = DraftError if isinstance(error, DraftError) else ModelError
         raise kind(f"Cannot load {public_name(name)}: {_explain(error)}") from error
 
@@ -154,7 +161,20 @@ def _llama_server(path: Path, options: LoadOptions) -> LlamaServer | None:
     return None
 
 
+def _let_go(error: BaseException | None) -> None:
+    """A traceback would keep all that was loaded so far."""
+    while error:
+        clear_frames(error.__traceback__)
+        error = error.__cause__
+    give_back()
+
+
 def _explain(error: Exception) -> str:
+    if is_out_of_memory(error):
+        return (
+            "there is not enough memory. Close other programs, lower --cache-size, use --weights int8 or int4, "
+            "or spread the model with --gpu-memory or --cpu-memory."
+        )
     if isinstance(error, UnpicklingError):
         return "it is not a plain file of tensors, and anything else in it could run code."
     if isinstance(error, SafetensorError | EOFError) or "PytorchStreamReader" in str(error):
@@ -174,8 +194,8 @@ def _load_with_draft(
         with _blaming_the_draft(public_name(os.fspath(options.draft_model or ""))):
             if not backend.speculates:
                 raise ModelError(f"the model cannot check guesses where it runs ({backend.description}).")
-            kept = {name: getattr(options, name) for name in ("threads", "trust_remote_code")}
-            small = LoadOptions(cpu=True, weights="int8", cache_size=backend.budget / 4e9, **kept)
+            kept = {name: getattr(options, name) for name in ("threads", "trust_remote_code", "tuned_gpu")}
+            small = LoadOptions(cpu=not backend.draws_among, weights="int8", cache_size=backend.budget / 4e9, **kept)
             backend.junior, tokens = _load(draft, small)
             _check_draft(backend.junior, tokens, tokenizer)
         backend.description += f", with {Path(options.draft_model or '').name} as its draft"
@@ -202,7 +222,8 @@ def _load(path: Path, options: LoadOptions, adapters: Sequence[Adapter] = ()) ->
     if adapters and path.is_file():
         raise ModelError("--lora needs a transformers model.")
     _use_threads(options.threads)
-    require_room(path, options.weights, options.cpu)
+    if not (options.cpu_memory or (options.auto_devices and not options.cpu and gpu_memory())):  # those use the disk
+        require_room(path, options.weights, options.cpu)
     if path.is_file() and not _is_gguf(path):
         from modules.backends.rwkv_loading import load_rwkv
 

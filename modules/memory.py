@@ -2,12 +2,15 @@
 
 import ctypes
 import gc
+import re
 import sys
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Final, NamedTuple
 
 import psutil
+
+from modules.errors import InputError
 
 _CONTAINER_LIMIT: Final = Path("/sys/fs/cgroup/memory.max")
 
@@ -63,6 +66,15 @@ def amount(size: float) -> str:
     return (
         f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:,.0f} MB" if size >= 1e6 else f"{size / 1e3:.0f} kB"
     )
+
+
+def parse_amount(text: str | float) -> int:
+    """Bytes. A bare number counts GiB."""
+    found = re.fullmatch(r"\s*(\d+\.?\d*)\s*([KMG]I?B)?\s*", str(text).upper())
+    if not found:
+        raise InputError(f"{text!r} is not an amount of memory, such as 10 (GiB) or 3500MiB.")
+    unit = found[2] or "GIB"
+    return int(float(found[1]) * (1024 if "I" in unit else 1000) ** ("KMG".index(unit[0]) + 1))
 
 
 def _cuda() -> Any:

@@ -1,4 +1,5 @@
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -7,6 +8,8 @@ from hypothesis import settings
 os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
 os.environ["GOMP_SPINCOUNT"] = "3000"  # as the engine sets it, but the tests import torch first
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+if not shutil.which("nvidia-smi"):
+    os.environ["TRITON_INTERPRET"] = "1"
 if worker := os.environ.get("PYTEST_XDIST_WORKER"):  # each has one core, and kernels of its own to write
     os.environ["OMP_NUM_THREADS"] = os.environ["LLAMA_ARG_THREADS"] = "1"
     os.environ["NUMBA_CACHE_DIR"] = str(Path(__file__).parents[1] / ".pytest_cache" / "kernels" / worker)

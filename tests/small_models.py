@@ -84,7 +84,17 @@ def random_adapter(folder, model, seed=0, spread=0.1, **config):
 
 
 def random_rwkv(
-    path, version, vocabulary=256, width=64, layers=2, heads=2, extra=None, inner=3, ranks=(8,) * 4, spread=0.2
+    path,
+    version,
+    vocabulary=256,
+    width=64,
+    layers=2,
+    heads=2,
+    extra=None,
+    inner=3,
+    ranks=(8,) * 4,
+    spread=0.2,
+    dtype=torch.bfloat16,
 ):
     torch.manual_seed(0)
     size, row, square = width // heads, (1, 1, width), (width, width)
@@ -116,5 +126,5 @@ def random_rwkv(
     weights = (
         (name, torch.randn(shape) * spread + ("ln" in name and "weight" in name)) for name, shape in shapes.items()
     )
-    torch.save({name: weight.bfloat16() for name, weight in weights} | (extra or {}), path)
+    torch.save({name: weight.to(dtype) for name, weight in weights} | (extra or {}), path)
     return path

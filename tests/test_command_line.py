@@ -93,7 +93,7 @@ def test_the_pins_lie_within_the_projects_ranges():
         ("requirements.txt", project["dependencies"]),
         ("requirements-test.txt", project["optional-dependencies"]["test"]),
     ]:
-        pins = dict(line.split("==") for line in (ROOT / file).read_text().splitlines() if not line.startswith("#"))
+        pins = dict(re.findall(r"^(\S+)==([^;\s]+)", (ROOT / file).read_text(), re.MULTILINE))
         allowed = {requirement.name: requirement.specifier for requirement in map(Requirement, ranges)}
         assert pins.keys() == allowed.keys()
         assert [name for name, version in pins.items() if version not in allowed[name]] == []

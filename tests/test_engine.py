@@ -5,6 +5,7 @@ import threading
 from contextlib import contextmanager
 
 import pytest
+import torch
 
 from modules.backends.contract import LoadOptions
 from modules.backends.rwkv_loading import load_rwkv
@@ -19,18 +20,21 @@ from tests.scripted import eventually, job_count
 from tests.servers import workspace_for
 from tests.small_models import ARCHITECTURES, random_rwkv, random_transformer, sentencepiece_tokenizer
 
+GPU_KINDS = ["gpu-llama", "gpu-rwkv7"] * torch.cuda.is_available()
 SEEDED = {"seed": 0, "max_new_tokens": 6, "ban_eos_token": True, "logprobs": 0}
 
 
 @contextmanager
 def watched(folder, kind, **options):
     """A small model. `model.batches` lists the sizes of the feeds of each pass, and `model.before` runs before each."""
-    family = kind.removeprefix("general-")
+    where, _, family = kind.rpartition("-")
     is_rwkv = family in ("rwkv4", "rwkv6", "rwkv7")
     path, load = (folder / f"{kind}.pth", load_rwkv) if is_rwkv else (folder / kind, load_transformers)
     if not path.exists():
-        random_rwkv(path, family[-1]) if is_rwkv else random_transformer(path, family)
-    chosen = LoadOptions(cpu=True, general_path=kind != family, **{"no_speculation": True} | options)
+        dtype = torch.float32 if where == "gpu" else torch.bfloat16  # a GPU computes in the checkpoint's type
+        random_rwkv(path, family[-1], dtype=dtype) if is_rwkv else random_transformer(path, family, dtype)
+    place = {"tuned_gpu": True, "cache_size": 0.1} if where == "gpu" else {"cpu": True, "general_path": bool(where)}
+    chosen = LoadOptions(**place | {"no_speculation": True} | options)
     backend, tokenizer = load(path, chosen)
     if chosen.draft_model:
         backend.junior, _ = load(path, LoadOptions(cpu=True, weights="int8"))
@@ -59,7 +63,7 @@ def cold(folder, kind):
         yield model
 
 
-@pytest.fixture(params=["llama", "general-llama", "rwkv7", "general-rwkv7"])
+@pytest.fixture(params=["llama", "general-llama", "rwkv7", "general-rwkv7", *GPU_KINDS])
 def kind(request):
     return request.param
 

@@ -187,7 +187,7 @@ def test_a_real_model_writes_the_same_with_and_without(machine):
 
 
 def test_when_memory_is_short_no_copy_is_made(tmp_path, monkeypatch):
-    monkeypatch.setattr("modules.backends.tuned.free_memory", lambda: 10**8)
+    monkeypatch.setattr("modules.backends.tuned.free_on", lambda _: 10**8)
     with guessing(tmp_path, "llama", "own") as model:
         assert model.backend.speculates
         assert model.backend.rough is None

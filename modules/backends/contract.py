@@ -30,6 +30,10 @@ class LoadOptions:
     lora: Sequence[str | os.PathLike[str]] = ()
     no_speculation: bool = False
     general_path: bool = False
+    tuned_gpu: bool = False
+    auto_devices: bool = False
+    gpu_memory: Sequence[str | float] = ()
+    cpu_memory: str | float | None = None
     rwkv_strategy: str | None = None
     rwkv_state: str | os.PathLike[str] | None = None
     state_cache_size: float = 2
@@ -47,7 +51,7 @@ class Feed(NamedTuple):
     tokens: Sequence[int]
     logits: int
     draws: Sequence[Draw] = ()
-    """For a back end that `samples`: one for each row of logits. It then returns the tokens in their place."""
+    """One for each row of logits, or none. With them, `forward` returns the tokens drawn in place of the rows."""
 
 
 class Backend(ABC):
@@ -65,8 +69,8 @@ class Backend(ABC):
     """Whether `rewind` can only go back to where some `forward` began."""
     speculates: bool = False
     """Whether guesses can be read after a token, and taken back at no cost."""
-    samples: bool = False
-    """Whether it takes `draws`."""
+    draws_among: int = 0
+    """If it takes `draws`: how many logits a row has."""
     rough: "Backend | None" = None
     """A faster and less exact copy that reads the same sequences. What it adds to them must be taken back."""
     junior: "Backend | None" = None

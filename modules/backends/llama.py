@@ -56,8 +56,11 @@ class _Layer(NamedTuple):
 
 
 class Llama(Network):
+    _layers: list[_Layer]
+
     def __init__(self, config: Any, weights: Weights, packer: Packer) -> None:
         self.name, self.ops = _FAMILY[config.model_type], packer.ops
+        self.vocabulary_size = config.vocab_size
         self.context_size: int = config.max_position_embeddings
         self._head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         self.cache_shape = (config.num_hidden_layers, config.num_key_value_heads, self._head_size)
@@ -83,9 +86,9 @@ class Llama(Network):
             mixed = ops.attend(qkv, layer.head_norms, epsilon, layer.window, pool, index, plan)
             if layer is self._layers[-1]:  # no later layer needs the other rows
                 x, mixed = x[wanted], mixed[wanted]
-            ops.linear(mixed, *layer.out, x)
+            ops.linear(mixed, *layer.out, onto=x)
             gated = ops.swiglu(ops.linear(ops.rms_norm(x, layer.mlp_norm, epsilon), *layer.gate_up))
-            ops.linear(gated, *layer.down, x)
+            ops.linear(gated, *layer.down, onto=x)
         return ops.linear(ops.rms_norm(x, self._norm, epsilon), self._head)
 
     def _rotary_of(self, config: Any) -> Rotary:

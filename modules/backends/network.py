@@ -12,6 +12,7 @@ from modules.kernels.ops import Batch, Ops
 
 class Network(ABC):
     name: str
+    vocabulary_size: int
     ops: Ops
     _layers: list[Any]
     _head: Any

@@ -25,7 +25,7 @@ class Rwkv(Network):
         self._norm_in = reader.norm("blocks.0.ln0") if self._version == "7" else None
         self._embedding = reader.embedding(normalised=self._norm_in is None)
         self._norm_out, self._head = reader.norm("ln_out"), reader.matrix("head", delicate=True)
-        self._heads = checkpoint.heads
+        self._heads, self.vocabulary_size = checkpoint.heads, checkpoint.vocabulary_size
         self._layers = [self._load_layer(reader, index) for index in range(checkpoint.layers)]
         width = checkpoint.width
         self.initial = torch.zeros(checkpoint.layers, width * (2 + (width // self._heads if self._heads else 3)))

@@ -1,9 +1,12 @@
 """Load an RWKV checkpoint on the fastest path that computes the same."""
 
+from dataclasses import replace
 from pathlib import Path
+from typing import Final
 
 import torch
 
+from modules.backends import devices
 from modules.backends.contract import Backend, LoadOptions, Tokenizer
 from modules.backends.packer import Packer, fingerprint
 from modules.backends.rwkv import VERSIONS, Rwkv
@@ -13,7 +16,9 @@ from modules.backends.rwkv_tokenizer import rwkv_tokenizer
 from modules.backends.slotted import SlottedBackend
 from modules.backends.weights import type_name
 from modules.errors import ModelError
-from modules.kernels.cpu import CpuOps
+from modules.sizes import size_in_memory
+
+_ON_CPU: Final = "cpu fp32"
 
 
 def load_rwkv(path: Path, options: LoadOptions) -> tuple[Backend, Tokenizer]:
@@ -25,11 +30,21 @@ def load_rwkv(path: Path, options: LoadOptions) -> tuple[Backend, Tokenizer]:
 
 
 def _backend(checkpoint: RwkvCheckpoint, options: LoadOptions) -> Backend:
-    default = "cuda fp16" if torch.cuda.is_available() and not options.cpu else "cpu fp32"
-    strategy = " ".join((options.rwkv_strategy or default).lower().split())
-    if strategy == "cpu fp32" and checkpoint.version in VERSIONS and not options.general_path:
-        network = Rwkv(checkpoint, Packer(CpuOps(), options.weights, [checkpoint.path]))
+    if options.gpu_memory or options.cpu_memory:
+        raise ModelError("an RWKV model is spread by --rwkv-strategy, not by --gpu-memory or --cpu-memory.")
+    strategy = " ".join((options.rwkv_strategy or "").lower().split())
+    if strategy == _ON_CPU or (not strategy and torch.mps.is_available()):
+        strategy, options = "", replace(options, cpu=True)
+    reason = "--rwkv-strategy chose the package" if strategy else None
+    reason = reason or (None if checkpoint.version in VERSIONS else f"RWKV-{checkpoint.version} has no tuned forward")
+    if not (reason := reason or devices.obstacle(options, size_in_memory(checkpoint.path, options.weights))):
+        # In float16 the deeper layers overflow.
+        ops = devices.tuned_ops(options, torch.bfloat16 if checkpoint.dtype == torch.bfloat16 else torch.float32)
+        network = Rwkv(checkpoint, Packer(ops, options.weights, [checkpoint.path]))
         return SlottedBackend(network, checkpoint.count, type_name(checkpoint.dtype), options)
     if options.weights != "exact":
-        raise ModelError(f"--weights {options.weights} needs the tuned forward: RWKV 4, 6 or 7, on the CPU, in fp32.")
-    return PackageBackend(checkpoint, strategy, options)
+        raise ModelError(f"--weights {options.weights} needs the tuned forward ({reason}).")
+    default = "cuda fp16" if torch.cuda.is_available() and not options.cpu else _ON_CPU
+    backend = PackageBackend(checkpoint, strategy or default, options)
+    backend.description += f" ({reason})"
+    return backend

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from modules.backends.contract import Feed, LoadOptions, Logits
-from modules.backends.memory import cache_budget
+from modules.backends.devices import cache_budget
 from modules.backends.recurrent import RecurrentBackend
 from modules.backends.rwkv_checkpoint import RwkvCheckpoint
 from modules.errors import ModelError
@@ -32,10 +32,10 @@ class PackageBackend(RecurrentBackend):
         self.description = f"general path: RWKV-{checkpoint.version} on the rwkv package, {strategy}"
         self._model = _load_package_model(checkpoint, strategy)
         self._writes_in_place = "cuda" in strategy
-        self.budget = cache_budget(options, on_cuda="cuda" in strategy)
         _, example = self._model.forward([0], None)
         self._state_bytes = sum(part.nbytes for part in example)
         self._devices = [part.device for part in example]
+        self.budget = cache_budget(options, self._devices[0])
         self._initial = []
         if tuned := checkpoint.initial_states:
             self._initial = [torch.zeros_like(part) for part in example]

@@ -12,7 +12,7 @@ import torch
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from modules.backends.contract import Backend, Feed, LoadOptions, Logits
-from modules.backends.memory import cache_budget
+from modules.backends.devices import CPU, cache_budget
 from modules.backends.packer import Packer
 from modules.backends.transformers_network import load_network
 from modules.backends.weights import Weights
@@ -33,9 +33,9 @@ class _Sequence:
 
 
 class TransformersBackend(Backend):
-    def __init__(self, network: Any, description: str, budget: int, options: LoadOptions) -> None:
-        self.description, self.budget = description, budget
-        self._network, self._device = network, network.device
+    def __init__(self, network: Any, description: str, options: LoadOptions) -> None:
+        self._network, self._device = network, CPU if network.device.type == "meta" else network.device  # if offloaded
+        self.description, self.budget = description, cache_budget(options, self._device)
         self.chunk = 256 if self._device.type == "cpu" else 2048
         self._parameters = inspect.signature(network.forward).parameters
         self._cache_name = next((name for name in _CACHE_NAMES if name in self._parameters), None)
@@ -127,11 +127,10 @@ class TransformersBackend(Backend):
 
 
 def load_general(
-    folder: Path, config: Any, weights: Weights, packer: Packer, options: LoadOptions, on_cpu: bool, why: str
+    folder: Path, config: Any, weights: Weights, packer: Packer, options: LoadOptions, why: str
 ) -> Backend:
-    network, how = load_network(folder, config, weights, packer, options, on_cpu)
-    budget = cache_budget(options, on_cuda=network.device.type == "cuda")
-    return TransformersBackend(network, f"general path: transformers {how} ({why})", budget, options)
+    network, how = load_network(folder, config, weights, packer, options)
+    return TransformersBackend(network, f"general path: transformers {how} ({why})", options)
 
 
 def _layers(cache: Any) -> list[Any]:

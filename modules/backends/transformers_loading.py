@@ -5,14 +5,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import torch
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedTokenizerFast
 from transformers.utils import logging as transformers_logging
 
 from modules.adapters import Adapter
-from modules.backends import llama
+from modules.backends import devices, llama
 from modules.backends.contract import Backend, LoadOptions, Tokenizer
-from modules.backends.memory import cache_budget
 from modules.backends.packer import Packer
 from modules.backends.paged import PagedBackend
 from modules.backends.transformers_tokenizer import TransformersTokenizer
@@ -20,6 +18,7 @@ from modules.backends.weights import AdaptedWeights, Weights, type_name
 from modules.errors import ModelError
 from modules.hub import weight_files
 from modules.kernels.cpu import CpuOps
+from modules.sizes import size_in_memory
 
 
 def load_transformers(
@@ -28,18 +27,15 @@ def load_transformers(
     _quieten()
     config = AutoConfig.from_pretrained(folder, trust_remote_code=options.trust_remote_code)
     weights, tokenizer = Weights(folder, adapters), _load_tokenizer(folder, config, options)
-    on_cpu = options.cpu or not torch.accelerator.is_available()
-    half_cache = (options.cache_type or ("float32" if options.weights == "exact" else "float16")) == "float16"
-    packer = Packer(
-        CpuOps(half_cache),
-        options.weights,
-        weight_files(folder),
-        [file for adapter in adapters for file in adapter.files],
-    )
-    if reason := _obstacle(folder, config, weights, options, on_cpu):
+    reason = _obstacle(folder, config, weights, options)
+    if reason and options.weights != "exact" and (options.cpu_memory or not devices.is_on_cpu(options)):
+        raise ModelError(f"--weights {options.weights} needs a tuned forward, or --cpu and room in memory ({reason}).")
+    ops = CpuOps() if reason else devices.tuned_ops(options, weights.dtype)
+    packer = Packer(ops, options.weights, weight_files(folder), [file for each in adapters for file in each.files])
+    if reason:
         from modules.backends.transformers_backend import load_general  # its imports take seconds
 
-        return load_general(folder, config, weights, packer, options, on_cpu, reason), tokenizer
+        return load_general(folder, config, weights, packer, options, reason), tokenizer
     network = llama.Llama(config, AdaptedWeights(weights, config.tie_word_embeddings), packer)
     return PagedBackend(network, weights.count, type_name(weights.dtype), options), tokenizer
 
@@ -52,9 +48,8 @@ def load_gguf(path: Path, options: LoadOptions) -> tuple[Backend, Tokenizer]:
     _quieten()
     config = AutoConfig.from_pretrained(path.parent, gguf_file=path.name, trust_remote_code=False)
     tokenizer = PreTrainedTokenizerFast.from_pretrained(path.parent, gguf_file=path.name)
-    network, how = load_gguf_network(path, config, options.cpu or not torch.accelerator.is_available())
-    budget = cache_budget(options, on_cuda=network.device.type == "cuda")
-    backend = TransformersBackend(network, f"general path: transformers {how} (unpacked from GGUF)", budget, options)
+    network, how = load_gguf_network(path, config, devices.is_on_cpu(options))
+    backend = TransformersBackend(network, f"general path: transformers {how} (unpacked from GGUF)", options)
     return backend, TransformersTokenizer(tokenizer, _end_tokens([config]))
 
 
@@ -63,13 +58,11 @@ def _quieten() -> None:
     transformers_logging.set_verbosity_error()
 
 
-def _obstacle(folder: Path, config: Any, weights: Weights, options: LoadOptions, on_cpu: bool) -> str | None:
-    if options.general_path:
-        return "as asked"
-    if not on_cpu:
-        return "tuned forwards run on CPUs"
+def _obstacle(folder: Path, config: Any, weights: Weights, options: LoadOptions) -> str | None:
+    if reason := devices.obstacle(options, size_in_memory(folder, options.weights)) or llama.obstacle(folder, config):
+        return reason
     readable = weights.dtype and "model.embed_tokens.weight" in weights
-    return llama.obstacle(folder, config) or (None if readable else "the tuned forward reads only plain safetensors")
+    return None if readable else "the tuned forward reads only plain safetensors"
 
 
 def _load_tokenizer(folder: Path, config: Any, options: LoadOptions) -> TransformersTokenizer:

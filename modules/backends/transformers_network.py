@@ -1,35 +1,42 @@
 """transformers' own modelling code, ready to run: spread by accelerate on a GPU, and packed on a CPU."""
 
+import weakref
+from collections.abc import Callable
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 from accelerate import init_empty_weights
+from accelerate.utils import get_max_memory
+from platformdirs import user_cache_path
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, GgufConfig
 
 from modules.backends.contract import LoadOptions
+from modules.backends.devices import is_on_cpu
 from modules.backends.lora import merge_lora
 from modules.backends.packed import pack_model
 from modules.backends.packer import Packer
 from modules.backends.weights import Weights, type_name
 from modules.errors import ModelError
 from modules.kernels.matmul import CARRIERS
+from modules.memory import free_memory, parse_amount
 
 
-def load_network(
-    folder: Path, config: Any, weights: Weights, packer: Packer, options: LoadOptions, on_cpu: bool
-) -> tuple[Any, str]:
+def load_network(folder: Path, config: Any, weights: Weights, packer: Packer, options: LoadOptions) -> tuple[Any, str]:
     """The model, and a few words on how it runs."""
     trust = {"trust_remote_code": options.trust_remote_code}
 
     def load(**arguments: Any) -> Any:
         return _load_whole(folder, config, **trust, **arguments)
 
-    if packer.bits and (not on_cpu or hasattr(config, "quantization_config")):
-        raise ModelError(f"--weights {options.weights} needs --cpu, and a checkpoint that is not quantised already.")
-    if not on_cpu:
-        network = merge_lora(load(dtype="auto", device_map="auto"), weights.adapters)
-        return network, f"on {network.device.type}, {type_name(network.dtype)}"
+    if packer.bits and hasattr(config, "quantization_config"):
+        raise ModelError(f"--weights {options.weights} needs a checkpoint that is not quantised already.")
+    if options.cpu_memory or not is_on_cpu(options):
+        network, places = _spread(load, options)
+        if weights.adapters and any(weight.is_meta for weight in network.parameters()):
+            raise ModelError(f"a LoRA cannot be applied while the model is spread over {places}.")
+        return merge_lora(network, weights.adapters), f"on {places}, {type_name(network.dtype)}"
     dtype = weights.dtype or config.dtype
     if (dtype not in CARRIERS and not packer.bits) or hasattr(config, "quantization_config"):
         return merge_lora(load(dtype=torch.float32, device_map="cpu"), weights.adapters), "on the CPU, float32"
@@ -57,6 +64,26 @@ def load_gguf_network(path: Path, config: Any, on_cpu: bool) -> tuple[Any, str]:
     dtype, place = (torch.float32, "cpu") if on_cpu else (torch.bfloat16, "auto")
     network = _load_whole(path.parent, config, dtype=dtype, device_map=place, **unpacked)
     return network, f"on {'the CPU' if on_cpu else network.device.type}, {type_name(dtype)}"
+
+
+def _spread(load: Callable[..., Any], options: LoadOptions) -> tuple[Any, str]:
+    """Over the GPUs, then main memory, then the disk. Also says which of them it took."""
+    on_cpu = is_on_cpu(options)
+    room = {"cpu": free_memory()} if on_cpu else get_max_memory()
+    if options.gpu_memory and not on_cpu:
+        if len(options.gpu_memory) > (count := torch.cuda.device_count()):
+            raise ModelError(f"--gpu-memory has {len(options.gpu_memory)} amounts, and there are {count} CUDA GPUs.")
+        room = dict(enumerate(map(parse_amount, options.gpu_memory))) | {"cpu": room["cpu"]}
+    if options.cpu_memory:
+        room["cpu"] = parse_amount(options.cpu_memory)
+    # Not among temporary files, which are often kept in memory.
+    offloaded = TemporaryDirectory(dir=user_cache_path("tokenloom", appauthor=False, ensure_exists=True))
+    limits = {"max_memory": room} if options.gpu_memory or options.cpu_memory else {}
+    dtype = torch.float32 if on_cpu else "auto"
+    network = load(dtype=dtype, device_map="auto", offload_folder=offloaded.name, **limits)
+    weakref.finalize(network, offloaded.cleanup)
+    places = dict.fromkeys(getattr(network, "hf_device_map", {"": network.device.type}).values())
+    return network, " and ".join(f"GPU {place}" if isinstance(place, int) else str(place) for place in places)
 
 
 def _factory(config: Any) -> Any:

@@ -4,13 +4,13 @@ import copy
 import logging
 from abc import abstractmethod
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, repeat
 from typing import Any, Final, Generic, TypeVar
 
 import numpy as np
 
 from modules.backends.contract import Backend, Feed, LoadOptions, Logits
-from modules.backends.memory import cache_budget, free_memory
+from modules.backends.devices import cache_budget, free_on
 from modules.backends.network import Network
 from modules.kernels.ops import Batch
 
@@ -29,12 +29,13 @@ class TunedBackend(Backend, Generic[_N]):
 
     def __init__(self, network: _N, weights: int, weight_type: str, options: LoadOptions) -> None:
         self._network, self.speculates = network, not options.no_speculation
+        device, place = network.ops.device, "GPU" if network.ops.sample else "CPU"
         shown = weight_type if options.weights == "exact" else options.weights
-        self.description = f"tuned {network.name} forward on the CPU, {shown} weights"
+        self.description = f"tuned {network.name} forward on the {place}, {shown} weights"
         self.chunk = network.ops.chunk(weights)
-        self.samples = network.ops.sample is not None
-        rough = network.rough() if _wants_rough_copy(weights, options) else None
-        self.budget = cache_budget(options)
+        self.draws_among = network.vocabulary_size if network.ops.sample else 0
+        rough = network.rough() if _wants_rough_copy(weights, options, free_on(device)) else None
+        self.budget = cache_budget(options, device)
         self._make_pool()
         self.warm_up()
         if rough:
@@ -53,15 +54,15 @@ class TunedBackend(Backend, Generic[_N]):
         batch = Batch(np.array(tokens, np.int64), np.array(wanted, np.int64), network.plan(places))
         logits = network.ops.run(network.forward, batch, self._pool)
         if sample := network.ops.sample:
-            logits = sample(logits, [draw for feed in feeds for draw in feed.draws or [None] * feed.logits])
+            logits = sample(logits, [draw for feed in feeds for draw in feed.draws or repeat(None, feed.logits)])
         ends = accumulate(feed.logits for feed in feeds)
         return [logits[end - feed.logits : end] for feed, end in zip(feeds, ends, strict=True)]
 
 
-def _wants_rough_copy(weights: int, options: LoadOptions) -> bool:
+def _wants_rough_copy(weights: int, options: LoadOptions, free: int) -> bool:
     if options.no_speculation or options.draft_model or options.weights != "exact":
         return False
-    if free_memory() < 2 * weights * _ROUGH_BYTES + _SPARE_BYTES:  # the cache needs room too
+    if free < 2 * weights * _ROUGH_BYTES + _SPARE_BYTES:  # the cache needs room too
         logger.info("Memory is too short for a 4-bit copy of the model, so only repeats are guessed.")
         return False
     return True

@@ -65,7 +65,7 @@ class BeamJob(Job):
         logprobs: list[Logits] = []
         options = []
         for parent, (lane, beam) in enumerate(zip(self.lanes, self._running, strict=True)):
-            assert lane.logits is not None
+            assert isinstance(lane.logits, np.ndarray)
             logprobs.append(log_softmax(lane.logits))
             if candidates := beam.draft.candidates(logprobs[-1].copy(), lane.tokens):
                 options.append((np.full(len(candidates), parent), candidates.ids, candidates.logits + beam.score))

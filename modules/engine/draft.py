@@ -25,6 +25,10 @@ class Draft:
         self.ending: FinishReason | None = None
 
     @property
+    def has_filters(self) -> bool:
+        return bool(self._gates)
+
+    @property
     def is_constrained(self) -> bool:
         return any(gate.is_open for gate in self._gates)
 

@@ -90,9 +90,10 @@ class Junior:
         for lane, shadow in zip(lanes, shadows, strict=True):
             shadow.become(lane.guessed_tokens)
         feeds = [shadow.feed(self._backend.chunk) for shadow in shadows]
-        for shadow, feed, rows in zip(shadows, feeds, self._backend.forward(feeds), strict=True):
+        results = self._backend.forward(feeds)
+        for shadow, feed, rows in zip(shadows, feeds, results, strict=True):
             shadow.record(feed, rows)
-        return [shadow.logits for shadow in shadows]
+        return [rows[-1] if len(rows) else None for rows in results]
 
     def _fits(self, lane: Lane) -> bool:
         return not self._backend.context_size or lane.length + LONGEST_MATCH <= self._backend.context_size

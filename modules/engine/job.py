@@ -2,15 +2,17 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from traceback import clear_frames
 from typing import NamedTuple, Protocol
 
 from modules.engine.draft import Draft, FinishReason
 from modules.engine.lane import Lane
 from modules.engine.logprobs import TokenLogprob
 from modules.engine.sampler import Guesser
-from modules.errors import ModelError, TokenloomError, describe
+from modules.errors import ModelError, TokenloomError, describe, is_out_of_memory
+from modules.kernels.draw import Draw
 
 
 class Piece(NamedTuple):
@@ -78,6 +80,10 @@ class Job(ABC):
         """None if guesses are of no use now."""
         return None
 
+    def draws(self, width: int) -> Sequence[Draw]:
+        """How a back end may choose the tokens of the coming pass. Empty if the job has to see the logits."""
+        return ()
+
     def advance(self) -> None:
         """Every lane has its logits."""
         self._first_token_at = self._first_token_at or time.perf_counter()
@@ -90,6 +96,7 @@ class Job(ABC):
         error = cause if isinstance(cause, TokenloomError) else ModelError(_explain(cause))
         if error is not cause:
             error.__cause__ = cause
+            clear_frames(cause.__traceback__)  # they hold the pass's tensors
         if not self.finished:
             self._end("error", error)
 
@@ -117,6 +124,6 @@ class Job(ABC):
 
 
 def _explain(cause: BaseException) -> str:
-    if isinstance(cause, MemoryError) or "OutOfMemory" in type(cause).__name__ or "allocate memory" in str(cause):
+    if is_out_of_memory(cause):
         return "The model ran out of memory. Use a shorter text, or lower --cache-size or --ctx-size."
     return f"The model failed: {describe(cause)}"

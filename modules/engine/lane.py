@@ -22,8 +22,8 @@ class Lane:
         self.length = self.prompt_length = len(tokens)
         self.source, self.scorer = source, scorer
         self.read = 0
-        self.logits: Logits | None = None
-        """For the token that comes next, once everything is read."""
+        self.logits: Logits | int | None = None
+        """For the token that comes next, once everything is read. A back end that draws gives that token."""
         self.guesses: list[int] = []
         """Tokens that may come next. The coming pass reads them too."""
         self.lent = 0

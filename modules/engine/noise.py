@@ -21,6 +21,10 @@ def stream_key(seed: int, choice: int) -> int:
     return int(_scramble(_U((_scramble(_U(seed)) + choice) % 2**64)))
 
 
+def position_key(key: int, position: int) -> int:
+    return int(_scramble(_U((key + position) % 2**64)))
+
+
 def uniform(key: int, position: int, tokens: NDArray[np.int64]) -> NDArray[np.float64]:
     """Strictly between 0 and 1."""
     draws: NDArray[np.float64] = _uniform(_U(key), position, tokens)

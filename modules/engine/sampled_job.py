@@ -10,6 +10,7 @@ from modules.engine.lane import Lane
 from modules.engine.logprobs import TokenLogprob, describe_token, log_softmax
 from modules.engine.sampler import Guesser
 from modules.errors import TokenloomError
+from modules.kernels.draw import FAILED, Draw
 from modules.settings import Settings
 
 
@@ -23,6 +24,7 @@ class SampledJob(Job):
         self._forced: deque[int] = deque()
         self._begun = False
         self.takes_guesses = draft.budget > 1
+        self._needs_logits = bool(draft.has_filters or settings.banned_strings or self._alternatives is not None)
 
     def prepare(self) -> None:
         super().prepare()
@@ -38,9 +40,25 @@ class SampledJob(Job):
             return None
         return Guesser(draft.sampler, draft.written, room=draft.budget - draft.written - 1)
 
+    def draws(self, width: int) -> Sequence[Draw]:
+        lane, draft = self._lane, self._draft
+        if self._needs_logits or self._scorer:
+            return ()
+        return draft.sampler.draws(width, lane.tokens, draft.written, lane.guesses)
+
+    def _take_drawn(self, token: int) -> None:
+        if token == FAILED:  # the logits will tell why
+            self._needs_logits = True
+            self._lane.cut(self._lane.length)
+        else:
+            self._write(token, ())
+
     def _take_logits(self) -> None:
         lane, draft, logits = self._lane, self._draft, self._lane.logits
         assert logits is not None
+        if isinstance(logits, int):
+            self._take_drawn(logits)
+            return
         logprobs = None if self._alternatives is None else log_softmax(logits)
         banned, token = self._backtracker.banned(draft), None
         if self._forced:

@@ -9,11 +9,13 @@ from numpy.typing import NDArray
 
 from modules.backends.contract import Logits, Tokenizer
 from modules.engine.candidates import Candidates
+from modules.engine.draws import as_draw
 from modules.engine.logprobs import log_softmax
 from modules.engine.ngrams import Ngrams
 from modules.engine.noise import contenders, gumbel_max, stream_key
 from modules.engine.samplers import STAGES, Stage, Step
 from modules.errors import InputError, ModelError
+from modules.kernels.draw import Draw
 from modules.settings import Settings
 
 _TEMPERATURES: Final = ("temperature", "dynamic_temperature", "quadratic_sampling")
@@ -41,9 +43,7 @@ class Sampler:
         return twin
 
     def mask_textless(self, logits: Logits) -> None:
-        if self._textless is None:
-            self._textless = np.flatnonzero(~np.isin(np.arange(len(logits)), self._tokenizer.ids))
-        logits[self._textless] = -np.inf
+        logits[self._textless_among(len(logits))] = -np.inf
         if not np.isfinite(logits.max()):
             raise ModelError("The model's output is not a number. Its weights are damaged, or overflow their type.")
 
@@ -56,7 +56,7 @@ class Sampler:
         self._offered = candidates = Candidates(logits)
         if bias := self._settings.logit_bias:
             candidates.subtract(list(bias), [-amount for amount in bias.values()])
-        step = Step(self._settings, self._tokenizer, tokens, written, self._key, self._surprise_limit)
+        step = self._step(tokens, written)
         for stage in self._stages:
             stage.apply(candidates, step)
         return candidates
@@ -65,6 +65,19 @@ class Sampler:
         if self._settings.greedy:
             return int(candidates.ids[candidates.logits.argmax()])
         return gumbel_max(candidates, self._key, written)
+
+    def draws(self, width: int, tokens: NDArray[np.int64], written: int, guesses: Sequence[int]) -> list[Draw]:
+        """For a back end to choose the next token, and the one after each guess. Empty if it cannot."""
+        twin, draws = self.copy() if guesses else self, []
+        for ahead in range(len(guesses) + 1):
+            if ahead:
+                twin.accept(guesses[ahead - 1])
+                tokens = np.append(tokens, guesses[ahead - 1])
+            banned = np.r_[self._textless_among(width), list(twin.bans(written + ahead))]
+            if not (draw := as_draw(self._stages, self._step(tokens, written + ahead), banned)):
+                return []
+            draws.append(draw)
+        return draws
 
     def guess(self, logits: Logits, tokens: NDArray[np.int64], written: int) -> tuple[int, float] | None:
         """What it would choose if a drafter's logits were the model's, and by how much that wins."""
@@ -88,6 +101,14 @@ class Sampler:
         if settings.mirostat_mode and offered:
             for logprob in log_softmax(offered.logits)[offered.find([token])[0]].tolist():
                 self._surprise_limit -= settings.mirostat_eta * (-logprob / np.log(2) - settings.mirostat_tau)
+
+    def _step(self, tokens: NDArray[np.int64], written: int) -> Step:
+        return Step(self._settings, self._tokenizer, tokens, written, self._key, self._surprise_limit)
+
+    def _textless_among(self, width: int) -> NDArray[np.intp]:
+        if self._textless is None:
+            self._textless = np.flatnonzero(~np.isin(np.arange(width), self._tokenizer.ids))
+        return self._textless
 
 
 class Guesser:

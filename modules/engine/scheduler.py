@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Final, NamedTuple
 
-from modules.backends.contract import MOST_GUESSES, Backend
+from modules.backends.contract import MOST_GUESSES, Backend, Feed
 from modules.engine.job import Job
 from modules.engine.lane import Lane
 from modules.engine.prefixes import Prefixes
@@ -83,8 +83,8 @@ class Scheduler:
             advance()
 
     def _forward(self, turns: list[_Turn]) -> bool:
-        feeds = [turn.lane.feed(turn.tokens) for turn in turns]
         try:
+            feeds = [self._feed(turn) for turn in turns]
             results = self._backend.forward(feeds)
         except Exception as error:
             for turn in turns:
@@ -96,6 +96,10 @@ class Scheduler:
         for turn, feed, logits in zip(turns, feeds, results, strict=True):
             turn.lane.record(feed, logits)
         return True
+
+    def _feed(self, turn: _Turn) -> Feed:
+        feed, width = turn.lane.feed(turn.tokens), self._backend.draws_among
+        return feed._replace(draws=turn.job.draws(width)) if width and feed.logits else feed
 
     def _advance(self, turns: list[_Turn]) -> None:
         """A job goes on for as long as it chooses what was guessed."""

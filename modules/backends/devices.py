@@ -1,0 +1,64 @@
+"""Where a model runs, and how much memory its cache gets there."""
+
+import os
+from importlib.util import find_spec
+from typing import Final
+
+import torch
+
+from modules.backends.contract import LoadOptions
+from modules.kernels.cpu import CpuOps
+from modules.kernels.ops import Ops
+from modules.memory import free_memory
+
+CPU: Final = torch.device("cpu")
+_SPARE_BYTES: Final = 1e9  # of a GPU, for activations and a small cache
+
+
+def is_on_cpu(options: LoadOptions) -> bool:
+    return options.cpu or not (torch.accelerator.is_available() or (options.tuned_gpu and _is_interpreted()))
+
+
+def obstacle(options: LoadOptions, weight_bytes: int) -> str | None:
+    """Why no tuned forward can run on the device, if there is a reason."""
+    if options.general_path:
+        return "as asked"
+    if options.cpu_memory or ((options.gpu_memory or options.auto_devices) and not is_on_cpu(options)):
+        return "spread as asked"
+    if is_on_cpu(options) or _is_interpreted():
+        return None
+    if not torch.cuda.is_available() or torch.version.hip or torch.cuda.get_device_capability() < (8, 0):
+        return "tuned forwards need a CPU, or an NVIDIA GPU from 2020 on"
+    if not find_spec("triton"):
+        return "tuned forwards need Triton on a GPU, and it is not installed"
+    if not options.tuned_gpu and options.weights == "exact":
+        return "--tuned-gpu selects a tuned forward"
+    return "it does not fit one GPU" if weight_bytes + _SPARE_BYTES > free_on(torch.device("cuda")) else None
+
+
+def tuned_ops(options: LoadOptions, dtype: torch.dtype | None) -> Ops:
+    """`dtype` is what a GPU computes in."""
+    if is_on_cpu(options):
+        return CpuOps(options.cache_type == "float16" if options.cache_type else options.weights != "exact")
+    from modules.kernels.gpu.ops import GpuOps  # it imports Triton
+
+    dtype = dtype or torch.float32
+    cache_type = getattr(torch, options.cache_type) if options.cache_type else dtype
+    return GpuOps(CPU if _is_interpreted() else torch.device("cuda"), dtype, cache_type)
+
+
+def free_on(device: torch.device) -> int:
+    if device.type != "cuda":
+        return free_memory()
+    torch.cuda.empty_cache()  # what loading used in passing
+    return int(torch.cuda.mem_get_info(device.index)[0])
+
+
+def cache_budget(options: LoadOptions, device: torch.device) -> int:
+    """Call once the weights are loaded. The other half is for activations and for other programs."""
+    return int(options.cache_size * 1e9) if options.cache_size else free_on(device) // 2
+
+
+def _is_interpreted() -> bool:
+    """Triton's own switch, with which its kernels run slowly on a CPU."""
+    return os.environ.get("TRITON_INTERPRET") == "1"

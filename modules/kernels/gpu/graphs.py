@@ -1,0 +1,71 @@
+"""Replay small passes as CUDA graphs. Launching their hundreds of kernels one by one takes longer than running them."""
+
+import logging
+from collections.abc import Callable, Hashable
+from typing import Any, Final, NamedTuple
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map
+
+from modules.errors import describe
+from modules.kernels.gpu.transfers import staged, upload
+from modules.kernels.ops import Batch
+
+logger = logging.getLogger(__name__)
+
+MOST_ROWS: Final = 64
+MOST_GRAPHS: Final = 48
+
+Replay = Callable[[], torch.Tensor]
+Record = Callable[[Replay], Replay]
+
+
+class _Graph(NamedTuple):
+    inputs: list[torch.Tensor]
+    replay: Replay
+
+
+class Graphs:
+    """One for each forward and shape of batch. Without `record`, or once that has failed, every pass is eager."""
+
+    def __init__(self, device: torch.device, record: Record | None) -> None:
+        self._device, self._record = device, record
+        self._graphs: dict[Hashable, _Graph] = {}  # the longest unused first
+
+    def run(self, forward: Callable[[Batch, Any], torch.Tensor], batch: Batch, pool: Any) -> torch.Tensor:
+        arrays = tree_leaves(batch)
+        key = (forward, *(array.shape for array in arrays))
+        if graph := self._graphs.pop(key, None):
+            self._graphs[key] = graph
+            for target, array in zip(graph.inputs, arrays, strict=True):
+                target.copy_(staged(array, self._device), non_blocking=True)
+            return graph.replay()
+        uploaded = tree_map(lambda array: upload(array, self._device), batch)
+        logits = forward(uploaded, pool)  # this also compiles its kernels, which cannot be done while recording
+        if self._record and len(batch.wanted) == len(batch.tokens) <= MOST_ROWS:
+            try:
+                self._graphs[key] = _Graph(tree_leaves(uploaded), self._record(lambda: forward(uploaded, pool)))
+            except RuntimeError as error:
+                logger.warning("CUDA graphs do not work here, so decoding is slower: %s", describe(error))
+                self._record = None
+            if len(self._graphs) > MOST_GRAPHS:
+                del self._graphs[next(iter(self._graphs))]
+        return logits
+
+
+class CudaRecorder:
+    """Its graphs share their working memory, so one's result holds only until the next is replayed."""
+
+    def __init__(self) -> None:
+        self._memory = torch.cuda.graph_pool_handle()
+
+    def __call__(self, step: Replay) -> Replay:
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, pool=self._memory, capture_error_mode="thread_local"):
+            logits = step()
+
+        def replay() -> torch.Tensor:
+            graph.replay()
+            return logits
+
+        return replay

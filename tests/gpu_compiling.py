@@ -1,0 +1,76 @@
+"""Compile each kernel that models of real shapes launch, for GPUs that are not here: python -m tests.gpu_compiling
+
+The interpreter accepts code that the compiler refuses, and knows no limit on shared memory.
+"""
+
+import numpy as np
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+from modules.kernels.draw import Draw
+from modules.kernels.gpu.ops import GpuOps
+from modules.kernels.gpu.transfers import upload
+from modules.kernels.ops import Extent, Rotary, Run
+from modules.kernels.plans import plan_runs
+
+SHARED_BYTES = 99 * 1024  # of the GeForce cards, which have the least
+
+
+class AbsentGpu:
+    capability = 86
+
+    def get_current_target(self):
+        return GPUTarget("cuda", self.capability, 32)
+
+    def get_current_device(self):
+        return self.capability
+
+    def get_current_stream(self, device):
+        return 0
+
+
+def launch_all(dtype):
+    ops = GpuOps(torch.device("cpu"), dtype)
+
+    def rows(*shape):
+        return torch.zeros(shape, dtype=dtype)
+
+    def uploaded(plan):
+        return type(plan)(*(upload(part, ops.device) for part in plan))
+
+    ops.rms_norm(rows(1, 4096), torch.ones(4096), 1e-5)
+    ops.layer_norm(rows(1, 2560), torch.ones(2, 2560), 1e-5)
+    ops.swiglu(rows(1, 2 * 14336))
+    for tokens, norms in [(1, None), (100, torch.ones(256))]:
+        plan = uploaded(ops.plan([Extent(0, tokens, [0, 1])], Rotary(torch.ones(64), 1)))
+        ops.attend(rows(tokens, 48 * 128), norms, 1e-5, 8192, ops.pool(2, 1, 8, 128), 0, plan)
+    if dtype == torch.float32:
+        return
+    for bits in (8, 4):
+        matrix = ops.matrix([rows(64, 4096)], bits)
+        for tokens in (1, 4, 100):
+            ops.linear(rows(tokens, 4096), matrix, onto=rows(tokens, 64) if tokens == 4 else None)
+    plan, states = uploaded(plan_runs([Run(0, 1, [1])])), ops.states(2, 1, 2560 * 66)
+    ops.shift(rows(1, 2560), torch.ones(6, 2560), states, 0, 0, plan)
+    for kinds, heads in [(3, 0), (5, 40), (6, 40)]:
+        ops.recur((rows(1, 2560),) * kinds, torch.ones(5, 2560), heads, states, 0, plan)
+    none = np.empty(0, np.int64)
+    ops.sample(rows(1, 128256), [Draw(none, 1, none, none, 1, 0, 1, 0, 0)])
+
+
+def compile_only(function, grid):
+    def launch(*arguments, **options):
+        kernel = function.warmup(*arguments, grid=grid, **options)
+        assert kernel.asm["cubin"] and kernel.metadata.shared <= SHARED_BYTES, (kernel.name, kernel.metadata.shared)
+        print(kernel.name)
+
+    return launch
+
+
+if __name__ == "__main__":
+    triton.runtime.driver.set_active(gpu := AbsentGpu())
+    JITFunction.__getitem__ = compile_only
+    for gpu.capability, dtype in [(86, torch.float32), (86, torch.float16), (90, torch.bfloat16)]:
+        launch_all(dtype)

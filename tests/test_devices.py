@@ -1,0 +1,92 @@
+"""Which path a model takes on which machine, spreading it, and running out of memory."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+
+from modules.backends import devices
+from modules.backends.contract import LoadOptions
+from modules.backends.transformers_loading import load_transformers
+from modules.errors import InputError, ModelError
+from modules.flags import parser
+from modules.kernels.cpu import CpuOps
+from modules.loader import load_model, load_options
+from modules.memory import parse_amount
+from modules.text_generation import generate_reply
+from tests.small_models import random_transformer
+from tests.test_transformers import assert_logits_match
+
+AMPERE = {"cuda": True, "capability": (8, 6), "triton": True}
+
+
+@pytest.mark.parametrize(
+    ("machine", "flags", "reason"),
+    [
+        ({}, "", "--tuned-gpu selects"),
+        ({}, "--tuned-gpu", None),
+        ({}, "--load-in-4bit", None),
+        ({}, "--cpu --auto-devices", None),
+        ({}, "--tuned-gpu --gpu-memory 10 5", "spread as asked"),
+        ({}, "--tuned-gpu --auto-devices", "spread as asked"),
+        ({"free": 10**10}, "--tuned-gpu", "does not fit"),
+        ({"triton": False}, "--tuned-gpu", "need Triton"),
+        ({"capability": (7, 5)}, "--tuned-gpu", "NVIDIA GPU from 2020"),
+        ({"cuda": False}, "--tuned-gpu", "NVIDIA GPU"),
+    ],
+)
+def test_the_path_suits_the_gpu_and_the_flags(machine, flags, reason, monkeypatch):
+    machine = AMPERE | {"free": 24 * 10**9} | machine
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: machine["cuda"])
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: machine["capability"])
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (machine["free"], 0))
+    monkeypatch.setattr(devices, "find_spec", lambda _: machine["triton"])
+    options = LoadOptions(**load_options(parser().parse_args(flags.split())))
+    found = devices.obstacle(options, 16 * 10**9)
+    assert reason in found if reason else found is None
+    assert devices.cache_budget(options, torch.device("cuda")) == machine["free"] // 2
+
+
+def test_amounts_of_memory_are_read_as_people_write_them():
+    assert [*map(parse_amount, (10, "1.5", "3500MiB", " 2 gb"))] == [10 << 30, 3 << 29, 3500 << 20, 2 * 10**9]
+    with pytest.raises(InputError, match="'lots' is not an amount"):
+        load_model("any", gpu_memory="lots")
+
+
+def test_a_model_that_is_partly_on_disk_computes_the_same(tmp_path):
+    options = LoadOptions(cpu=True, cpu_memory="200KiB")
+    backend, _ = load_transformers(random_transformer(tmp_path, num_hidden_layers=4), options)
+    assert "on cpu and disk" in assert_logits_match(tmp_path, backend).description
+
+
+def run_out_of_memory(monkeypatch, op):
+    taken = []
+
+    def fail(*_):
+        tensor = torch.ones(9)
+        taken.append(weakref.ref(tensor))
+        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
+
+    monkeypatch.setattr(CpuOps, op, fail)
+    return taken
+
+
+def test_a_load_that_runs_out_of_memory_gives_advice_and_keeps_nothing(tmp_path, monkeypatch):
+    taken = run_out_of_memory(monkeypatch, "pool")
+    with pytest.raises(ModelError, match=r"not enough memory.*--weights int8") as held:
+        load_model(random_transformer(tmp_path), cpu=True)
+    assert held.value.__cause__ and taken[0]() is None
+
+
+def test_a_job_that_runs_out_of_memory_fails_alone_and_keeps_nothing(tmp_path, monkeypatch):
+    with load_model(random_transformer(tmp_path), cpu=True) as model:
+        taken = run_out_of_memory(monkeypatch, "attend")
+        with pytest.raises(ModelError, match=r"ran out of memory.*--cache-size") as held:
+            generate_reply(model, "a").result()
+        gc.collect()
+        assert held.value.__cause__ and taken[0]() is None
+        monkeypatch.undo()
+        assert generate_reply(model, "a", max_new_tokens=2, ban_eos_token=True).result().completion_tokens == 2

@@ -1,0 +1,270 @@
+"""The GPU's op set: on a GPU if there is one, and else in Triton's interpreter. It needs no Gradio and no network."""
+
+import os
+import random
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from modules.backends import devices
+from modules.backends.contract import Feed, LoadOptions
+from modules.backends.rwkv_loading import load_rwkv
+from modules.backends.transformers_loading import load_transformers
+from modules.backends.transformers_tokenizer import TransformersTokenizer
+from modules.engine.sampler import Sampler
+from modules.errors import ModelError
+from modules.kernels.cpu import CpuOps
+from modules.kernels.draw import FAILED
+from modules.kernels.ops import Batch, Extent, Rotary, Run
+from modules.kernels.plans import plan_runs
+from modules.loader import load_model
+from modules.settings import Settings
+from modules.text_generation import generate_reply
+from tests.small_models import random_rwkv, random_transformer, sentencepiece_tokenizer
+from tests.test_rwkv import logits_of
+from tests.test_transformers import TOKENS, reference_logits
+
+pytestmark = pytest.mark.triton
+pytest.importorskip("triton")
+
+ROOT = Path(__file__).parents[1]
+HAS_GPU = torch.cuda.is_available()
+GPU = {"tuned_gpu": True, "no_speculation": True, "cache_size": 0.01}
+HALF = torch.bfloat16 if HAS_GPU else torch.float16  # the interpreter cannot multiply bfloat16
+TOLERANCE = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 6e-2}
+
+
+@pytest.fixture(params=[torch.float32, HALF], ids=["float32", "half"])
+def dtype(request):
+    torch.manual_seed(0)
+    return request.param
+
+
+@pytest.fixture
+def ops(dtype):
+    return devices.tuned_ops(LoadOptions(**GPU), dtype)
+
+
+def assert_close(found, expected, dtype):
+    tolerance = TOLERANCE[dtype]
+    np.testing.assert_allclose(found.float().cpu(), torch.as_tensor(expected).float().cpu(), tolerance, tolerance)
+
+
+def on_device(ops, plan):
+    return type(plan)(*(torch.from_numpy(part).to(ops.device) for part in plan))
+
+
+def test_row_ops_match_torch(ops, dtype):
+    rows, weights = torch.randn(3, 2200).to(ops.device, dtype), ops.array(torch.randn(2, 2200))
+    assert_close(ops.rms_norm(rows, weights[0], 0.1), functional.rms_norm(rows.float(), [2200], weights[0], 0.1), dtype)
+    assert_close(ops.layer_norm(rows, weights, 0.1), functional.layer_norm(rows.float(), [2200], *weights, 0.1), dtype)
+    assert_close(ops.swiglu(rows), functional.silu(rows[:, :1100].float()) * rows[:, 1100:], dtype)
+
+
+@pytest.mark.parametrize("bits", [None, 8, 4])
+def test_products_match_torch_on_the_cpus_rounded_weights(ops, dtype, bits, tmp_path):
+    parts = [(torch.randn(rows, 530) / 23).to(dtype) for rows in (20, 17)]
+    matrix, weights = ops.matrix(parts, bits), torch.from_numpy(CpuOps().matrix(parts, bits).gather(np.arange(37)))
+    if bits:
+        ops.save(matrix, tmp_path / "saved")
+        matrix = ops.restore(tmp_path / "saved")
+    for tokens in (1, 5, 70):
+        rows, before, bias = torch.randn(tokens, 530).to(dtype), torch.randn(tokens, 37).to(dtype), torch.randn(37)
+        assert_close(ops.linear(rows.to(ops.device), matrix, ops.array(bias)), rows.float() @ weights.T + bias, dtype)
+        ops.linear(rows.to(ops.device), matrix, onto=(after := before.to(ops.device, copy=True)))
+        assert_close(after, before + rows.float() @ weights.T, dtype)
+    if bits != 4:
+        assert_close(ops.embed(matrix, torch.tensor([36, 0], device=ops.device)), weights[[36, 0]], dtype)
+
+
+@pytest.mark.parametrize(("window", "normed"), [(999, False), (50, True)])
+def test_attention_matches_torch_with_a_length_for_each_job(ops, dtype, window, normed):
+    size, rotary, norms = 20, Rotary(torch.rand(10), 1.1), torch.rand(2, 20) + 0.5
+    jobs, blocks = [torch.randn(length, 10, size).to(dtype) for length in (135, 9)], [[3, 0, 2], [1]]
+    pool, found = ops.pool(4, 2, 2, size).fill_(torch.nan), [[], []]
+    for stretches in [[(0, 131), (0, 5)], [(131, 134), (5, 8)], [(134, 135), (8, 9)]]:
+        extents = [Extent(start, end - start, own) for (start, end), own in zip(stretches, blocks, strict=True)]
+        qkv = torch.cat([job[start:end] for job, (start, end) in zip(jobs, stretches, strict=True)]).flatten(1)
+        plan, weights = on_device(ops, ops.plan(extents, rotary)), ops.array(norms.flatten()) if normed else None
+        mixed = ops.attend(qkv.to(ops.device), weights, 1e-5, window, pool, 1, plan)
+        for rows, part in zip(found, mixed.split([extent.length for extent in extents]), strict=True):
+            rows.append(part)
+    for job, rows in zip(jobs, found, strict=True):
+        *turned, values = job.float().transpose(0, 1).split([6, 2, 2])
+        positions = torch.arange(len(job))
+        angles, age = (positions[:, None] * rotary.frequencies).repeat(1, 2), positions[:, None] - positions
+        for index, heads in enumerate(turned):
+            heads = functional.rms_norm(heads, [size], norms[index], 1e-5) if normed else heads
+            opposite = torch.cat([-heads[..., 10:], heads[..., :10]], -1)
+            turned[index] = (heads * angles.cos() + opposite * angles.sin()) * rotary.scale
+        expected = functional.scaled_dot_product_attention(
+            *turned, values, (age >= 0) & (age < window), enable_gqa=True
+        )
+        assert_close(torch.cat(rows), expected.transpose(0, 1).flatten(1), dtype)
+
+
+@pytest.mark.parametrize(("kinds", "heads"), [(3, 0), (5, 2), (6, 2)], ids=["4", "6", "7"])
+def test_recurrences_of_several_jobs_match_the_cpus_and_keep_the_same_states(ops, dtype, kinds, heads):
+    plan = plan_runs([Run(0, 5, [2]), Run(1, 3, [3, 4, 5]), Run(1, 1, [6])])
+    rows, vectors = tuple(torch.rand(kinds, 9, 24).to(dtype)), torch.rand(5, 24)
+    pool, cpu, there = torch.rand(8, 2, 24 * (2 + (12 if heads else 3))), CpuOps(), on_device(ops, plan)
+    ours, arrays = ops.array(pool), tuple(map(cpu.array, rows))
+    shifted = ops.shift(rows[0].to(ops.device), ops.array(vectors), ours, 1, 1, there)
+    assert_close(shifted, cpu.shift(arrays[0], vectors.numpy(), pool.numpy(), 1, 1, plan), dtype)
+    out = ops.recur(tuple(part.to(ops.device) for part in rows), ops.array(vectors), heads, ours, 1, there)
+    assert_close(out, cpu.recur(arrays, vectors.numpy(), heads, pool.numpy(), 1, plan), dtype)
+    assert_close(ours, pool, torch.float32)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen2", "qwen3", "mistral"])
+def test_whole_transformers_match_their_own_code(architecture, tmp_path):
+    backend, _ = load_transformers(random_transformer(tmp_path, architecture, torch.float32), LoadOptions(**GPU))
+    sequence, chunks = backend.open(), [TOKENS[:11], TOKENS[11:12]]
+    logits = [row for chunk in chunks for row in backend.forward([Feed(sequence, chunk, len(chunk))])[0]]
+    assert "forward on the GPU" in backend.description
+    np.testing.assert_allclose(logits, reference_logits(tmp_path)[:12], atol=5e-4)
+
+
+@pytest.mark.parametrize(("weights", "error"), [("exact", 0.03), ("int8", 0.05), ("int4", 0.5)])
+def test_a_whole_model_in_16_bits_or_fewer_is_near_float32(weights, error, tmp_path):
+    backend, _ = load_transformers(random_transformer(tmp_path, dtype=HALF), LoadOptions(weights=weights, **GPU))
+    [found], expected = (
+        backend.forward([Feed(backend.open(), TOKENS[:8], 8)]),
+        reference_logits(tmp_path)[:8].numpy(),
+    )
+    assert 0 < np.linalg.norm(np.array(found) - expected) / np.linalg.norm(expected) < error
+
+
+@pytest.mark.parametrize("version", "467")
+def test_whole_rwkv_models_match_the_package(version, tmp_path):
+    path = random_rwkv(tmp_path / "model.pth", version, dtype=torch.float32)
+    ours, package = (load_rwkv(path, LoadOptions(**each))[0] for each in (GPU, {"cpu": True, "general_path": True}))
+    assert "forward on the GPU" in ours.description
+    np.testing.assert_allclose(logits_of(ours), logits_of(package), atol=1e-3)
+
+
+def test_draws_are_the_tokens_that_the_host_would_choose():
+    ops, tokenizer = devices.tuned_ops(LoadOptions(**GPU), None), TransformersTokenizer(sentencepiece_tokenizer())
+    options = {
+        "temperature": [0, 0.4, 2], "top_k": [1, 7, 999], "top_p": [0, 0.3, 0.9], "min_p": [0.05, 1],
+        "repetition_penalty": [0.7, 3], "presence_penalty": [1.5], "frequency_penalty": [-0.5, 1],
+        "dry_multiplier": [2], "no_repeat_ngram_size": [2], "ban_eos_token": [True], "logit_bias": [{5: 3, 9: -100}],
+    }  # fmt: skip
+    chooser, logits, draws, expected = random.Random(0), torch.randn(300, 300) * 2, [], []
+    logits[:, [2, *range(4, 12), 299]] += 3  # an end, the tokens that are penalised, and one without text
+    for seed, row in enumerate(logits.numpy().copy()):
+        chosen = {name: chooser.choice(values) for name, values in options.items() if chooser.random() < 0.3}
+        tokens = np.array(chooser.choices(range(4, 12), k=30))
+        sampler = Sampler(Settings(seed=seed, **chosen), tokenizer, tokens.tolist())
+        draws += sampler.draws(300, tokens, 20, []) or [None]
+        sampler.mask_textless(row)
+        row[list(sampler.bans(20))] = -np.inf
+        expected.append(sampler.choose(sampler.shape(row, tokens, 20), 20) if draws[-1] else logits[seed].tolist())
+    assert 0 < draws.count(None) < 60
+    assert [np.asarray(result).tolist() for result in ops.sample(ops.array(logits), draws)] == expected
+    assert ops.sample(ops.array(logits[:1] * torch.nan), [next(filter(None, draws))]) == [FAILED]
+
+
+class NoWaiting(TorchDispatchMode):
+    """What would make the host wait for the GPU cannot be recorded."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        assert not re.search("local_scalar|nonzero|masked_select|lift_fresh", str(func)), func
+        return func(*args, **kwargs or {})
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    """Without a GPU, a replay runs the pass again on the very tensors that it was recorded with."""
+    from modules.kernels.gpu import ops as module
+
+    class Counted(module.Graphs):
+        def __init__(self, device, record):
+            super().__init__(device, lambda step: counted(record(step) if record else step))
+
+    def counted(replay):
+        def run():
+            log.append(1)
+            with NoWaiting():
+                return replay()
+
+        return run
+
+    log = []
+    monkeypatch.setattr(module, "Graphs", Counted)
+    return log
+
+
+@pytest.mark.parametrize("family", ["llama", "rwkv"])
+def test_batched_cached_and_guessed_replies_are_the_cpus(family, replays, tmp_path, monkeypatch):
+    monkeypatch.setattr("modules.engine.odds.Curve.__call__", lambda *_: 0)  # so that every guess is worth making
+    path = (
+        random_rwkv(tmp_path / "model.pth", "7", dtype=torch.float32)
+        if family == "rwkv"
+        else random_transformer(tmp_path, dtype=torch.float32)
+    )
+    common = {"seed": 1, "max_new_tokens": 5, "ban_eos_token": True}
+    asked = [(["a a", "ba"], {"temperature": 0.8, "min_p": 0.05, "repetition_penalty": 1.2}), (["a a b"], {"tfs": 0.9})]
+    passes = []
+
+    def texts(model):
+        final = (reply for prompts, more in asked for reply in generate_reply(model, prompts, **common | more))
+        return sorted((reply.text, reply.cached_tokens > 0) for reply in final if reply.finish_reason)
+
+    from modules.kernels.gpu.ops import GpuOps
+
+    sample = GpuOps.sample
+    monkeypatch.setattr(GpuOps, "sample", staticmethod(lambda rows, draws: passes.append(draws) or sample(rows, draws)))
+    with load_model(path, cpu=True) as cpu, load_model(path, **GPU | {"no_speculation": False}) as gpu:
+        assert texts(gpu) == texts(cpu)
+    assert replays and any(len(draws) > 2 and all(draws) for draws in passes)
+
+
+def test_graphs_are_kept_by_shape_within_a_limit_and_given_up_if_they_fail(caplog):
+    from modules.kernels.gpu.graphs import MOST_GRAPHS, Graphs
+
+    def run(graphs, count, wanted=None):
+        batch = Batch(np.arange(count) + len(recorded), np.arange(wanted or count), ())
+        assert graphs.run(double, batch, None).tolist() == (batch.tokens * 2).tolist()
+
+    def double(batch, pool):
+        return batch.tokens * 2
+
+    def fail(step):
+        raise RuntimeError("not permitted when capturing")
+
+    recorded = []
+    graphs = Graphs(torch.device("cpu"), lambda step: recorded.append(step) or step)
+    for count in [*range(1, MOST_GRAPHS + 1), 1, MOST_GRAPHS + 1, 1, 500]:
+        run(graphs, count)
+    run(graphs, 9, wanted=1)
+    assert len(recorded) == MOST_GRAPHS + 1
+    run(graphs, 2)
+    assert len(recorded) == MOST_GRAPHS + 2
+    failing = Graphs(torch.device("cpu"), fail)
+    run(failing, 1)
+    run(failing, 2)
+    assert caplog.text.count("CUDA graphs do not work") == 1
+
+
+def test_logits_that_are_not_numbers_are_named_although_they_stay_on_the_gpu(tmp_path):
+    path = random_rwkv(tmp_path / "model.pth", "4", dtype=torch.float32)
+    torch.save(torch.load(path) | {"ln_out.bias": torch.full((64,), torch.nan)}, path)
+    with load_model(path, **GPU) as model, pytest.raises(ModelError, match="not a number"):
+        generate_reply(model, "ab").result()
+
+
+def test_every_kernel_compiles_for_real_gpus(tmp_path):
+    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path), "CUDA_VISIBLE_DEVICES": ""}
+    command = [sys.executable, "-m", "tests.gpu_compiling"]
+    run = subprocess.run(command, env=environment, cwd=ROOT, capture_output=True, text=True, check=False)
+    assert run.returncode == 0, run.stderr
+    sources = "".join(path.read_text() for path in (ROOT / "modules/kernels/gpu").glob("*.py"))
+    assert set(run.stdout.split()) == set(re.findall(r"^ +(_\w+)\[.*\]\(", sources, re.MULTILINE))
