@@ -115,9 +115,10 @@ def test_it_backs_off_while_guesses_do_not_pay_and_comes_back(tmp_path, machine)
         assert len(model.batches) < 75
 
 
-def test_one_slow_pass_does_not_end_speculation(tmp_path, machine):
+@pytest.mark.parametrize("delay", [0.8, 20])
+def test_one_slow_pass_does_not_end_speculation(tmp_path, machine, delay):
     def hiccup(feeds):
-        machine.now += 0.8 * (len(feeds[0].tokens) == 2 and [2] not in model.batches)
+        machine.now += delay * (len(feeds[0].tokens) == 2 and [2] not in model.batches)
 
     with guessing(tmp_path, "llama", "junior") as model:
         model.before, machine.draft = hiccup, 0.3

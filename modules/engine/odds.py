@@ -7,6 +7,7 @@ from typing import Final
 import numpy as np
 
 _FRESH_PASSES: Final = 200  # an older time is measured again, because the machine's load changes
+_SURPRISE: Final = 1.1  # how far above the trend one time alone is believed
 _HOPE: Final = 0.05  # what a row more is taken to cost, until that is measured
 
 
@@ -24,8 +25,8 @@ class Costs:
         curve = Curve({})
         for rows, times in sorted(self._times.get(_band(context), {}).items()):
             if fresh := [time for at, time in times if at > now - _FRESH_PASSES]:
-                hope = min(curve(rows), fresh[0]) if curve.known and len(fresh) == 1 else min(fresh)
-                curve.known[rows] = (min(fresh) + hope) / 2
+                is_unconfirmed = curve.known and len(fresh) == 1
+                curve.known[rows] = min(*fresh, _SURPRISE * curve(rows)) if is_unconfirmed else min(fresh)
         return curve
 
 

@@ -12,7 +12,7 @@ from modules.kernels.arena import aligned_empty
 from modules.kernels.compiling import THREAD_POOL, compiled
 from modules.kernels.panel import TILE, multiply_panel
 from modules.kernels.quantising import GROUP, column_sizes, group_bytes, quantise, quantise_inputs, restore_rows
-from modules.kernels.vectors import HAS_FLOAT16, PANEL, widened
+from modules.kernels.vectors import HAS_FLOAT16, LANES, PANEL, widened
 
 Floats = NDArray[np.float32]
 Allocate = Callable[[tuple[int, ...], DTypeLike], NDArray[Any]]
@@ -21,7 +21,7 @@ Allocate = Callable[[tuple[int, ...], DTypeLike], NDArray[Any]]
 CARRIERS: Final = {torch.bfloat16: torch.uint16} | ({torch.float16: torch.int16} if HAS_FLOAT16 else {})
 _QUANTISED: Final = {8: np.int8, 4: np.uint8}
 _BLOCK_BYTES: Final = 192 * 1024  # inputs that stay in the level-2 cache while the panels stream past
-_PREFETCH_BYTES: Final = 1536
+_PREFETCH_BYTES: Final = 4608 if LANES == 16 else 1536  # wider processors get through them sooner
 
 
 def carried(parts: Sequence[torch.Tensor]) -> list[NDArray[Any]]:
