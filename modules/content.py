@@ -85,6 +85,18 @@ class Content:
                     other.unlink()
         return path
 
+    def rename(self, kind: str, name: str, new_name: str) -> str:
+        """Returns the new name, as a file can have it."""
+        stem, new_name = self.find(kind, name).stem, file_name(new_name)
+        if not (files := self._own_files(kind, stem)):
+            raise InputError(f"{name} comes with Tokenloom, and cannot be renamed.")
+        if new_name.casefold() != stem.casefold() and self.get(kind, new_name):
+            raise InputError(f"There is already a {kind} named {new_name}.")
+        for path in files:
+            with _explained(path):
+                path.rename(path.with_name(new_name + path.suffix))
+        return new_name
+
     def remove(self, kind: str, name: str) -> str:
         """Move to the trash. Returns what `restore` takes."""
         if not (files := self._own_files(kind, self.find(kind, name).stem)):

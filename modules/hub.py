@@ -104,7 +104,7 @@ def fetch_model(repository: str, report: Report, with_code: bool = False) -> Pat
                 folder = Path(config).parent
                 if is_complete(folder, with_code) or adapters.adapter_weights(folder):
                     return folder
-        info = hub.model_info(repository, files_metadata=True)
+        info = hub.HfApi().model_info(repository, files_metadata=True)
         sizes = {file.rfilename: file.size or 0 for file in info.siblings}
         needed = {name: sizes[name] for name in _needed_files(repository, sizes, with_code)}
         return _fetch_files(hub, repository, needed, report).parent

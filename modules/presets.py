@@ -1,13 +1,13 @@
 """Presets: named files of settings. A request beats its preset, which beats the defaults."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import Any
 
-from modules.content import Content
+from modules.content import Content, file_name
 from modules.errors import InputError
-from modules.files import File, lower_keys
+from modules.files import File, lower_keys, yaml_bytes
 from modules.settings import Settings, is_setting, known_settings
 
 logger = logging.getLogger(__name__)
@@ -17,6 +17,15 @@ def load_preset(name: str, content: Content | None = None) -> dict[str, Any]:
     """The settings that a preset names, checked and ready to pass to `generate_reply`."""
     file = File.read((content or Content()).find("preset", name))
     return checked_preset(known_settings(preset_values(file), file.name), file.name)
+
+
+def save_preset(name: str, settings: Settings, names: Iterable[str], content: Content) -> str:
+    """Of the named settings, those that are not at their default. Returns the name, as a file can have it."""
+    values, wanted = settings.model_dump(mode="json", exclude_defaults=True), set(names)
+    if "repetition_penalty" in values:  # where it is left out, other tools and our importer assume 1,024
+        values["repetition_penalty_range"] = settings.repetition_penalty_range
+    data, name = yaml_bytes({key: value for key, value in values.items() if key in wanted}), file_name(name)
+    return (content.replace if content.get("preset", name) else content.add)("preset", name, ".yaml", data).stem
 
 
 def preset_values(file: File) -> dict[str, Any]:

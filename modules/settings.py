@@ -27,10 +27,12 @@ class Control:
     topic: str
     step: float | None = None
     prominent: bool = False
+    example: str = ""
 
 
 SAMPLING, MORE, REPETITION, BEAMS = "Sampling", "More samplers", "Repetition", "Beams"
 BANS, STOPPING, PROMPT, OUTPUT = "Bans", "Stopping", "Prompt", "Output"
+CONSTRAINTS = "Constraints"
 PRESET_TOPICS: Final = (SAMPLING, MORE, REPETITION, BEAMS)
 
 
@@ -152,17 +154,17 @@ class Settings(BaseModel):
     early_stopping: bool | Literal["never"] = False
     """As in transformers: `true` ends the search once `num_beams` beams have finished."""
 
-    json_schema: Schema = None
-    """The reply is JSON that fits this schema: an object, its JSON text, or a pydantic model."""
-    regex: str = ""
+    json_schema: Annotated[Schema, Control("JSON schema", CONSTRAINTS, example='{"type": "object"}')] = None
+    """The reply is JSON that fits this schema."""
+    regex: Annotated[str, Control("Regular expression", CONSTRAINTS, example=r"\d{4}-\d\d-\d\d")] = ""
     """The whole reply matches this regular expression."""
-    grammar_string: str = ""
+    grammar_string: Annotated[str, Control("Grammar", CONSTRAINTS, example='root ::= "a" [0-9]+')] = ""
     """The reply follows this GBNF or Lark grammar."""
-    choices: Choices | None = None
-    """The reply is one of these."""
-    constraint_trigger: str = ""
+    choices: Annotated[Choices | None, Control("Choices", CONSTRAINTS, example='"yes", "no"')] = None
+    """The reply is one of these. Quote each one."""
+    constraint_trigger: Annotated[str, Control("Constraint trigger", CONSTRAINTS, example="</think>")] = ""
     """The constraint waits for this text, such as `</think>`, and applies to what follows."""
-    forced_prefix: str = ""
+    forced_prefix: Annotated[str, Control("Forced prefix", CONSTRAINTS, example="Answer:")] = ""
     """The reply begins with this."""
 
     truncation_length: Annotated[int, Field(ge=0), Control("Truncation length", PROMPT)] = 0

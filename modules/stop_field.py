@@ -20,23 +20,31 @@ _SPACE: Final = re.compile(r"\s*")
 _SEPARATORS: Final = re.compile(r"[\s,]*")
 
 
+class StopFieldError(InputError):
+    """`place` is the index of the mistake in the field, once that has no BOM and no CRLF."""
+
+    def __init__(self, message: str, place: int) -> None:
+        super().__init__(message.replace("{place}", f"character {place + 1}", 1))
+        self.place = place
+
+
 def parse_stop_field(field: str) -> list[str]:
-    """The stops in a field. Raises InputError with the place of a mistake."""
+    """The stops in a field. Raises StopFieldError with the place of a mistake."""
     field = field.removeprefix("\ufeff").replace("\r\n", "\n")
     start, end = _skip(_SPACE, field, 0), len(field.rstrip())
     closer = _BRACKETS.get(field[start : start + 1])
     first = _skip(_SEPARATORS, field, start + bool(closer))
     if field[first : first + 1] in _CLOSERS:
         if closer and field[end - 1] != closer:
-            raise InputError(f"the bracket at character {start + 1} is never closed")
+            raise StopFieldError("the bracket at {place} is never closed", start)
         return _parse_quoted(field[: end - bool(closer)], first)
     if not field.strip(" \t") or "".join(field.split()) == "[]":
         return []
     if "," in field:
-        raise InputError(
-            f'the comma at character {field.index(",") + 1} is ambiguous. Put each stop in quotes, as in "a", "b"'
+        raise StopFieldError(
+            'the comma at {place} is ambiguous. Put each stop in quotes, as in "a", "b"', field.index(",")
         )
-    return [_unescape(field)]
+    return [_unescape(field, 0)]
 
 
 def format_stop_field(stops: Iterable[str]) -> str:
@@ -54,27 +62,27 @@ def _parse_quoted(field: str, position: int) -> list[str]:
     while position < len(field):
         closers = _CLOSERS.get(field[position])
         if closers is None:
-            raise InputError(f"the stop at character {position + 1} needs quotes around it")
+            raise StopFieldError("the stop at {place} needs quotes around it", position)
         body = re.compile(rf"((?:\\.|[^\\{closers}])*+)[{closers}]", re.DOTALL).match(field, position + 1)
         if body is None:
-            raise InputError(f"the quote at character {position + 1} is never closed")
-        stops.append(_unescape(body[1]))
+            raise StopFieldError("the quote at {place} is never closed", position)
+        stops.append(_unescape(body[1], position + 1))
         position = _skip(_SPACE, field, body.end())
         if position < len(field) and field[position] != ",":
-            raise InputError(f"a comma is missing at character {position + 1}, or a quote before it needs a backslash")
+            raise StopFieldError("a comma is missing at {place}, or a quote before it needs a backslash", position)
         position = _skip(_SEPARATORS, field, position)
     return stops
 
 
-def _unescape(text: str) -> str:
-    unescaped = _ESCAPE.sub(_escaped_character, text)
+def _unescape(text: str, start: int) -> str:
+    unescaped = _ESCAPE.sub(lambda escape: _escaped_character(escape, start + escape.start()), text)
     try:  # JSON spells an emoji as two surrogates
         return unescaped.encode("utf-16", "surrogatepass").decode("utf-16")
     except UnicodeError:
-        raise InputError(f"{text!a} holds half of a surrogate pair") from None
+        raise StopFieldError(f"the stop at {{place}}, {text!a}, holds half of a surrogate pair", start) from None
 
 
-def _escaped_character(escape: re.Match[str]) -> str:
+def _escaped_character(escape: re.Match[str], place: int) -> str:
     try:
         if escape["hex"]:
             return chr(int(escape["hex"][1:], 16))
@@ -83,10 +91,10 @@ def _escaped_character(escape: re.Match[str]) -> str:
         if escape["name"] is not None:
             return unicodedata.lookup(escape["name"])
     except (KeyError, ValueError, OverflowError):
-        raise InputError(f"the escape {escape[0]} names no character") from None
+        raise StopFieldError(f"at {{place}}, the escape {escape[0]} names no character", place) from None
     letter = escape[0][1]
     if letter in "xuUN":
-        raise InputError(f"the escape {escape[0]} is incomplete. For a backslash, write two")
+        raise StopFieldError(f"at {{place}}, the escape {escape[0]} is incomplete. For a backslash, write two", place)
     if letter in "\\/" or letter in _CLOSERS:
         return letter
     return _PLAIN_ESCAPES.get(letter, escape[0])  # as in Python, an unknown escape keeps its backslash

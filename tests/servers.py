@@ -6,14 +6,15 @@ import socket
 import subprocess
 import sys
 import threading
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 from modules.content import Content
 from modules.extensions import Extension
+from modules.flags import parser
 from modules.host import ModelHost
 from modules.store import open_store
-from modules.workspace import Workspace
+from modules.workspace import Workspace, open_workspace
 from tests.scripted import eventually
 
 ROOT = Path(__file__).parents[1]
@@ -66,13 +67,29 @@ def workspace_for(model, data_dir, extensions=()):
 
 @contextmanager
 def serving(model, data_dir, extensions=(), tab="chat", port=0, **access):
+    with workspace_for(model, data_dir, extensions) as workspace, _running(workspace, tab, port, access):
+        yield workspace
+
+
+@contextmanager
+def serving_flags(data_dir, *flags):
+    """It loads its own models, as the program does."""
+    options = parser().parse_args(["--cpu", "--user-data-dir", str(data_dir), *flags])
+    with closing(open_workspace(options)) as workspace:
+        workspace.host.start()
+        with _running(workspace, None if options.nowebui else options.tab, 0, {}):
+            yield workspace
+
+
+@contextmanager
+def _running(workspace, tab, port, access):
     from gradio.context import Context
 
     from modules.app import Access, Server, build_app
 
     Context.id = 0  # number the components as a new process would
 
-    with workspace_for(model, data_dir, extensions) as workspace, socket.create_server(("127.0.0.1", port)) as listener:
+    with socket.create_server(("127.0.0.1", port)) as listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # as the program does
         ready = threading.Event()
         workspace.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
@@ -81,7 +98,7 @@ def serving(model, data_dir, extensions=(), tab="chat", port=0, **access):
         thread.start()
         assert ready.wait(60)
         try:
-            yield workspace
+            yield
         finally:
             server.should_exit = True
             thread.join(20)

@@ -2,11 +2,7 @@ import json
 import os
 import subprocess
 import sys
-import threading
-from contextlib import contextmanager
 from fractions import Fraction
-from hashlib import sha1
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 import torch
@@ -15,6 +11,7 @@ from safetensors.torch import load_file, save_file
 from modules.errors import InputError, ModelError
 from modules.loader import load_model
 from modules.text_generation import generate_reply
+from tests.mock_hub import hub_serving
 from tests.servers import ROOT
 from tests.small_models import random_rwkv, random_transformer
 
@@ -109,44 +106,8 @@ def test_a_models_own_code_runs_only_when_allowed(tmp_path):
     assert not marker.exists()
 
 
-@contextmanager
-def hub_serving(folder):
-    """A Hub with the one repository `us/model`. Yields its URL and the paths that were asked for."""
-    asked = []
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_GET(self):
-            asked.append(self.path)
-            file = folder / self.path.rpartition("/")[2]
-            if self.path.startswith("/api/models/us/model"):
-                files = [{"rfilename": path.name, "size": path.stat().st_size} for path in folder.iterdir()]
-                self.answer(200, json.dumps({"id": "us/model", "siblings": files}).encode())
-            elif self.path.startswith("/us/model/resolve/") and file.is_file():
-                self.answer(200, file.read_bytes())
-            else:
-                self.answer(404, b"{}")
-
-        do_HEAD = do_GET
-
-        def answer(self, status, body):
-            self.send_response(status)
-            headers = {"Content-Length": len(body), "ETag": sha1(body).hexdigest(), "X-Repo-Commit": "a" * 40}
-            for name, value in (headers | ({"X-Error-Code": "RepoNotFound"} if status == 404 else {})).items():
-                self.send_header(name, value)
-            self.end_headers()
-            self.wfile.write(body if self.command == "GET" else b"")
-
-        def log_message(self, *_):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield f"http://127.0.0.1:{server.server_port}", asked
-        server.shutdown()
-
-
 def test_downloads_take_only_what_is_needed_report_progress_and_happen_once(tmp_path):
-    folder = random_transformer(tmp_path / "hub")
+    folder = random_transformer(tmp_path / "hub" / "model")
     (folder / "pytorch_model.bin").write_bytes(b"the same weights again")
     random_rwkv(folder / "goose.pth", "7")
     code = """
@@ -158,7 +119,8 @@ for name in sys.argv[1:]:
     except RuntimeError as error:
         print(error)
 """
-    with hub_serving(folder) as (url, asked):
+    with hub_serving(folder.parent) as hub:
+        url, asked = hub.url, hub.asked
 
         def load(*names):
             environment = os.environ | {"HF_ENDPOINT": url, "HF_HUB_CACHE": str(tmp_path / "cache")}

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Final, NamedTuple, Self
 
@@ -66,7 +66,9 @@ class Catalogue:
             entry.path.resolve().unlink()
             entry.path.unlink(missing_ok=True)
         else:
-            _scan().delete_revisions(entry.path.name).execute()
+            cache = _scan()  # narrowed, because a copy of a repository has the same commits
+            own = frozenset(each for each in cache.repos if (each.repo_type, each.repo_id) == ("model", name))
+            replace(cache, repos=own).delete_revisions(entry.path.name).execute()
 
     def _own_models(self) -> Iterator[Entry]:
         for path in self.model_dir.glob("[!.]*"):

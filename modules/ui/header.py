@@ -1,24 +1,47 @@
 """The header: which model, and whether it is downloading, loading, ready or writing. Also the page's notices."""
 
+from collections.abc import Callable
 from pathlib import PurePath
-from typing import Any
 
-from modules.host import ModelHost
-from modules.ui.widgets import static, widget
+from modules.remote.address import is_url, public_name
+from modules.ui.following import Frame
+from modules.ui.widgets import answering, static, widget
+from modules.workspace import Workspace
 
 
-def build_header(host: ModelHost) -> None:
-    async def model_status(_: object = None) -> dict[str, Any]:
-        status = {"name": PurePath(host.shown_name).name, "detail": host.shown_name}
-        if host.model:
-            path = f"{host.model.description.split()[0].rstrip(':,')} path"  # tuned, general or remote
-            detail = f"{host.shown_name}: {host.model.description}"
-            return status | {"state": "ready", "label": "ready", "path": path, "detail": detail}
-        if host.error:
-            return status | {"state": "failed", "label": "not loaded", "error": host.error}
-        progress = host.progress
-        fraction = progress.done / progress.total if progress.total else None
-        return status | {"state": progress.stage, "label": str(progress), "fraction": fraction}
+def build_header(workspace: Workspace) -> None:
+    async def status(_: object = None) -> Frame:
+        return model_status(workspace)
 
-    widget(static("header.html"), ["header.js"], [model_status], elem_id="header")
+    widget(static("header.html"), ["header.js"], [status, going_back(workspace)], elem_id="header")
     widget(static("notices.html"), ["notices.js"], [], elem_id="notices")
+
+
+def model_status(workspace: Workspace) -> Frame:
+    host, last = workspace.host, workspace.launcher.last
+    status = {"name": short_name(host.name), "detail": host.shown_name, "loads": host.loads}
+    if model := host.model:
+        path = f"{model.description.split()[0].rstrip(':,')} path"  # tuned, general or remote
+        detail = f"{host.shown_name}: {model.description}"
+        return status | {"state": "ready", "label": "ready", "path": path, "detail": detail}
+    if not host.name:
+        return status | {"state": "absent", "label": "no model", "previous": last and short_name(last)}
+    if host.error:
+        can_go_back = last and (host.loads or last != workspace.launcher.catalogue.identity(host.name))
+        previous = short_name(last) if last and can_go_back else None
+        return status | {"state": "failed", "label": "not loaded", "failure": host.error, "previous": previous}
+    progress = host.progress
+    fraction = progress.done / progress.total if progress.total else None
+    return status | {"state": progress.stage, "label": str(progress), "fraction": fraction}
+
+
+def going_back(workspace: Workspace) -> Callable[..., Frame]:
+    @answering
+    def go_back(_: Frame) -> None:
+        workspace.host.start_switch(workspace.launcher.last)
+
+    return go_back
+
+
+def short_name(name: str) -> str:
+    return public_name(name).partition("://")[2].removesuffix("/v1") if is_url(name) else PurePath(name).name

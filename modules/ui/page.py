@@ -15,6 +15,7 @@ from modules.ui.chat_tab import ChatTab
 from modules.ui.document_tab import DocumentTab
 from modules.ui.header import build_header
 from modules.ui.library_tab import build_library
+from modules.ui.model_tab import build_model_tab
 from modules.ui.settings_panel import SettingsPanel
 from modules.ui.widgets import EVENT, STATIC, static
 from modules.workspace import Workspace
@@ -22,12 +23,13 @@ from modules.workspace import Workspace
 logger = logging.getLogger(__name__)
 
 _STYLES: Final = ("page.css", "controls.css", "icons.css", "chat.css", "prose.css", "sidebars.css", "library.css")
+_MODEL_STYLES: Final = ("models.css", "settings.css")
 
 
 def build_page(workspace: Workspace, tab: str) -> gr.Blocks:
     with_ui = [extension for extension in workspace.extensions if extension.has("ui")]
     with gr.Blocks(title="Tokenloom", analytics_enabled=False, fill_width=True) as page:
-        build_header(workspace.host)
+        build_header(workspace)
         with gr.Tabs(selected=tab, elem_id="modes"):
             with gr.Tab("Chat", id="chat"):
                 chat = ChatTab(workspace)
@@ -37,6 +39,8 @@ def build_page(workspace: Workspace, tab: str) -> gr.Blocks:
                 default = DocumentTab(workspace, workspace.default)
             with gr.Tab("Characters", id="library"):
                 build_library(workspace)
+            with gr.Tab("Model", id="model"):
+                build_model_tab(workspace)
             for extension in with_ui:
                 if extension.params.get("is_tab"):
                     with gr.Tab(_title(extension), elem_classes="extension-tab"):
@@ -67,7 +71,8 @@ def page_options(workspace: Workspace) -> dict[str, Any]:
     return {
         "theme": theme.set(color_accent="*primary_600", body_text_color_subdued="*neutral_500"),
         "head": "".join(
-            f"<style>{css}</style>" for css in [*map(static, _STYLES), *_contributions(workspace, "custom_css")]
+            f"<style>{css}</style>"
+            for css in [*map(static, _STYLES + _MODEL_STYLES), *_contributions(workspace, "custom_css")]
         ),
         "favicon_path": str(STATIC / "icon.svg"),
         "footer_links": [],

@@ -59,7 +59,7 @@ def transfer_routes(workspace: Workspace) -> APIRouter:
         return _download(name, suffix, write_card(load_card(content.find("character", name)), suffix))
 
     @router.get("/file")
-    def export_file(kind: Literal["lorebook", "persona", "prompt", "template"], name: str) -> Response:
+    def export_file(kind: Literal["lorebook", "persona", "preset", "prompt", "template"], name: str) -> Response:
         file = File.read(content.find(kind, name))
         return _download(file.stem, file.suffix, file.data)
 

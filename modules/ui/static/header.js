@@ -1,16 +1,30 @@
+let loads = null; // of the model that was last seen ready
+let timer;
+
 async function refresh() {
-  const status = (await server.model_status().catch(() => null)) ?? { state: "failed", label: "server offline" };
-  if (status.state === "ready" && find(".model").dataset.state !== "ready") announce("model");
+  const status = (await server.status().catch(() => null)) ?? { state: "failed", label: "server offline" };
+  const seen = loads;
+  loads = status.state === "ready" ? status.loads : null;
+  if (loads !== null && loads !== seen) announce("model");
   find(".model").dataset.state = status.state;
   find(".model").title = status.detail ?? "";
-  find(".name").textContent = status.name ?? "";
+  say(find(".name"), status.name);
   find(".path").textContent = status.path ?? "";
   find(".state").textContent = status.label;
   find("progress").hidden = status.fraction == null;
   find("progress").value = status.fraction ?? 0;
-  say(find(".problem"), status.error);
-  setTimeout(refresh, ["downloading", "loading"].includes(status.state) ? 400 : 4000);
+  find(".trouble").hidden = !status.failure && status.state !== "absent";
+  say(find(".problem"), status.failure);
+  say(find(".back"), status.previous && `Go back to ${status.previous}`);
+  clearTimeout(timer);
+  timer = setTimeout(refresh, ["downloading", "loading"].includes(status.state) ? 400 : 4000);
 }
 
+find(".back").addEventListener("click", async () => {
+  const { error } = await call("go_back");
+  error ? notify(error) : refresh();
+});
+for (const button of findAll(".name, .other")) button.addEventListener("click", () => visit("model"));
 hear("busy", () => find(".model").classList.toggle("is-writing", Boolean(document.querySelector(".mode.busy"))));
+hear("switch", refresh);
 refresh();

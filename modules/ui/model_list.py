@@ -1,0 +1,53 @@
+"""The Model tab's lists: each model with its size and whether it fits, and the LoRA adapters."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from modules.management.catalogue import Entry, base_of
+from modules.memory import gpu_is_in_use, room_for_weights
+from modules.model import Model
+from modules.remote.address import is_url
+from modules.sizes import size_in_memory, size_on_disk, smallest_loss
+from modules.ui.following import Frame
+from modules.ui.header import short_name
+from modules.workspace import Workspace
+
+
+def list_models(workspace: Workspace) -> Frame:
+    host, launcher, catalogue = workspace.host, workspace.launcher, workspace.launcher.catalogue
+    entries = {catalogue.identity(entry.name): entry for entry in catalogue.models()}
+    elsewhere = [name for name in launcher.known() if name not in entries and (is_url(name) or Path(name).exists())]
+    entries |= {name: Entry(name, Path(name), from_hub=False) for name in elsewhere}
+    current = catalogue.identity(host.name) if host.model else None
+    room = room_for_weights(on_cpu=not gpu_is_in_use())
+    if current in entries and isinstance(host.model, Model):  # a switch frees it first
+        room += size_in_memory(entries[current].path, launcher.options(host.name).get("weights", "exact"))
+
+    def row(identity: str, entry: Entry) -> Frame:
+        options = {name: value for name, value in launcher.options(entry.name).items() if name != "remote_key"}
+        about = {"name": entry.name, "title": short_name(entry.name), "kind": catalogue.kind(entry.name)}
+        about_use = {
+            "is_loaded": identity == current,
+            "from_hub": entry.from_hub,
+            "is_elsewhere": identity in elsewhere,
+        }
+        return about | about_use | {"options": _summary(options)} | ({} if is_url(identity) else _fit(entry.path, room))
+
+    adapters = [{"name": each.name, "base": base_of(each), "from_hub": each.from_hub} for each in catalogue.adapters()]
+    folders = {"model_dir": str(catalogue.model_dir), "lora_dir": str(catalogue.lora_dir)}
+    return {"models": [row(*item) for item in entries.items()], "adapters": adapters, **folders}
+
+
+def _fit(path: Path, room: int) -> Frame:
+    with suppress(OSError, ValueError, KeyError):  # what is wrong with a folder is reported when it is loaded
+        return {"size": size_on_disk(path), "fits_as": smallest_loss(path, room)}
+    return {}
+
+
+def _summary(options: Frame) -> list[str]:
+    """Those that make the most difference."""
+    summary = [options.get("weights") != "exact" and options.get("weights"), options.get("remote_model")]
+    summary += [f"LoRA {short_name(str(name))}" for name in options.get("lora", ())]
+    summary += [(draft := options.get("draft_model")) and f"draft {short_name(draft)}"]
+    summary += [(size := options.get("ctx_size")) and f"context {size:,}"]
+    return [str(part) for part in summary if part]
