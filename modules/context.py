@@ -2,10 +2,11 @@
 
 import reprlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from modules.backends.contract import Tokenizer
 from modules.errors import ContextError, InputError
+from modules.healing import open_tail
 from modules.messages import Messages
 from modules.model import AnyModel, Model
 from modules.remote.model import RemoteModel
@@ -20,6 +21,8 @@ class Fitted:
     dropped: int
     budget: int
     """The most tokens that the reply may have."""
+    tail: Sequence[int] = ()
+    """What healing took off the end of `tokens`."""
 
 
 def context_limit(model: AnyModel, settings: Settings) -> int | None:
@@ -53,6 +56,13 @@ def fit_prompt(model: Model, prompt: Prompt, settings: Settings) -> Fitted:
         tokens += eos
     tokens = tokens or [model.tokenizer.blank]
     return _fit(tokens, list(model.tokenizer.bos), context_limit(model, settings), settings, len(model.decoder_start))
+
+
+def heal_prompt(model: Model, prompt: Fitted, settings: Settings) -> Fitted:
+    is_free = not (settings.constraints or settings.forced_prefix or settings.num_beams > 1 or model.decoder_start)
+    if settings.token_healing and is_free and (tail := open_tail(model.vocabulary, prompt.tokens)):
+        return replace(prompt, tokens=prompt.tokens[: -len(tail)], tail=tail)
+    return prompt
 
 
 def fit_remote(model: RemoteModel, prompt: Prompt, settings: Settings) -> tuple[Prompt, Settings, int]:

@@ -28,6 +28,7 @@ class Reply:
     completion_seconds: float
     logprobs: tuple[TokenLogprob, ...]
     prompt_logprobs: tuple[TokenLogprob, ...]
+    healed: str = ""
 
     @property
     def tokens_per_second(self) -> float:
@@ -37,10 +38,10 @@ class Reply:
 
 
 class Assembly:
-    def __init__(self, job: Task, dropped: int, text: ModifiedText, stream: bool) -> None:
+    def __init__(self, job: Task, dropped: int, text: ModifiedText, stream: bool, healed: str = "") -> None:
         self.job = job
         self.error: TokenloomError | None = None
-        self._dropped, self._text, self._stream = dropped, text, stream
+        self._dropped, self._text, self._stream, self._healed = dropped, text, stream, healed
         self._logprobs: list[TokenLogprob] = []
         self._prompt_logprobs: tuple[TokenLogprob, ...] = ()
         self._given = 0
@@ -72,6 +73,7 @@ class Assembly:
             completion_seconds=update.completion_seconds,
             logprobs=tuple(self._logprobs),
             prompt_logprobs=self._prompt_logprobs,
+            healed=self._healed,
         )
 
     def _modify(self, update: Update) -> FinishReason | None:

@@ -23,6 +23,8 @@ class Run:
 
     def __init__(self, host: ModelHost, begin: Callable[[AnyModel], Generation]) -> None:
         self.reply: Reply | None = None
+        self.by_index: dict[int, Reply] = {}
+        """The latest of each, where a generation has several."""
         self.failure: Exception | None = None
         self.done = False
         self.version = 0
@@ -69,6 +71,7 @@ class Run:
         if self._cancelled.is_set():
             self._generation.cancel()
         for self.reply in self._generation:  # noqa: B020
+            self.by_index[self.reply.index] = self.reply
             self.version += 1
             self.record(finished=False)
 

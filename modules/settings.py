@@ -170,6 +170,9 @@ class Settings(BaseModel):
     refused."""
     add_bos_token: Annotated[bool, Control("Add the start token", PROMPT)] = True
     """Begin the prompt with the model's BOS token, if it uses one."""
+    token_healing: bool = False
+    """Where the prompt may end inside a token, let the model choose that token anew among those that begin so. It is
+    left out with a constraint, a forced prefix, filters or beams."""
 
     seed: Annotated[int, Field(ge=-1, le=2**64 - 1), Control("Seed", OUTPUT)] = -1
     """The same seed and settings give the same reply. -1 draws a new seed."""

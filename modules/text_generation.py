@@ -3,9 +3,9 @@
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from queue import SimpleQueue
-from typing import Any, Self, cast
+from typing import Any, NamedTuple, Self, cast
 
-from modules.context import Fitted, Prompt, fit_prompt, fit_remote
+from modules.context import Fitted, Prompt, fit_prompt, fit_remote, heal_prompt
 from modules.engine.beam_job import BeamJob
 from modules.engine.draft import Draft
 from modules.engine.job import Job, Task, Update
@@ -20,11 +20,21 @@ from modules.extensions.output import ModifiedText
 from modules.filters import Filter
 from modules.filters.constraints import open_gates
 from modules.filters.filter import claiming
-from modules.model import AnyModel, Model
+from modules.filters.gate import Gate
+from modules.healing import HealedDraft, HealedText, Healing
+from modules.model import AnyModel, Model, decode
 from modules.remote.model import RemoteModel
 from modules.reply import Assembly, Reply
 from modules.settings import Settings
 from modules.stopping import Stops
+
+
+class Request(NamedTuple):
+    """What a generation was asked for, after its extensions had their say."""
+
+    prompts: Sequence[Prompt]
+    settings: Settings
+    hooks: Hooks
 
 
 def generate_reply(
@@ -44,12 +54,31 @@ def generate_reply(
         hooks = Hooks.of(extensions, chosen)
         chosen = hooks.modify_state()
         prompts = [hooks.modify_input(prompt) if isinstance(prompt, str) else prompt for prompt in prompts]
+    return _start(model, Request(prompts, chosen, hooks), [chosen] * len(prompts), filter_lists)
+
+
+def weave_replies(
+    model: AnyModel, prompt: str, count: int, extensions: Iterable[object], settings: Settings
+) -> "Generation":
+    """Several replies in one batch. Unlike with `n`, each has its own seed, which gives it again alone."""
+    hooks = Hooks.of(extensions, settings)
+    chosen = hooks.modify_state()
+    seed, prompts = chosen.draw_seed(), [hooks.modify_input(prompt)] * count
+    seeded = [chosen.model_copy(update={"seed": (seed + step) % 2**64, "n": 1}) for step in range(count)]
+    return _start(model, Request(prompts, chosen, hooks), seeded, [()] * count)
+
+
+def _start(
+    model: AnyModel, request: Request, settings: Sequence[Settings], filters: Sequence[Sequence[Filter]]
+) -> "Generation":
+    """Each prompt has its own settings and filters."""
+    hooks = request.hooks
     updates: SimpleQueue[Update] = SimpleQueue()
     assemblies: list[Assembly] = []
     with claiming() as claim:
-        for prompt, own in zip(prompts, filter_lists, strict=True):
+        for prompt, chosen, own in zip(request.prompts, settings, filters, strict=True):
             copies = [[filter.copy() for filter in own] for _ in range(chosen.n - 1)]
-            first = len(assemblies)
+            first, healed = len(assemblies), ""
             jobs: list[Task]
             if isinstance(model, RemoteModel):
                 if own or hooks.having("logits_processor_modifier"):
@@ -58,21 +87,25 @@ def generate_reply(
                 jobs = [model.make_job(first + n, n, sent, fitting, updates.put) for n in range(chosen.n)]
             else:
                 fitted = fit_prompt(model, prompt, chosen)
+                fitted = fitted if own else heal_prompt(model, fitted, chosen)
                 claimed = ([*map(claim, (*mine, *hooks.filters(fitted.tokens)))] for mine in (own, *copies))
                 jobs = [
                     _local_job(model, first + n, n, fitted, chosen, each, updates.put) for n, each in enumerate(claimed)
                 ]
-                dropped = fitted.dropped
+                dropped, healed = fitted.dropped, decode(model, fitted.tail)
             assemblies += [
-                Assembly(job, dropped, ModifiedText(hooks, Stops(chosen.stops)), chosen.stream) for job in jobs
+                Assembly(job, dropped, ModifiedText(hooks, Stops(chosen.stops)), chosen.stream, healed) for job in jobs
             ]
-        return Generation(model, assemblies, updates)
+        return Generation(model, request, assemblies, updates)
 
 
 class Generation:
     """An iterator of Reply. Every prompt gets a final one. Dropping it, as leaving a loop does, cancels its jobs."""
 
-    def __init__(self, model: AnyModel, assemblies: list[Assembly], updates: SimpleQueue[Update]) -> None:
+    def __init__(
+        self, model: AnyModel, request: Request, assemblies: list[Assembly], updates: SimpleQueue[Update]
+    ) -> None:
+        self.request = request
         self._model = model  # a model that nobody holds closes itself
         self._open, self._updates = dict(enumerate(assemblies)), updates
         self._jobs = [assembly.job for assembly in assemblies]
@@ -136,8 +169,13 @@ def _local_job(
     if settings.prompt_logprobs and decoder_start:
         raise InputError("prompt_logprobs: an encoder-decoder model does not predict its prompt.")
     scorer = PromptScorer(tokenizer, tokens, settings.logprobs or 0) if settings.prompt_logprobs else None
-    text = ReplyText(tokenizer, settings, leading_space)
-    draft = Draft(tokenizer, Sampler(settings, tokenizer, tokens, choice), text, gates, prompt.budget)
+    sampler = Sampler(settings, tokenizer, tokens, choice)
+    if tail := prompt.tail:
+        gates.insert(0, Gate(Healing(tail), model.vocabulary, tokens=len(tail)))
+        text = HealedText(tokenizer, settings, b"".join(map(tokenizer.piece, tail)))
+        draft: Draft = HealedDraft(tokenizer, sampler, text, gates, prompt.budget)
+    else:
+        draft = Draft(tokenizer, sampler, ReplyText(tokenizer, settings, leading_space), gates, prompt.budget)
     return (BeamJob if settings.num_beams > 1 else SampledJob)(
         index, Lane(tokens, source, scorer), draft, settings, send
     )

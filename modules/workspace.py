@@ -5,13 +5,16 @@ from argparse import Namespace
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from modules.chat.chats import Chats
 from modules.chat.editing import Editor
 from modules.chat.previews import Previews
 from modules.chat.scene import Scenes
 from modules.content import Content
-from modules.documents import Document
+from modules.context import Prompt
+from modules.documents.continuations import Continuations
+from modules.documents.documents import Documents
 from modules.drafts import Drafts
 from modules.extensions import Extension, load_extension
 from modules.files import read_mapping
@@ -21,7 +24,8 @@ from modules.hub import Report, downloaded_models
 from modules.loader import find_local, load_model, load_options
 from modules.model import AnyModel
 from modules.remote.address import public_name
-from modules.store import StorageError, Store, open_store
+from modules.settings import Settings
+from modules.store import Message, StorageError, Store, open_store
 from modules.store.splicing import purge
 from modules.writer import Writer
 
@@ -44,13 +48,25 @@ class Workspace:
         self.chats = Chats(store, self.writer, self.scenes)
         self.editor = Editor(store, self.writer, self.scenes)
         self.previews = Previews(store, host, self.writer, self.chats)
-        self.notebook = Document("notebook", store, self.writer, extensions)
-        self.default = Document("default", store, self.writer, extensions)
+        self.documents = Documents(store, self.writer)
+        self.continuations = Continuations(self.documents, store, self.writer, content, extensions)
 
     def model_names(self) -> list[str]:
         """The models on this machine: in the model folder, and downloaded from the Hub."""
         paths = (path for path in self._model_dir.glob("*") if path.is_dir() or path.suffix in (".pth", ".gguf"))
         return sorted({*(path.name for path in paths), *downloaded_models()})
+
+    def last_reply(self, conversation: int) -> Message | None:
+        """On the branch that a chat or a document shows."""
+        return next((each for each in reversed(self.store.branch(conversation)) if each.role == "assistant"), None)
+
+    def next_prompt(self, conversation: int, model: AnyModel, settings: Settings) -> tuple[Prompt, dict[str, Any]]:
+        """What Regenerate would send in a chat, or Generate at the end of a document, and with which settings."""
+        if self.store.conversation(conversation).kind == "chat":
+            written = self.chats.last_prompt(model, conversation, settings)
+            return written.prompt, written.settings
+        story = self.continuations.story(model, conversation, None, settings)
+        return story.prompt, story.settings.model_dump()
 
     def close(self) -> None:
         self.previews.stop_reading()

@@ -2,73 +2,110 @@
 
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Final
 
 from modules.errors import InputError
 from modules.host import ModelHost
-from modules.model import AnyModel
+from modules.loom.receipts import Receipt, save_receipt
+from modules.loom.tokens import Token, place_tokens, retyped_tokens, within
+from modules.model import AnyModel, Model
 from modules.run import Run
 from modules.store import Store
 from modules.text_generation import Generation
 
+UNFINISHED: Final[Mapping[str, Any]] = {"finish_reason": None}
+"""What a reply says of itself if the server dies before it is saved."""
+ENDED: Final[Mapping[str, Any]] = {"finish_reason": "stop"}
+"""What it says if the user picked the token that ends it."""
+
 _SAVE_SECONDS: Final = 0.5
-_REPORTED: Final = (
-    "finish_reason",
-    "stop_string",
-    "seed",
-    "dropped_tokens",
-    "cached_tokens",
-    "completion_tokens",
-    "tokens_per_second",
-)
+_RECEIPT_SECONDS: Final = 5
+_REPORTED: Final = ("finish_reason", "stop_string", "seed", "dropped_tokens", "cached_tokens", "tokens_per_second")
 
 
 @dataclass(frozen=True)
 class Plan:
-    """A generation, and the stored message that it fills. Without one, the text is only for the asker."""
+    """A generation, and the stored message that each of its replies fills. Without any, it is only for the asker."""
 
     generation: Generation
-    message: int | None
+    messages: Sequence[int]
     details: Mapping[str, Any] = field(default_factory=dict)
     trim: bool = False
     """Whether to drop whitespace around the reply, as a chat does."""
     begun: tuple[str, str] = ("", "")
     """What the message has before the generation's text: for prompts, and to show."""
+    tokens: Sequence[Token] = ()
+    """Those of the text that it has begun with."""
+    thinking: tuple[int, bool] | None = None
+    """For the receipt."""
 
 
 class Writing(Run):
     def __init__(self, host: ModelHost, store: Store, begin: Callable[[AnyModel], Plan], ticket: object) -> None:
         self.ticket = ticket
         self.accepted = False
-        self.message: int | None = None
+        self.messages: Sequence[int] = ()
         self.is_saved = True
+        self.beginning = threading.Lock()
+        """While it is held, the writing either has its messages, or has not looked at the conversation yet."""
         self._store, self._trim, self._begun = store, False, ("", "")
-        self._saved_at = time.monotonic()
+        self._saved_at, self._receipt_at = time.monotonic(), -float("inf")
+        self._was_unloaded = False
 
         def begin_plan(model: AnyModel) -> Generation:
-            plan = begin(model)  # not kept: its generation would hold the model
-            self._details, self._trim, self._begun = plan.details, plan.trim, plan.begun
-            self.message, self.accepted = plan.message, True
+            with self.beginning:
+                plan = begin(model)  # not kept: its generation would hold the model
+                self._details, self._trim = {"model": model.name, **plan.details}, plan.trim
+                self._begun, self._begun_tokens = plan.begun, plan.tokens
+                self._ends = model.tokenizer.ends if isinstance(model, Model) else frozenset()
+                self._receipt = Receipt.of(model, plan.generation, plan.thinking)
+                self.messages, self.accepted = plan.messages, True
             return plan.generation
 
         super().__init__(host, begin_plan)
 
     @property
+    def message(self) -> int | None:
+        return self.messages[0] if self.messages else None
+
+    @property
     def shown(self) -> str:
-        return self._trimmed(self._begun[1] + (self.reply.text if self.reply else ""))
+        return self.texts(0)[1]
+
+    def texts(self, index: int) -> tuple[str, str]:
+        """For prompts, and to show."""
+        reply = self.by_index.get(index)
+        raw, shown = self._begun[0] + (reply.raw_text if reply else ""), self._begun[1] + (reply.text if reply else "")
+        return (raw.strip(), shown.strip()) if self._trim else (raw, shown)
+
+    def tokens(self, index: int) -> list[Token]:
+        """By their places in the message's raw text."""
+        begun, reply = self._begun[0], self.by_index.get(index)
+        placed = place_tokens(reply, self._ends) if reply else ()
+        tokens = [*self._begun_tokens, *(token.moved(len(begun)) for token in placed)]
+        raw = begun + (reply.raw_text if reply else "")
+        return within(tokens, len(raw) - len(raw.lstrip()), len(raw.rstrip())) if self._trim else tokens
 
     def record(self, finished: bool) -> None:
-        if self.message and (finished or time.monotonic() > self._saved_at + _SAVE_SECONDS):
-            details = {name: getattr(self.reply, name, None) for name in _REPORTED} | {"error": self.error}
-            raw = self._trimmed(self._begun[0] + (self.reply.raw_text if self.reply else ""))
+        if self.reply and self.reply.finish_reason == "cancelled" and not self._cancelled.is_set():
+            self._was_unloaded = True
+        if self.messages and (finished or time.monotonic() > self._saved_at + _SAVE_SECONDS):
+            with_receipt = finished or time.monotonic() > self._receipt_at + _RECEIPT_SECONDS
             self.is_saved = False
-            self._store.write(self.message, raw, self.shown, {**self._details, **details})
+            for index, message in enumerate(self.messages):
+                self._store.write(message, *self.texts(index), self._describe(index))
+                if with_receipt and (reply := self.by_index.get(index)):
+                    save_receipt(self._store, message, self._receipt.with_reply(reply), self.tokens(index))
+                    self._receipt_at = time.monotonic()
             self.is_saved, self._saved_at = True, time.monotonic()
 
-    def _trimmed(self, text: str) -> str:
-        return text.strip() if self._trim else text
+    def _describe(self, index: int) -> dict[str, Any]:
+        reply = self.by_index.get(index)
+        details = {name: getattr(reply, name, None) for name in _REPORTED} | {"error": self.error}
+        details["completion_tokens"] = reply and reply.completion_tokens - retyped_tokens(reply)
+        return details | ({"unloaded": True} if self._was_unloaded else {}) | self._details
 
 
 class Writer:
@@ -100,6 +137,12 @@ class Writer:
     def stop(self, conversation: int) -> None:
         if writing := self.writing(conversation):
             writing.cancel()
+
+    def finish(self, conversation: int) -> None:
+        """Stop, and wait until the reply is saved."""
+        if writing := self.writing(conversation):
+            writing.cancel()
+            writing.join()
 
     def close(self, timeout: float = 5) -> None:
         """Stop every reply, and let each save what it has."""

@@ -1,23 +1,25 @@
 """Start chats, set their options, and ask the model for text in them."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from textwrap import shorten
-from typing import Any, Final
+from typing import Any
 
 from modules.chat.composing import Composer, Question
 from modules.chat.options import INHERITED, ChatOptions
 from modules.chat.prompt import ChatPrompt
 from modules.chat.scene import Scenes
+from modules.chat.thinking import ThinkingBudget
 from modules.context import encode_prompt, require_text
 from modules.errors import InputError
+from modules.loom.receipts import load_tokens
+from modules.loom.tokens import alternatives_for, fork
 from modules.messages import THINK
 from modules.model import AnyModel, Model
 from modules.settings import Settings
 from modules.store import Attachment, Message, Store
 from modules.text_generation import generate_reply
-from modules.writer import Plan, Writer, Writing
-
-_UNFINISHED: Final = {"finish_reason": None}  # what a reply says of itself if the server dies before it is saved
+from modules.writer import ENDED, UNFINISHED, Plan, Writer, Writing
 
 
 class Chats:
@@ -74,7 +76,7 @@ class Chats:
                 asked = self._store.add(chat, _last(earlier), "user", names.user, said, shown, attachments=attachments)
                 if not self._store.conversation(chat).title:
                     self._store.set_title(chat, title_from(shown.strip() or " ".join(name for name, _ in attachments)))
-                return self._store.add(chat, asked, "assistant", names.name, begun, details=_UNFINISHED)
+                return self._store.add(chat, asked, "assistant", names.name, begun, details=UNFINISHED)
 
             return self._plan(model, composer, composer.write(Question(said, attachments), opening), opening, store)
 
@@ -86,16 +88,13 @@ class Chats:
         """Write another version of a reply, or an answer to a user's message. The last one, unless one is named."""
 
         def begin(model: AnyModel) -> Plan:
-            earlier = self._path(chat, message)
-            if earlier and earlier[-1].role == "assistant":
-                earlier.pop()
-            if not earlier:
+            if not (earlier := self._asking(chat, message)):
                 raise InputError("There is no reply to regenerate yet. Send a message first.")
             composer, written = self._answer(model, chat, earlier, opening, settings)
 
             def store(begun: str) -> int:
                 speaker = composer.scene.character.name
-                return self._store.add(chat, earlier[-1].id, "assistant", speaker, begun, details=_UNFINISHED)
+                return self._store.add(chat, earlier[-1].id, "assistant", speaker, begun, details=UNFINISHED)
 
             return self._plan(model, composer, written, opening, store)
 
@@ -122,9 +121,36 @@ class Chats:
                 raise InputError("Only a reply at the end of the chat can be continued.")
             last = earlier.pop()
             composer, written = self._answer(model, chat, earlier, last.text, settings)
-            return self._plan(model, composer, written, last.text, lambda _: last.id, last.shown)
+            tokens = [token for token in load_tokens(self._store, last.id) if token.start < token.end]
+            return replace(
+                self._plan(model, composer, written, last.text, lambda _: last.id, last.shown), tokens=tokens
+            )
 
         return self._writer.start(chat, begin, ticket)
+
+    def branch(
+        self, chat: int, message: int, index: int, rank: int | None, settings: Settings, ticket: object = None
+    ) -> Writing:
+        """Write a version of a reply that has another token in one place, as in `fork`."""
+
+        def begin(model: AnyModel) -> Plan:
+            *earlier, old = self._path(chat, message)
+            start, lead, tokens, is_over = fork(load_tokens(self._store, old.id), index, rank)
+            opening = old.text[:start] + lead
+            chosen = settings.model_copy(update={"max_new_tokens": 0}) if is_over else settings
+            composer, written = self._answer(model, chat, earlier, opening, chosen)
+
+            def store(begun: str) -> int:
+                return self._store.add(chat, old.parent, "assistant", old.speaker, begun, details=UNFINISHED)
+
+            plan = self._plan(model, composer, written, opening, store)
+            return replace(plan, tokens=tokens, details={**plan.details, **(ENDED if is_over else {})})
+
+        return self._writer.start(chat, begin, ticket)
+
+    def last_prompt(self, model: AnyModel, chat: int, settings: Settings) -> ChatPrompt:
+        """The one that Regenerate would use."""
+        return self._answer(model, chat, self._asking(chat, None), "", settings)[1]
 
     def impersonate(self, chat: int, typed: str, settings: Settings, ticket: object = None) -> Writing:
         """Write the user's next message, or the rest of it. It is not stored."""
@@ -133,7 +159,7 @@ class Chats:
             composer = self.composer(model, chat, self._store.branch(chat), typed, settings)
             written = composer.write(None, typed.strip(), for_user=True)
             generation = generate_reply(model, written.prompt, **written.settings)
-            return Plan(generation, None, trim=True, begun=(typed.strip(), typed.strip()))
+            return Plan(generation, (), trim=True, begun=(typed.strip(), typed.strip()))
 
         return self._writer.start(chat, begin, ticket)
 
@@ -160,8 +186,9 @@ class Chats:
     ) -> Plan:
         if isinstance(model, Model) and model.keeps_states:
             model.keep_on_disk(encode_prompt(model.tokenizer, written.prompt, Settings.parse(written.settings)))
+        settings = written.settings | {"logprobs": alternatives_for(model)}
         generation = generate_reply(
-            model, written.prompt, extensions=composer.hooks, filters=written.filters, **written.settings
+            model, written.prompt, extensions=composer.hooks, filters=written.filters, **settings
         )
         # A block that the template opened becomes part of the message, which then stands on its own.
         opened = f"{THINK}\n" * (written.is_thinking and THINK not in opening)
@@ -169,7 +196,13 @@ class Chats:
             message = store(opened + opening)
         dropped = {"dropped_messages": written.dropped_messages, "dropped_examples": composer.dropped_examples}
         begun = opened + opening, opened + (opening if shown is None else shown)
-        return Plan(generation, message, {"model": model.name, **dropped}, trim=True, begun=begun)
+        thinking = next((each.arguments for each in written.filters if isinstance(each, ThinkingBudget)), None)
+        return Plan(generation, [message], dropped, trim=True, begun=begun, thinking=thinking)
+
+    def _asking(self, chat: int, message: int | None) -> list[Message]:
+        """The branch up to a user's message, or up to the one that a reply answers."""
+        path = self._path(chat, message)
+        return path[:-1] if path and path[-1].role == "assistant" else path
 
     def _path(self, chat: int, message: int | None) -> list[Message]:
         return self._store.path_to(self._store.message(chat, message).id) if message else self._store.branch(chat)

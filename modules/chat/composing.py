@@ -16,14 +16,13 @@ from modules.errors import ContextError
 from modules.extensions import Hooks
 from modules.files import as_mapping, as_text
 from modules.library.characters import paragraphs
-from modules.library.lore import recall
+from modules.library.lore import LORE_SHARE, recall
 from modules.library.lorebooks import AT_DEPTH, BEFORE, Entry
 from modules.messages import THINK, Messages
 from modules.model import AnyModel, Model
 from modules.settings import Settings
 from modules.store import Attachment, Message
 
-_LORE_SHARE: Final = 0.25  # of the context, at most
 _CARD_NOTE_DEPTH: Final = 4
 
 
@@ -144,5 +143,5 @@ class Composer:
         )
 
     def _recall(self, texts: list[str], settings: Settings) -> list[Entry]:
-        budget = (context_limit(self._model, settings) or float("inf")) * _LORE_SHARE
+        budget = (context_limit(self._model, settings) or float("inf")) * LORE_SHARE
         return recall(self.scene.books, texts, self.scene.macros, partial(count_tokens, self._model), budget)

@@ -16,9 +16,23 @@ INHERITED: Final = frozenset(
 """A new chat starts with these as they were last set."""
 
 
-class ChatOptions(BaseModel):
+class Options(BaseModel):
+    """A conversation's own."""
+
     model_config = ConfigDict(frozen=True)
 
+    @classmethod
+    def parse(cls, values: Mapping[str, Any]) -> Self:
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            name = str(problem["loc"][0])
+            advice = problem["msg"].removeprefix("Input ").partition(", unable")[0]
+            raise InputError(f"{cls.model_fields[name].title or name} {advice}.") from None
+
+
+class ChatOptions(Options):
     persona: Text = ""
     user: Text = ""
     """The user's name, where there is no persona."""
@@ -34,13 +48,3 @@ class ChatOptions(BaseModel):
     thinking: Literal["auto", "on", "off"] = "auto"
     thinking_budget: int = Field(default=0, ge=0, title="The thinking budget")
     """In tokens. 0 sets no limit."""
-
-    @classmethod
-    def parse(cls, values: Mapping[str, Any]) -> Self:
-        try:
-            return cls.model_validate(values)
-        except ValidationError as error:
-            problem = error.errors()[0]
-            name = str(problem["loc"][0])
-            advice = problem["msg"].removeprefix("Input ").partition(", unable")[0]
-            raise InputError(f"{cls.model_fields[name].title or name} {advice}.") from None

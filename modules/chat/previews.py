@@ -10,12 +10,11 @@ from modules.chat.attachments import with_attachments
 from modules.chat.chats import Chats
 from modules.chat.composing import Composer, Question
 from modules.chat.prompt import count_tokens
-from modules.context import Prompt, context_limit, encode_prompt
+from modules.context import context_limit, encode_prompt
 from modules.errors import TokenloomError, UnavailableError
-from modules.files import json_bytes
 from modules.host import ModelHost
-from modules.messages import Messages
-from modules.model import AnyModel, Model, decode
+from modules.loom.receipts import prompt_as_text
+from modules.model import AnyModel, Model
 from modules.settings import Settings
 from modules.store import Store
 from modules.text_generation import Generation, generate_reply
@@ -57,8 +56,9 @@ class Previews:
         if isinstance(model, Model):
             prompt = encode_prompt(model.tokenizer, prompt, settings)
             cached = model.cached_tokens(prompt)
-        whole, size = _as_text(model, prompt), count_tokens(model, prompt)
-        start = commonprefix([whole, _as_text(model, prompt[:cached])]) if cached and isinstance(prompt, list) else ""  # noqa: RUF071
+        whole, size = prompt_as_text(model, prompt), count_tokens(model, prompt)
+        warm = prompt_as_text(model, prompt[:cached]) if cached and isinstance(prompt, list) else ""
+        start = commonprefix([whole, warm])  # noqa: RUF071
         kept = [message for message in earlier if not message.hidden][written.dropped_messages :]
         files = [*(each for message in kept for each in message.attachments), *question.attachments]
         parts = _parts(model, composer, with_attachments("", files))
@@ -72,7 +72,7 @@ class Previews:
             limit=context_limit(model, settings),
             dropped_messages=written.dropped_messages,
             dropped_examples=composer.dropped_examples,
-            lore=[entry.comment or ", ".join(entry.keys) or entry.content[:30] for entry in composer.lore],
+            lore=[entry.label for entry in composer.lore],
         )
 
     def read_ahead(self, chat: int, question: Question, settings: Settings) -> Generation | None:
@@ -99,12 +99,6 @@ class Previews:
         """Dropping a generation cancels it. What it has read stays warm."""
         with self._lock:
             self._reading = None
-
-
-def _as_text(model: AnyModel, prompt: Prompt) -> str:
-    if isinstance(prompt, Messages):
-        return json_bytes(prompt.messages).decode()
-    return prompt if isinstance(prompt, str) else decode(model, prompt)
 
 
 def _parts(model: AnyModel, composer: Composer, files: str) -> dict[str, int]:

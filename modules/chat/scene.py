@@ -14,7 +14,7 @@ from modules.host import ModelHost
 from modules.library.card_files import load_card
 from modules.library.cards import Card, blank_card
 from modules.library.characters import Character, card_macros, meet
-from modules.library.lorebooks import Lorebook, parse_lorebook, read_lorebook
+from modules.library.lorebooks import Lorebook, open_lorebooks, parse_lorebook
 from modules.library.macros import Macros
 from modules.library.personas import Persona, read_persona
 from modules.library.templates import read_template
@@ -49,11 +49,7 @@ class Scenes:
         linked = as_text(as_mapping(card.data.get("extensions")).get("world"))
         # SillyTavern exports a card with a copy of the world that it names.
         also = [linked] if linked and not books[0].entries and self._content.get("lorebook", linked) else []
-        for name in dict.fromkeys([*options.lorebooks, *also]):
-            try:
-                books.append(read_lorebook(self._file("lorebook", name)))
-            except InputError as error:
-                warnings.append(f"This chat goes on without its lorebook {name}. {error}")
+        books += open_lorebooks(self._content, [*options.lorebooks, *also], "chat", warnings)
         try:
             persona = read_persona(self._file("persona", options.persona)) if options.persona else persona
         except InputError as error:

@@ -8,6 +8,7 @@ class ThinkingBudget(Filter):
     """Closes the thinking block once it has `tokens` tokens."""
 
     def __init__(self, tokens: int, is_thinking: bool) -> None:
+        self.arguments = tokens, is_thinking
         self._left, self._is_thinking, self._is_over = tokens, is_thinking, False
         self._tail = b""
         self._closing: list[int] = []

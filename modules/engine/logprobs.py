@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 import numpy as np
 
 from modules.backends.contract import Logits, Tokenizer
+
+_GROUPS: Final = 512
 
 
 class TokenLogprob(NamedTuple):
@@ -34,11 +36,17 @@ def describe_token(
     """One entry, or none if they were not asked for."""
     if logprobs is None or alternatives is None:
         return ()
-    count = min(alternatives, len(logprobs))
-    best = np.argpartition(logprobs, -count)[-count:].tolist() if count else []
-    top = (TokenLogprob(each, tokenizer.piece(each), float(logprobs[each])) for each in best)
-    ranked = tuple(sorted(top, key=lambda entry: -entry.logprob))
-    return (TokenLogprob(token, tokenizer.piece(token), float(logprobs[token]), ranked),)
+    best = _likeliest(logprobs, alternatives) if alternatives else []
+    top = tuple(TokenLogprob(each, tokenizer.piece(each), float(logprobs[each])) for each in best)
+    return (TokenLogprob(token, tokenizer.piece(token), float(logprobs[token]), top),)
+
+
+def _likeliest(logprobs: Logits, count: int) -> list[int]:
+    """Best first. The peaks of some groups give a floor in one quick pass, and few tokens are above it."""
+    groups = min(max(_GROUPS, count), len(logprobs))
+    peaks = logprobs[: len(logprobs) // groups * groups].reshape(-1, groups).max(axis=0)
+    above = np.flatnonzero(logprobs >= np.sort(peaks)[-min(count, groups)])
+    return list(above[np.argsort(-logprobs[above], kind="stable")[:count]].tolist())
 
 
 class PromptScorer:

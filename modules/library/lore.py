@@ -10,6 +10,7 @@ from modules.errors import InputError
 from modules.library.lorebooks import Entry, Lorebook
 from modules.library.macros import Macros
 
+LORE_SHARE: Final = 0.25  # of the context, at most
 _SLASHED: Final = regex.compile(r"/(.+)/([dgimsuy]*)", regex.DOTALL)
 _DECORATOR: Final = regex.compile(r"^@@.*\n?", regex.MULTILINE)
 _SCAN_SECONDS: Final = 2.0

@@ -16,6 +16,7 @@ from pydantic import (
     field_validator,
 )
 
+from modules.content import Content
 from modules.errors import InputError
 from modules.files import File, as_list, as_mapping, as_text
 
@@ -77,6 +78,10 @@ class Entry(_Lenient):
     exclude_recursion: bool = _named(False, "exclude_recursion", "excludeRecursion")
     prevent_recursion: bool = _named(False, "prevent_recursion", "preventRecursion")
 
+    @property
+    def label(self) -> str:
+        return self.comment or ", ".join(self.keys) or self.content[:30]
+
 
 class Lorebook(_Lenient):
     scan_depth: int = 4
@@ -93,6 +98,17 @@ def read_lorebook(file: File) -> Lorebook:
     if not is_lorebook(values := file.mapping()):
         raise InputError(f"{file.name} is not a lorebook: it has no `entries`.")
     return parse_lorebook(values, file.name)
+
+
+def open_lorebooks(content: Content, names: Sequence[str], owner: str, warnings: list[str]) -> list[Lorebook]:
+    """One that is gone or broken adds a warning, for the chat or story that is its `owner`."""
+    books = []
+    for name in dict.fromkeys(names):
+        try:
+            books.append(read_lorebook(File.read(content.find("lorebook", name))))
+        except InputError as error:
+            warnings.append(f"This {owner} goes on without its lorebook {name}. {error}")
+    return books
 
 
 def parse_lorebook(values: object, source: str) -> Lorebook:

@@ -55,4 +55,23 @@ STEPS: Final = (
         INSERT INTO words (words, rowid, shown) VALUES ('delete', old.id, old.shown);
     END;
     """,
+    """
+    -- In a document, a message replaces `removed` characters at `start`. Without a start, it goes at the end.
+    ALTER TABLE messages ADD start INTEGER;
+    ALTER TABLE messages ADD removed INTEGER NOT NULL DEFAULT 0;
+    CREATE TABLE receipts (
+        message INTEGER PRIMARY KEY REFERENCES messages ON DELETE CASCADE,
+        receipt BLOB NOT NULL,              -- compressed JSON: the model, prompt, settings and seed
+        tokens BLOB NOT NULL                -- compressed JSON: each token, with its alternatives
+    );
+
+    -- Each output of Default becomes a version of its own, straight under its input.
+    UPDATE messages SET parent = (
+        WITH RECURSIVE above(id, parent, role) AS (
+            SELECT id, parent, role FROM messages AS first WHERE first.id = messages.parent
+            UNION ALL SELECT next.id, next.parent, next.role FROM above JOIN messages AS next ON next.id = above.parent
+            WHERE above.role = 'assistant')
+        SELECT id FROM above WHERE role = 'user')
+    WHERE role = 'assistant' AND conversation IN (SELECT id FROM conversations WHERE kind = 'default');
+    """,
 )

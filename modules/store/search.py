@@ -1,5 +1,6 @@
-"""Find chats by the words in their titles and in any of their branches."""
+"""Find chats by the words in their titles and in any of their branches, and documents by their texts."""
 
+from collections.abc import Iterable
 from typing import Final, NamedTuple
 
 import regex
@@ -23,8 +24,7 @@ class Hit(NamedTuple):
 
 def search(store: Store, query: str) -> list[Hit]:
     """A message must have every word, or the start of it, and every phrase in quotes."""
-    terms = [phrase or word for phrase, word in _TERM.findall(query.replace("\0", " "))][:_MOST_WORDS]
-    if not terms:
+    if not (terms := _terms(query)):
         return []
     newest, hits = _newest_matches(store, terms), []
     for chat in store.conversations("chat"):
@@ -35,6 +35,21 @@ def search(store: Store, query: str) -> list[Hit]:
             if len(hits) == _MOST_HITS:
                 break
     return hits
+
+
+def search_texts(texts: Iterable[tuple[Conversation, str]], query: str) -> list[Hit]:
+    """A document's messages are only pieces of its text, and the index cannot match across them."""
+    terms = _terms(query)
+    found = ((each, text, f"{each.title} {text}".casefold()) for each, text in texts)
+    return [
+        Hit(each, None, _excerpt(text, terms))
+        for each, text, folded in found
+        if all(t.casefold() in folded for t in terms)
+    ]
+
+
+def _terms(query: str) -> list[str]:
+    return [phrase or word for phrase, word in _TERM.findall(query.replace("\0", " "))][:_MOST_WORDS]
 
 
 def _newest_matches(store: Store, terms: list[str]) -> dict[int, int]:

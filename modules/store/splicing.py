@@ -33,7 +33,10 @@ def reword(store: Store, chat: int, original: Message, text: str) -> None:
         edited = original._replace(text=text, shown=text, details_json=json.dumps({"edited": True}))
         copies: dict[int | None, int] = {original.id: copy(edited, original.parent)}
         for message in store.below(chat, original.id):
-            copies[message.id] = copy(message, copies[message.parent])
+            copies[message.id] = twin = copy(message, copies[message.parent])
+            store.query(
+                "INSERT INTO receipts SELECT ?, receipt, tokens FROM receipts WHERE message = ?", twin, message.id
+            )
         if head in copies:
             store.set_head(chat, copies[head])
         else:

@@ -22,7 +22,7 @@ class Store(Database):
     def conversation(self, conversation: int) -> Conversation:
         for row in self.query(f"SELECT {_CONVERSATION} FROM conversations WHERE id = ?", conversation):
             return Conversation(*row)
-        raise InputError("That chat is not in the database. Reload the page.")
+        raise InputError("That chat or document is not in the database. Reload the page.")
 
     def has(self, conversation: int | None) -> bool:
         return bool(self.query("SELECT 1 FROM conversations WHERE id = ?", conversation))

@@ -1,10 +1,12 @@
 """What the transcript draws."""
 
 from modules.chat.splitting import split_thinking
+from modules.documents.passage import Span
 from modules.store import Message
 from modules.ui.endings import describe_ending
 from modules.ui.following import Frame, progress
 from modules.ui.rendering import Renderer, as_typed
+from modules.ui.token_view import TokenView
 from modules.ui.transfers import picture_url
 from modules.workspace import Workspace
 
@@ -13,6 +15,7 @@ class ChatFrames:
     def __init__(self, workspace: Workspace) -> None:
         self._workspace, self._store = workspace, workspace.store
         self._renderer = Renderer()
+        self.tokens = TokenView(workspace)
 
     def about(self, chat: int) -> Frame:
         """What changes only when a file or an option does."""
@@ -24,10 +27,11 @@ class ChatFrames:
     def frame(self, view: Frame) -> Frame:
         """`count` messages of a `chat`: its last, or those before the place `end`.
 
-        While the browser already has the `live` message's place, only its text is sent.
+        While the browser already has the `live` message's place, only its text is sent. The replies to the messages
+        in `loomed` come as tokens too.
         """
         chat, count, end, known_live = view["chat"], view["count"], view.get("end"), view.get("live")
-        writing = self._workspace.writer.latest(chat)
+        writing, loomed = self._workspace.writer.latest(chat), view.get("loomed", ())
         frame = progress(writing, self._workspace.host) | {"chat": chat}
         if writing and writing.accepted and writing.message is None:
             frame["suggestion"] = split_thinking(writing.shown)[1]
@@ -37,6 +41,8 @@ class ChatFrames:
         elif writing and frame["live"]:
             thinking, answer = map(self._renderer.growing, split_thinking(writing.shown, finished=False))
             frame["growing"] = {"thinking": thinking, "html": answer}
+            if loomed and self._store.message(chat, frame["live"]).parent in loomed:
+                frame["growing"]["tokens"] = self.tokens.reply(chat, Span(writing.texts(0)[0], frame["live"]))
             if frame["live"] == known_live:
                 return frame
         messages = self._store.branch(chat, -1 if end else count + 1)
@@ -46,21 +52,24 @@ class ChatFrames:
             messages = [
                 each._replace(text=text, shown=text) if each.id == writing.message else each for each in messages
             ]
-        drawn = [self._message(chat, message) for message in messages[-count:]]
+        drawn = [self._message(chat, message, message.parent in loomed) for message in messages[-count:]]
         title = self._store.conversation(chat).title
         return frame | {"messages": drawn, "more": len(messages) > count, "end": end, "title": title}
 
-    def _message(self, chat: int, message: Message) -> Frame:
+    def _message(self, chat: int, message: Message, is_loomed: bool) -> Frame:
         is_reply, details = message.role == "assistant", message.details
         thinking, answer = split_thinking(message.shown) if is_reply else ("", message.shown)
         return {
             "id": message.id,
+            "parent": message.parent,
             "role": message.role,
             "speaker": message.speaker,
             "text": message.text,
             "answer": None if answer == message.text else answer,
             "html": self._renderer.reply(answer) if is_reply else as_typed(answer),
             "thinking": self._renderer.reply(thinking),
+            "tokens": self.tokens.reply(chat, Span(message.text, message.id)) if is_loomed and is_reply else None,
+            "is_generated": "finish_reason" in details,
             "attachments": [attachment.name for attachment in message.attachments],
             "hidden": bool(message.hidden),
             "created": message.created,

@@ -1,11 +1,12 @@
-"""The left sidebar: search, open, rename, pin and delete chats."""
+"""The left sidebar: search, open, rename, pin and delete the chats, or the documents of the open tab."""
 
 from typing import Final
 
+from modules.documents.revisions import Revisions
 from modules.errors import InputError
 from modules.files import as_text
 from modules.store import Conversation, Store
-from modules.store.search import search
+from modules.store.search import search, search_texts
 from modules.store.splicing import KEPT_DAYS
 from modules.ui.following import Frame
 from modules.ui.widgets import answering, static, widget
@@ -14,16 +15,20 @@ _LONGEST_TITLE: Final = 200
 
 
 def build_chat_list(store: Store) -> None:
+    revisions = Revisions(store)
+
     @answering
     def listing(intent: Frame) -> Frame:
+        kind = intent["kind"]
         if query := as_text(intent["query"]).strip():
-            hits = search(store, query)
+            texts = ((each, revisions.after(each.head).text) for each in store.conversations(kind))
+            hits = search(store, query) if kind == "chat" else search_texts(texts, query)
             return {"chats": [_row(hit.chat) | {"message": hit.message, "excerpt": hit.excerpt} for hit in hits]}
-        chats = store.conversations("chat", most=intent["count"] + 1)
+        chats = store.conversations(kind, most=intent["count"] + 1)
         return {
             "chats": list(map(_row, chats[: intent["count"]])),
             "more": len(chats) > intent["count"],
-            "deleted": [_row(chat) for chat in store.conversations("chat", deleted=True) if chat.title],
+            "deleted": [_row(chat) for chat in store.conversations(kind, deleted=True) if chat.title or kind != "chat"],
             "days": KEPT_DAYS,
         }
 
@@ -32,7 +37,7 @@ def build_chat_list(store: Store) -> None:
         chat = store.conversation(intent["chat"]).id
         if "title" in intent:
             if not (title := " ".join(as_text(intent["title"]).split())[:_LONGEST_TITLE]):
-                raise InputError("A chat's name cannot be empty.")
+                raise InputError("A name cannot be empty.")
             store.set_title(chat, title)
         if "pinned" in intent:
             store.set_pinned(chat, intent["pinned"])
@@ -43,4 +48,4 @@ def build_chat_list(store: Store) -> None:
 
 
 def _row(chat: Conversation) -> Frame:
-    return {name: getattr(chat, name) for name in ("id", "title", "character", "pinned", "updated")}
+    return {name: getattr(chat, name) for name in ("id", "kind", "title", "character", "pinned", "updated")}

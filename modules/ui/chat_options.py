@@ -14,7 +14,7 @@ def build_chat_options(workspace: Workspace) -> None:
 
     @answering
     def options(intent: Frame) -> Frame:
-        values = ChatOptions.parse(workspace.store.conversation(intent["chat"]).options).model_dump()
+        values = ChatOptions.parse(workspace.store.conversation(intent["conversation"]).options).model_dump()
         choices = {kind: list(content.listing(kind)) for kind in ("persona", "lorebook", "template")}
         own = own_format(model) if (model := workspace.host.model) else None
         return {
@@ -29,10 +29,10 @@ def build_chat_options(workspace: Workspace) -> None:
         if intent["name"] == "template":
             scenes.pick_template(intent["value"])
         else:
-            workspace.chats.set_options(intent["chat"], {intent["name"]: intent["value"]})
+            workspace.chats.set_options(intent["conversation"], {intent["name"]: intent["value"]})
 
     functions = [options, choose, *saved_prompts(content)]
-    widget(static("chat-options.html"), ["chat-options.js"], functions, elem_id="chat-options")
+    widget(static("chat-options.html"), ["options.js", "chat-options.js"], functions, elem_id="chat-options")
 
 
 def _own_label(model: AnyModel | None) -> str:

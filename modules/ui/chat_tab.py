@@ -12,14 +12,14 @@ from modules.files import as_text
 from modules.library.characters import DEFAULT_CHARACTER
 from modules.store import Attachment, StorageError
 from modules.ui.chat_frames import ChatFrames
-from modules.ui.following import Frame, next_frame
+from modules.ui.following import Frame, first_token, next_frame
+from modules.ui.loom import loom_functions
 from modules.ui.settings_panel import SettingsPanel
 from modules.ui.widgets import answering, static, widget
 from modules.workspace import Workspace
 from modules.writer import Writing
 
-_SCRIPTS: Final = ("frames.js", "transcript.js", "composer.js", "preview.js", "chat.js")
-_FIRST_TOKEN_SECONDS: Final = 0.1  # if it comes this soon, it goes out with the first frame
+_SCRIPTS: Final = ("frames.js", "loom.js", "receipt.js", "transcript.js", "composer.js", "preview.js", "chat.js")
 
 
 class ChatTab:
@@ -40,7 +40,7 @@ class ChatTab:
             except TokenloomError as error:
                 return self._refusal(intent, error)
             workspace.previews.stop_reading()
-            await writing.changed(1, earliest=0, latest=_FIRST_TOKEN_SECONDS)
+            await first_token(writing)
             return self._frames.frame(intent)
 
         @answering
@@ -65,7 +65,8 @@ class ChatTab:
             workspace.previews.read_ahead(intent["chat"], _question(intent), self._panel.read(intent["settings"]))
 
         functions: list[Callable[..., Any]] = [stop, follow, generate, open_chat, change, preview, read_ahead]
-        widget(static("chat.html"), _SCRIPTS, functions, elem_id="chat")
+        functions += loom_functions(workspace, self._frames.tokens)
+        widget(static("chat.html") + static("loom.html"), _SCRIPTS, functions, elem_id="chat")
 
     def connect(self, panel: SettingsPanel) -> None:
         self._panel = panel
@@ -125,6 +126,8 @@ class ChatTab:
                 return self._chats.resend(chat, intent["message"], intent["text"], opening, settings, ticket)
             case "continue":
                 return self._chats.go_on(chat, settings, ticket, message)
+            case "branch":
+                return self._chats.branch(chat, intent["message"], intent["index"], intent["rank"], settings, ticket)
             case "impersonate":
                 return self._chats.impersonate(chat, intent["text"], settings, ticket)
         raise InputError("The page is out of date. Reload it.")

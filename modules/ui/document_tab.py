@@ -1,60 +1,134 @@
-"""The Notebook and Default tabs."""
+"""The Notebook and Default tabs. The script sends edits and intents, and each is answered with a frame."""
 
-from modules.documents import ConflictError, Document
-from modules.errors import TokenloomError
-from modules.ui.endings import describe_ending
-from modules.ui.following import Frame, next_frame, progress
+import asyncio
+from collections.abc import Callable
+from typing import Any, Final
+
+from modules.documents.documents import Kind
+from modules.documents.edits import Edit
+from modules.errors import InputError, TokenloomError
+from modules.files import as_text
+from modules.ui.document_frames import DocumentFrames
+from modules.ui.following import Frame, first_token, next_frame
+from modules.ui.loom import loom_functions
 from modules.ui.saved_prompts import saved_prompts
 from modules.ui.settings_panel import SettingsPanel
-from modules.ui.widgets import static, widget
+from modules.ui.token_view import TokenView
+from modules.ui.widgets import answering, static, widget
 from modules.workspace import Workspace
+from modules.writer import Writing
+
+_SCRIPTS: Final = ("frames.js", "loom.js", "receipt.js", "pieces.js", "saving.js", "views.js", "document.js")
 
 
 class DocumentTab:
-    def __init__(self, workspace: Workspace, document: Document) -> None:
-        self._workspace, self._document = workspace, document
+    def __init__(self, workspace: Workspace, kind: Kind) -> None:
+        self._workspace, self._documents = workspace, workspace.documents
+        tokens = TokenView(workspace)
+        self._frames = frames = DocumentFrames(workspace, tokens)
 
-        async def stop(_: object = None) -> None:
-            workspace.writer.stop(document.id)
+        async def stop(document: int) -> None:
+            workspace.writer.stop(document)
 
         async def follow(seen: Frame) -> Frame:
-            await next_frame(workspace.writer.writing(document.id), seen)
-            return self._frame()
+            await next_frame(workspace.writer.latest(seen["document"]), seen)
+            return await asyncio.to_thread(frames.frame, seen["document"], seen["shape"])
 
+        async def generate(intent: Frame) -> Frame:
+            refusal = {}
+            try:
+                await first_token(await asyncio.to_thread(self._start, intent))
+            except TokenloomError as error:
+                refusal = {"error": str(error)}
+            return await asyncio.to_thread(show, intent) | refusal
+
+        @answering
+        def show(intent: Frame) -> Frame:
+            return frames.frame(intent["document"], intent["shape"])
+
+        @answering
+        def open_document(intent: Frame) -> Frame:
+            wanted = self._documents.create(kind) if intent.get("is_new") else intent.get("document")
+            return frames.frame(self._documents.open(kind, wanted))
+
+        @answering
         def save(intent: Frame) -> Frame:
             return self._save(intent)
 
-        def generate(intent: Frame) -> Frame:
-            return self._generate(intent)
+        @answering
+        def walk(intent: Frame) -> Frame:
+            self._walk(intent)
+            return frames.frame(intent["document"])
 
-        functions = [stop, follow, save, generate, *saved_prompts(workspace.content)]
-        markup = f'<section class="mode document">{static(f"{document.kind}.html")}{static("document.html")}</section>'
-        widget(markup, ["frames.js", "document.js"], functions, elem_id=document.kind)
+        @answering
+        def look(intent: Frame) -> Frame:
+            return frames.look(intent["document"], intent["view"], intent["pages"], intent["cut"])
+
+        @answering
+        def tree(intent: Frame) -> Frame:
+            return frames.tree(intent["document"])
+
+        @answering
+        def measure(intent: Frame) -> Frame:
+            return frames.measure(intent["document"], _cursor(intent), self._panel.read(intent["settings"]))
+
+        functions: list[Callable[..., Any]] = [stop, follow, generate, show, open_document, save, walk, look, tree]
+        functions += [measure, *loom_functions(workspace, tokens), *saved_prompts(workspace.content)]
+        markup = static("document.html").replace("<slot></slot>", static(f"{kind}.html")) + static("loom.html")
+        widget(markup, _SCRIPTS, functions, elem_id=kind)
 
     def connect(self, panel: SettingsPanel) -> None:
         self._panel = panel
 
     def _save(self, intent: Frame) -> Frame:
-        try:
-            if not intent.get("overrule"):
-                self._document.require_unchanged(intent["head"], intent["text"])
-            draft = self._document.save(intent["text"], intent["draft"])
-            return {"draft": draft, "head": self._document.view().head}
-        except TokenloomError as error:
-            return {"error": f"Not saved. {error}", "conflict": isinstance(error, ConflictError)}
+        """Edits may be left over from another document, or from an earlier visit."""
+        document, documents, store = intent["document"], self._documents, self._workspace.store
+        is_current = intent["shape"] and "pieces" not in self._frames.frame(document, intent["shape"])
+        edits = [(each["document"], _edit(each)) for each in intent["edits"] if store.has(each["document"])]
+        is_clean = all([documents.edit(*edit) for edit in edits])  # noqa: C419
+        frame: Frame = self._frames.frame(document) | {"is_merged": not is_clean}
+        if is_current and sum(len(text) for text, _ in frame["pieces"]) == intent["length"] and not frame["busy"]:
+            del frame["pieces"]  # the browser has this very text
+        return frame
 
-    def _generate(self, intent: Frame) -> Frame:
-        """The browser has saved the text first."""
-        try:
-            self._document.require_unchanged(intent["head"], intent["text"])
-            self._document.generate(intent["text"], self._panel.read(intent["settings"]), intent["ticket"])
-        except TokenloomError as error:
-            return {"error": str(error), "conflict": isinstance(error, ConflictError)}
-        return self._frame()
+    def _walk(self, intent: Frame) -> None:
+        document, message = intent["document"], intent.get("message")
+        if intent["action"] != "pick":
+            self._workspace.writer.finish(document)
+        match intent["action"]:
+            case "undo":
+                self._documents.undo(document)
+            case "redo":
+                self._documents.redo(document, message)
+            case "version":
+                self._documents.show_version(document, intent["message"])
+            case _:
+                self._documents.go_to(document, message)
 
-    def _frame(self) -> Frame:
-        writing = self._workspace.writer.latest(self._document.id)
-        frame = progress(writing, self._workspace.host)
-        view = self._document.view(frame.get("live"), writing.shown if writing else "")
-        ending = "" if frame["busy"] else describe_ending(view.details)
-        return frame | {"text": view.text, "output": view.output, "head": view.head, "ending": ending}
+    def _start(self, intent: Frame) -> Writing:
+        document, ticket, continuations = intent["document"], intent["ticket"], self._workspace.continuations
+        settings = self._panel.read(intent["settings"])
+        match intent["action"]:
+            case "generate":
+                return continuations.generate(document, _cursor(intent), settings, ticket)
+            case "continue":
+                return continuations.go_on(document, settings, ticket)
+            case "weave":
+                return continuations.weave(document, _cursor(intent), settings, ticket)
+            case "regenerate":
+                self._workspace.writer.finish(document)
+                return continuations.regenerate(document, settings, ticket)
+            case "branch":
+                self._workspace.writer.finish(document)
+                return continuations.branch(
+                    document, intent["message"], intent["index"], intent["rank"], settings, ticket
+                )
+        raise InputError("The page is out of date. Reload it.")
+
+
+def _edit(given: Frame) -> Edit:
+    return Edit(int(given["start"]), *(as_text(given.get(name)) for name in Edit._fields[1:]))
+
+
+def _cursor(intent: Frame) -> Edit | None:
+    return _edit(intent["cursor"]) if intent.get("cursor") else None

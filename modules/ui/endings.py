@@ -19,6 +19,8 @@ def describe_ending(details: Mapping[str, Any]) -> str:
         return "Edited" if details.get("edited") else str(details.get("model", ""))
     stop = details.get("stop_string")
     parts = [f"Stopped at {format_stop_field([stop])}" if stop else _ENDINGS[details.get("finish_reason")]]
+    if details.get("unloaded"):
+        parts = ["Ended when the model was unloaded"]
     if tokens := details.get("completion_tokens"):
         parts.append(_counted(tokens, "token"))
     if speed := details.get("tokens_per_second"):

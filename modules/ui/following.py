@@ -9,6 +9,7 @@ Frame = dict[str, Any]
 
 _FRAME_SECONDS: Final = 0.1  # each frame takes processor time from a local model
 _QUIET_SECONDS: Final = 1.0
+_FIRST_TOKEN_SECONDS: Final = 0.1
 
 
 def progress(writing: Writing | None, host: ModelHost) -> Frame:
@@ -28,6 +29,11 @@ def progress(writing: Writing | None, host: ModelHost) -> Frame:
         "accepted": writing.accepted,
         "failure": writing.error,
     }
+
+
+async def first_token(writing: Writing) -> None:
+    """If it comes soon, it goes out with the first frame."""
+    await writing.changed(1, earliest=0, latest=_FIRST_TOKEN_SECONDS)
 
 
 async def next_frame(writing: Writing | None, seen: Frame) -> None:

@@ -16,12 +16,14 @@ from modules.ui.document_tab import DocumentTab
 from modules.ui.header import build_header
 from modules.ui.library_tab import build_library
 from modules.ui.settings_panel import SettingsPanel
+from modules.ui.story_options import build_story_options
 from modules.ui.widgets import EVENT, STATIC, static
 from modules.workspace import Workspace
 
 logger = logging.getLogger(__name__)
 
 _STYLES: Final = ("page.css", "controls.css", "icons.css", "chat.css", "prose.css", "sidebars.css", "library.css")
+_LOOM_STYLES: Final = ("document.css", "loom.css")
 
 
 def build_page(workspace: Workspace, tab: str) -> gr.Blocks:
@@ -32,9 +34,9 @@ def build_page(workspace: Workspace, tab: str) -> gr.Blocks:
             with gr.Tab("Chat", id="chat"):
                 chat = ChatTab(workspace)
             with gr.Tab("Notebook", id="notebook"):
-                notebook = DocumentTab(workspace, workspace.notebook)
+                notebook = DocumentTab(workspace, "notebook")
             with gr.Tab("Default", id="default"):
-                default = DocumentTab(workspace, workspace.default)
+                default = DocumentTab(workspace, "default")
             with gr.Tab("Characters", id="library"):
                 build_library(workspace)
             for extension in with_ui:
@@ -44,7 +46,9 @@ def build_page(workspace: Workspace, tab: str) -> gr.Blocks:
         with gr.Sidebar(label="Chats", open=False, width=260, elem_id="chats") as chats:
             build_chat_list(workspace.store)
         with gr.Sidebar(label="Settings", open=False, width=320, position="right", elem_id="settings") as settings:
-            panel = SettingsPanel(workspace, page, lambda: build_chat_options(workspace))
+            panel = SettingsPanel(
+                workspace, page, lambda: (build_chat_options(workspace), build_story_options(workspace))
+            )
             for extension in with_ui:
                 if not extension.params.get("is_tab"):
                     with gr.Accordion(_title(extension), open=False):
@@ -67,7 +71,8 @@ def page_options(workspace: Workspace) -> dict[str, Any]:
     return {
         "theme": theme.set(color_accent="*primary_600", body_text_color_subdued="*neutral_500"),
         "head": "".join(
-            f"<style>{css}</style>" for css in [*map(static, _STYLES), *_contributions(workspace, "custom_css")]
+            f"<style>{css}</style>"
+            for css in [*map(static, _STYLES + _LOOM_STYLES), *_contributions(workspace, "custom_css")]
         ),
         "favicon_path": str(STATIC / "icon.svg"),
         "footer_links": [],

@@ -10,6 +10,7 @@ from fastapi import APIRouter, Request, Response
 
 from modules.chat.attachments import LARGEST_ATTACHMENT, read_attachment
 from modules.content import Content, file_name
+from modules.documents.documents import LARGEST_DOCUMENT, Kind
 from modules.errors import InputError
 from modules.files import LARGEST_FILE, File, require_size
 from modules.importing.importer import Importer
@@ -37,6 +38,16 @@ def transfer_routes(workspace: Workspace) -> APIRouter:
             store, content, store.conversation(chat).character if store.has(chat) else DEFAULT_CHARACTER
         )
         return asdict(await asyncio.to_thread(importer.anything, await _upload(name, request)))
+
+    @router.post("/document")
+    async def import_document(name: str, kind: Kind, request: Request) -> dict[str, Any]:
+        file = await _upload(name, request, LARGEST_DOCUMENT)
+        return {"document": await asyncio.to_thread(workspace.documents.import_file, kind, file)}
+
+    @router.get("/document")
+    def export_document(document: int, suffix: Literal[".txt", ".md"]) -> Response:
+        text = workspace.documents.text(document)
+        return _download(store.conversation(document).title or "Untitled", suffix, text.encode())
 
     @router.post("/picture")
     async def change_picture(name: str, character: str, request: Request) -> dict[str, Any]:

@@ -1,9 +1,23 @@
 const PAGE = 100;
 const DAY = 24 * 3600;
+const EXPORTS = { chat: { Markdown: ".md", JSON: ".json" }, document: { text: ".txt", Markdown: ".md" } };
 const search = find(".search input");
 let count = PAGE;
 let asked = null;
 let shown = null;
+
+const noun = () => (openKind() === "chat" ? "chat" : "document");
+const show = (chat, message) => visit(openKind(), { [noun()]: chat?.id, message });
+
+// The list is of documents while the Notebook or Default tab is shown.
+function nameParts() {
+  for (const part of findAll("[data-text]")) part.textContent = part.dataset.text.replace("#", noun());
+  search.ariaLabel = `Search ${noun()}s`;
+  find("nav").ariaLabel = noun() === "chat" ? "Chats" : "Documents";
+  document.querySelector("#chats > .toggle-button")?.setAttribute("aria-label", find("nav").ariaLabel);
+  find(".browse").hidden = noun() !== "chat";
+  find("[type=file]").accept = noun() === "chat" ? ".json,.jsonl" : ".txt,.md,text/*";
+}
 
 function period({ pinned, updated }) {
   const days = (new Date().setHours(24, 0, 0, 0) / 1000 - updated) / DAY;
@@ -19,7 +33,7 @@ async function mark(chat, marks) {
 }
 
 function rename(chat, row) {
-  const input = make("input", { value: chat.title, ariaLabel: "Chat name", maxLength: 200 });
+  const input = make("input", { value: chat.title, ariaLabel: noun() === "chat" ? "Chat name" : "Document name", maxLength: 200 });
   const finish = async (keep) => {
     input.onblur = null;
     input.remove();
@@ -38,44 +52,43 @@ function rename(chat, row) {
 }
 
 async function restore(chat) {
-  if (await mark(chat, { deleted: false })) visit("chat", { chat: chat.id });
+  if (await mark(chat, { deleted: false })) visit(chat.kind, { [chat.kind === "chat" ? "chat" : "document"]: chat.id });
 }
 
 async function remove(chat) {
   if (!(await mark(chat, { deleted: true }))) return;
-  if (chat.id === openChat()) visit("chat", {});
+  if (chat.id === openConversation()) show();
   else search.focus();
-  notify("Chat deleted.", () => restore(chat));
+  notify(noun() === "chat" ? "Chat deleted." : "Document deleted.", () => restore(chat));
 }
 
 function drawRow(chat, isDeleted = false) {
   const row = stamp(".chat");
   const [open, options] = [find(".open", row), find(".options", row)];
-  const title = chat.title || "New chat";
+  const title = chat.title || (noun() === "chat" ? "New chat" : "Untitled");
   row.dataset.id = chat.id;
   find(".title", row).textContent = open.title = title;
   find(".detail", row).textContent = chat.excerpt || chat.character;
   find(".detail", row).classList.toggle("excerpt", Boolean(chat.excerpt));
-  open.onclick = () => (isDeleted ? restore(chat) : visit("chat", { chat: chat.id, message: chat.message ?? undefined }));
+  open.onclick = () => (isDeleted ? restore(chat) : show(chat, chat.message ?? undefined));
   Object.assign(options, { ariaLabel: `Options for ${title}`, hidden: isDeleted });
   options.onclick = () =>
     openMenu(options, [
       ["Rename", "edit", () => rename(chat, row)],
       [chat.pinned ? "Unpin" : "Pin", "pin", () => mark(chat, { pinned: !chat.pinned })],
-      ["Export as Markdown", "download", () => download("chat", { chat: chat.id, suffix: ".md" })],
-      ["Export as JSON", "download", () => download("chat", { chat: chat.id, suffix: ".json" })],
+      ...Object.entries(EXPORTS[noun()]).map(([name, suffix]) => [`Export as ${name}`, "download", () => download(noun(), { [noun()]: chat.id, suffix })]),
       ["Delete", "trash", () => remove(chat)],
     ]);
   return row;
 }
 
 function markOpen() {
-  for (const row of findAll(".rows .chat")) row.ariaCurrent = Number(row.dataset.id) === openChat() ? "true" : null;
+  for (const row of findAll(".rows .chat")) row.ariaCurrent = Number(row.dataset.id) === openConversation() ? "true" : null;
 }
 
 async function refresh() {
   const mine = (asked = {});
-  const listing = await call("listing", { query: search.value, count });
+  const listing = await call("listing", { kind: openKind(), query: search.value, count });
   const { chats, more, deleted = [], days, error } = listing;
   if (asked !== mine || error || JSON.stringify(listing) === shown || find(".rows input")) return;
   shown = JSON.stringify(listing);
@@ -94,7 +107,7 @@ async function refresh() {
   if (focused) find(`.rows [data-id="${focused}"] .open`)?.focus();
 }
 
-find(".new").addEventListener("click", () => visit("chat", { is_new: true }));
+find(".new").addEventListener("click", () => visit(openKind(), { is_new: true }));
 find(".browse").addEventListener("click", () => visit("library", { kind: "character" }));
 find(".more").addEventListener("click", () => refresh((count += PAGE)));
 search.addEventListener("input", debounced(refresh, 120));
@@ -110,15 +123,17 @@ document.addEventListener("keydown", async (event) => {
   if (!(event.ctrlKey || event.metaKey) || event.key !== "k") return;
   event.preventDefault();
   document.querySelector("#chats:not(.open) > .toggle-button")?.click();
-  for (let frames = 0; frames < 30 && document.activeElement !== search; frames++) {
-    await new Promise(requestAnimationFrame); // the sidebar has to appear first
-    search.focus();
-  }
+  await focusSoon(search);
   search.select();
 });
-takeFiles(find(".import"), find("nav"), (files) => announce("import", files));
-hear("chat", markOpen);
+takeFiles(find(".import"), find("nav"), (files) => (noun() === "chat" ? announce("import", files) : visit(openKind(), { files })));
+hear("conversation", () => {
+  nameParts();
+  markOpen();
+  refresh();
+});
 hear("chats", refresh);
 hear("files", refresh);
 window.addEventListener("focus", refresh);
+nameParts();
 refresh();

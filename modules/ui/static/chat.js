@@ -1,13 +1,17 @@
 // What the user does in a chat.
 const PAGE = 40;
+const STILL_WRITING = "Stop the reply first, or wait for it.";
 let count = PAGE;
 let end = null; // where the drawn messages end, if that is not the end of the chat
 let underway = 0; // exchanges that have no answer yet
 let isSwitching = false;
 let listed = null; // what the sidebar was last told
 let rewriting = null; // the open form
+const loomed = new Set(); // the messages whose replies are shown as tokens
 
-const place = () => ({ chat, count, end });
+const place = () => ({ chat, count, end, loomed: [...loomed] });
+const conversation = () => chat;
+const branchAt = (token) => (busy ? notify(STILL_WRITING) : ask("branch", token));
 const lastMessage = () => (end ? null : drawn.get(list.lastElementChild));
 
 async function exchange(name, intent) {
@@ -29,7 +33,7 @@ async function open(intent) {
   follower = null;
   const leaving = box.value || attachments.length ? null : chat;
   isSwitching = true;
-  const frame = await exchange("open_chat", { count: PAGE, leaving, like: about?.file, ...intent });
+  const frame = await exchange("open_chat", { count: PAGE, loomed: [...loomed], leaving, like: about?.file, ...intent });
   isSwitching = false;
   if (chat === null && frame.error) setTimeout(() => chat === null && open({}), 2000);
   const hit = intent.message && articleOf(intent.message);
@@ -89,6 +93,7 @@ function draw(frame) {
   if (isOther) toBottom();
   else if (oldest?.previousElementSibling) transcript.scrollTop = transcript.scrollHeight - below;
   if (isOther) announce("chat", about);
+  if (isOther) announce("conversation");
   // The sidebar waits for the reply's end, so that it takes nothing from the first token.
   const state = [chat, frame.title, frame.messages?.at(-1)?.id].join();
   if (frame.messages && state !== listed && (!busy || isOther || !listed?.includes(frame.title))) announce("chats", (listed = state));
@@ -169,18 +174,24 @@ async function showVersion(arrow) {
   if (article) (find(`[data-step="${arrow.dataset.step}"]:enabled`, article) ?? find("[data-step]:enabled", article))?.focus();
 }
 
+function toggleTokens(parent) {
+  if (!loomed.delete(parent)) loomed.add(parent);
+  change("show");
+}
+
 list.addEventListener("click", ({ target }) => {
-  if (target.matches(".copy-code")) return copy(find("pre", target.closest("figure")).textContent);
-  if (busy && target.matches("[data-step], [data-do]:not([data-do=copy])")) return notify("Stop the reply first, or wait for it.");
+  if (busy && target.matches("[data-step], [data-do]:not([data-do=copy])")) return notify(STILL_WRITING);
   if (target.matches("[data-step]")) return showVersion(target);
   if (!target.dataset.do) return;
   const article = target.closest("article");
-  const { id, text, answer, hidden } = drawn.get(article);
+  const { id, parent, text, answer, hidden, is_generated } = drawn.get(article);
   if (target.dataset.do === "copy") copy(answer || text);
   else if (target.dataset.do === "edit") rewrite(article);
+  else if (target.dataset.do === "tokens") toggleTokens(parent);
   else if (target.dataset.do !== "more") ask(target.dataset.do, { message: id }) && box.focus();
   else {
     openMenu(target, [
+      is_generated && ["Receipt", "receipt", () => showReceipt(id)],
       ["Trim unfinished sentence", "cut", () => change("trim", id)],
       ["Insert a message below", "plus", () => rewrite(article, true)],
       [hidden ? "Show to the model" : "Hide from the model", "eye", () => change("hide", id, { hidden: !hidden })],

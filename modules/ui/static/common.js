@@ -7,6 +7,9 @@ const announce = (name, detail) => document.dispatchEvent(new CustomEvent(`token
 const hear = (name, handle, options) => document.addEventListener(`tokenloom:${name}`, (event) => handle(event.detail), options);
 const notify = (text, undo) => announce("notice", { text, undo });
 const openChat = () => Number(document.body.dataset.chat) || null;
+const openDocument = () => Number(document.body.dataset.document) || null; // while its tab is shown
+const openKind = () => document.body.dataset.kind ?? "chat";
+const openConversation = () => (openKind() === "chat" ? openChat() : openDocument());
 const counted = (count, noun) => `${count.toLocaleString()} ${noun}${count === 1 ? "" : "s"}`;
 const NO_ANSWER = "The server does not answer. Your text is still here: try again when it is back.";
 
@@ -56,6 +59,10 @@ function takeFiles(button, zone, handle) {
     handle([...input.files]);
     input.value = "";
   });
+  takeDrops(zone, handle);
+}
+
+function takeDrops(zone, handle) {
   zone.addEventListener("dragover", (event) => event.dataTransfer.types.includes("Files") && event.preventDefault());
   zone.addEventListener("drop", (event) => {
     if (!event.dataTransfer.files.length) return;
@@ -68,6 +75,32 @@ function takeFiles(button, zone, handle) {
 // Each item is [label, icon, action], or false to leave it out.
 function openMenu(anchor, items) {
   announce("menu", { anchor, items: items.filter(Boolean) });
+}
+
+function showBeside(popover, anchor) {
+  popover.showPopover();
+  const box = anchor.getBoundingClientRect();
+  const fitsBelow = box.bottom + popover.offsetHeight + 8 < innerHeight;
+  popover.style.top = `${Math.max(fitsBelow ? box.bottom + 4 : box.top - popover.offsetHeight - 4, 8)}px`;
+  popover.style.left = `${Math.max(Math.min(box.left, innerWidth - popover.offsetWidth - 8), 8)}px`;
+}
+
+function walkMenu(event, items, close) {
+  const here = items.indexOf(document.activeElement);
+  const next = { ArrowDown: here + 1, ArrowUp: here - 1, Home: 0, End: -1 }[event.key];
+  if (next !== undefined) items.at(next % items.length).focus();
+  else if (event.key === "Escape" || event.key === "Tab") close();
+  else return;
+  event.preventDefault();
+  event.stopPropagation();
+}
+
+// For a field in a sidebar, which has to appear first.
+async function focusSoon(field) {
+  for (let frames = 0; frames < 30 && document.activeElement !== field; frames++) {
+    await new Promise(requestAnimationFrame);
+    field.focus();
+  }
 }
 
 async function pickPrompt(anchor, take) {

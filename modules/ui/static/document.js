@@ -1,95 +1,188 @@
-const SAVE_MS = 600;
-const RETRY_MS = 2000;
-const box = find(".text");
+// What the user does in a document.
 const output = find(".output");
-let head; // the stored version that the box started from
-let draft = null;
-let unsaved = false;
-let timer;
-let saving = Promise.resolve();
+let latest = {}; // the newest frame
+let undone = []; // so that Redo goes back the way that Undo came
+let wantsCaret = false; // whether the next text is the user's own doing
+let isAsking = false;
 
-const place = () => ({});
+const place = () => ({ document: opened, shape });
+const conversation = () => opened;
+const branchAt = (token) => ask("branch", token);
 
-function saveLater(delay) {
-  clearTimeout(timer);
-  timer = setTimeout(save, delay);
+function tellPage() {
+  const { dataset } = document.body;
+  const before = `${dataset.kind} ${dataset.document}`;
+  if (root.offsetParent) Object.assign(dataset, { kind, document: opened ?? "" });
+  else if (dataset.kind === kind) ["kind", "document"].forEach((name) => delete dataset[name]);
+  if (before !== `${dataset.kind} ${dataset.document}`) announce("conversation");
 }
 
-function save(overrule = false) {
-  return (saving = saving.then(async () => {
-    if (!unsaved) return;
-    const text = box.value;
-    const result = await server.save({ text, head, draft, overrule }).catch(() => null);
-    showProblem(result ? result.error : "Not saved yet: the server does not answer.");
-    find(".conflict").hidden = !result?.conflict;
-    if (result?.conflict) return;
-    if (!result || result.error) return saveLater(RETRY_MS);
-    ({ head, draft } = result);
-    unsaved = box.value !== text;
-  }));
+function drawText(frame) {
+  if (frame.pieces && isSaved()) {
+    let end;
+    keepingBottom(paper, () => (end = setPieces(frame.pieces)));
+    shape = frame.shape;
+    if (!wantsCaret || (busy && !frame.live)) return;
+    end = (frame.reply === frame.head ? endOf(frame.head) : null) ?? end;
+    if (!output) box.setSelectionRange(end, end);
+    if (!output) reveal(end);
+    wantsCaret = false;
+  } else if (frame.growing !== undefined && !isComposing) keepingBottom(paper, () => growReply(frame.live, frame.growing));
+  if (!frame.pieces) shape = frame.shape;
 }
 
-async function refresh() {
-  await saving;
-  const [known, before] = [head, asked];
-  const frame = unsaved || busy ? null : await server.follow({ version: -1 }).catch(() => null);
-  if (frame && !unsaved && !busy && head === known && asked === before) receive(frame);
-  else if (head === undefined) setTimeout(refresh, RETRY_MS);
-}
-
-async function generate() {
-  if (box.readOnly) return;
-  box.readOnly = true;
-  await save();
-  if (unsaved) return (box.readOnly = false);
-  box.scrollTop = box.scrollHeight;
-  requestReply({ text: box.value, head });
-}
-
-// Appending keeps the selection and the scroll position. A textarea holds every line break as LF.
-function show(area, stored) {
-  const text = stored.replace(/\r\n?/g, "\n");
-  const end = area.value.length;
-  const caretAtEnd = area.selectionStart === end;
-  if (text === area.value) return;
-  keepingBottom(area, () => {
-    if (text.startsWith(area.value)) area.setRangeText(text.slice(end), end, end, caretAtEnd ? "end" : "preserve");
-    else area.value = text;
-  });
+// Appending keeps the selection and the scroll position.
+function drawOutput(text) {
+  const { start, end, text: added } = difference(output.value, text);
+  if (text !== output.value) keepingBottom(output, () => output.setRangeText(added, start, end));
 }
 
 function draw(frame) {
-  box.readOnly = busy;
-  find(".conflict").hidden = !frame.conflict;
-  find(".ending").textContent = frame.waiting ? "Waiting for the model…" : (frame.ending ?? "");
-  if (frame.text === undefined) return;
-  if (frame.head !== head) [head, draft] = [frame.head, null];
-  show(box, frame.text);
-  if (output) show(output, frame.output);
+  if (frame.document === undefined) return;
+  const [before, isOther] = [latest, frame.document !== opened];
+  if (isOther) [opened, undone, cut, measured] = [frame.document, [], 0, null];
+  if (isOther) clearReader();
+  latest = frame;
+  drawText(frame);
+  if (isOther) box.setSelectionRange(shownText.length, shownText.length);
+  if (isOther) paper.scrollTop = paper.scrollHeight;
+  if (output) drawOutput(frame.output);
+  find(".title").textContent = frame.title || "Untitled";
+  find(".ending").textContent = frame.waiting ? "Waiting for the model…" : busy ? (frame.written ? "Writing…" : "Reading…") : frame.ending;
+  find(".show-receipt").hidden = busy || !frame.reply;
+  find(".regenerate").disabled = !frame.reply;
+  find(".undo").disabled = !frame.head && isSaved();
+  find(".redo").disabled = !frame.can_redo;
+  find(".weave").disabled = find(".continue").disabled = busy;
+  drawVersions(find(".versions"), frame.versions, frame.head);
+  drawStrands(frame);
+  drawCount(frame.written);
+  look();
+  if (String(frame.shape) === String(before.shape) && !isOther) return;
+  tellPage();
+  drawTree();
+  measure();
+  if (frame.title !== before.title) announce("chats");
+  otherTabs.postMessage({ document: opened, shape: frame.shape });
+}
+
+function open(intent) {
+  return inTurn(async () => {
+    if (opened && !(await save())) return;
+    box.readOnly = true;
+    follower = null;
+    const frame = await call("open_document", intent);
+    const left = outbox.splice(0);
+    showProblem(frame.error);
+    receive(frame);
+    outbox = left;
+    if (outbox.length && opened) await save();
+    box.readOnly = !opened;
+    if (!opened) setTimeout(() => opened || open(intent), RETRY_MS);
+  });
+}
+
+async function importFiles(files) {
+  for (const file of files) {
+    const { document: added, error } = await upload("document", file, { kind });
+    if (error) return showProblem(error);
+    await open({ document: added });
+  }
+}
+
+function refresh() {
+  inTurn(async () => {
+    const frame = opened && !busy && (await call("show", place()));
+    if (frame && !frame.error && !busy) receive(frame);
+  });
+}
+
+function ask(action, more = {}) {
+  const interrupts = action === "regenerate" || action === "branch";
+  if (!opened || isAsking || (busy && !interrupts)) return;
+  isAsking = true;
+  inTurn(async () => {
+    const at = cursor();
+    if (await save()) {
+      wantsCaret = true;
+      requestReply({ action, ...place(), cursor: at, ...more });
+    }
+    isAsking = false;
+  });
+}
+
+function walk(action, message) {
+  inTurn(async () => {
+    if (!opened || !(await save())) return;
+    const from = latest.head;
+    const frame = await call("walk", { action, ...place(), message: action === "redo" ? undone.pop() : message });
+    showProblem(frame.error);
+    if (frame.error) return;
+    if (action === "undo" && from) undone.push(from);
+    wantsCaret = true;
+    receive(frame);
+  });
+}
+
+// The reply that the caret is in, or else the newest.
+function replyAtCaret() {
+  let position = 0;
+  const here = view() === "raw" && pieces.find((piece) => (position += piece.text.length) >= box.selectionEnd);
+  return here?.reply || latest.reply;
+}
+
+function refocus() {
+  if (matchMedia("(hover: hover)").matches) (box.offsetParent ? box : blocks).focus({ preventScroll: true });
+}
+
+// The button that was pressed may be gone, so the focus goes back to the text.
+function act(action) {
+  action();
+  refocus();
+}
+
+function insertPrompt(text) {
+  setView("raw");
+  typeInto(box, text);
 }
 
 onShortcut((event) => {
-  if (event.key === "Escape" && busy) return server.stop();
-  return event.key === "Enter" && event.shiftKey && generate();
+  const [isCommand, key] = [event.ctrlKey || event.metaKey, event.key.toLowerCase()];
+  const isInField = event.target !== box && event.target !== output && event.target.matches("input, textarea");
+  const strand = event.altKey && !weaving.hidden && find(".strands").children[event.code.replace("Digit", "") - 1];
+  if (key === "escape" && busy) server.stop(opened);
+  else if (key === "enter" && isCommand) ask(event.shiftKey ? "weave" : "regenerate");
+  else if (key === "enter" && (event.shiftKey || event.altKey)) ask(event.altKey ? "continue" : "generate");
+  else if (isCommand && !event.altKey && !isInField && (key === "z" || key === "y")) walk(key === "y" || event.shiftKey ? "redo" : "undo");
+  else if (strand) strand.click();
+  else return false;
+  return true;
 });
-onClick(".generate", generate);
-onClick(".stop", () => server.stop());
-onClick(".prompts", () => pickPrompt(find(".prompts"), (text) => typeInto(box, text)));
-onClick(".mine", () => {
-  unsaved = true;
-  save(true);
+for (const action of ["generate", "continue", "weave", "regenerate"]) onClick(`.${action}`, () => act(() => ask(action)));
+onClick(".stop", () => act(() => server.stop(opened)));
+for (const action of ["undo", "redo"]) find(`.${action}`).addEventListener("click", () => walk(action));
+find(".versions").addEventListener("click", ({ target }) => target.value && walk("version", Number(target.value)));
+onClick(".show-receipt", () => showReceipt(replyAtCaret()));
+onClick(".extras", () =>
+  openMenu(find(".extras"), [
+    ["Memory, note and lore", "pin", () => announce("story")],
+    ["Insert a saved prompt", "file", () => pickPrompt(find(".extras"), insertPrompt)],
+    ["Show prompt", "eye", showPrompt],
+    ["Export as text", "download", () => inTurn(save).then(() => download("document", { document: opened, suffix: ".txt" }))],
+  ]),
+);
+// The browser's own history knows nothing of generated text.
+box.addEventListener("beforeinput", (event) => {
+  if (!event.inputType.startsWith("history")) return;
+  event.preventDefault();
+  walk(event.inputType === "historyUndo" ? "undo" : "redo");
 });
-onClick(".theirs", () => {
-  unsaved = false;
-  showProblem(null);
-  refresh();
-});
-box.addEventListener("input", () => {
-  unsaved = true;
-  saveLater(SAVE_MS);
-});
-box.addEventListener("blur", () => save());
+box.addEventListener("input", () => (find(".undo").disabled = wantsCaret = false));
+takeDrops(root, importFiles);
+otherTabs.onmessage = ({ data }) => data.document === opened && String(data.shape) !== String(shape) && refresh();
 window.addEventListener("focus", refresh);
-window.addEventListener("beforeunload", (event) => unsaved && event.preventDefault());
-
-refresh();
+new ResizeObserver(() => {
+  tellPage();
+  measureSoon();
+}).observe(root);
+takeErrands(kind, ({ files, ...intent }) => (files ? importFiles(files) : open(intent)).then(refocus), () => open({}));

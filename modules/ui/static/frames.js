@@ -56,7 +56,7 @@ function onClick(selector, handle) {
 
 function onShortcut(handle) {
   document.addEventListener("keydown", (event) => {
-    const elsewhere = event.target.closest("dialog, .menu, .sidebar [role]");
+    const elsewhere = event.target.closest("dialog, [popover], .sidebar [role]");
     if (root.offsetParent && !event.isComposing && !event.defaultPrevented && !elsewhere && handle(event)) event.preventDefault();
   });
 }
@@ -67,3 +67,51 @@ function keepingBottom(scroller, change) {
   change();
   if (atBottom) scroller.scrollTop = scroller.scrollHeight;
 }
+
+// Change only what differs, so that streaming leaves a selection where it is.
+function patch(old, fresh) {
+  const wanted = [...fresh.childNodes];
+  [...old.childNodes].slice(wanted.length).forEach((node) => node.remove());
+  wanted.forEach((node, index) => {
+    const current = old.childNodes[index];
+    if (!current) old.append(node);
+    else if (current.isEqualNode(node)) return;
+    else if (current instanceof Text && node instanceof Text && node.data.startsWith(current.data)) {
+      current.appendData(node.data.slice(current.length));
+    } else if (current.cloneNode().isEqualNode(node.cloneNode())) patch(current, node);
+    else current.replaceWith(node);
+  });
+}
+
+function drawHtml(place, html) {
+  const { content } = make("template", { innerHTML: html });
+  for (const link of findAll("a", content)) Object.assign(link, { target: "_blank", rel: "noreferrer" });
+  patch(place, content);
+}
+
+// The clipboard object is missing on a page that another machine serves without HTTPS.
+async function copy(text) {
+  if (navigator.clipboard) await navigator.clipboard.writeText(text);
+  else {
+    const fill = (event) => {
+      event.clipboardData.setData("text/plain", text);
+      event.preventDefault();
+    };
+    document.addEventListener("copy", fill, { once: true });
+    document.execCommand("copy");
+  }
+  notify("Copied.");
+}
+
+// The arrows of a `.versions` control lead to the neighbours of a message.
+function drawVersions(control, versions, message) {
+  const index = versions.indexOf(message);
+  control.hidden = versions.length < 2;
+  find(".place", control).textContent = `${index + 1}/${versions.length}`;
+  for (const arrow of findAll("[data-step]", control)) {
+    arrow.value = versions[index + Number(arrow.dataset.step)] ?? "";
+    arrow.disabled = !arrow.value;
+  }
+}
+
+root.addEventListener("click", ({ target }) => target.matches(".copy-code") && copy(find("pre", target.closest("figure")).textContent));

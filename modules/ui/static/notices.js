@@ -19,11 +19,7 @@ hear("menu", ({ anchor, items }) => {
     return button;
   });
   menu.replaceChildren(...buttons);
-  menu.showPopover();
-  const box = (opener = anchor).getBoundingClientRect();
-  const fitsBelow = box.bottom + menu.offsetHeight + 8 < innerHeight;
-  menu.style.top = `${Math.max(fitsBelow ? box.bottom + 4 : box.top - menu.offsetHeight - 4, 8)}px`;
-  menu.style.left = `${Math.max(Math.min(box.left, innerWidth - menu.offsetWidth - 8), 8)}px`;
+  showBeside(menu, (opener = anchor));
   buttons[0].focus();
 });
 
@@ -32,16 +28,7 @@ function closeMenu() {
   opener.focus();
 }
 
-menu.addEventListener("keydown", (event) => {
-  const items = [...menu.children];
-  const here = items.indexOf(document.activeElement);
-  const next = { ArrowDown: here + 1, ArrowUp: here - 1, Home: 0, End: -1 }[event.key];
-  if (next !== undefined) items.at(next % items.length).focus();
-  else if (event.key === "Escape" || event.key === "Tab") closeMenu();
-  else return;
-  event.preventDefault();
-  event.stopPropagation();
-});
+menu.addEventListener("keydown", (event) => walkMenu(event, [...menu.children], closeMenu));
 
 hear("notice", (notice) => {
   undo = notice.undo;

@@ -7,27 +7,6 @@ let about = null; // the open chat's character
 const articleOf = (id) => [...list.children].find((article) => drawn.get(article).id === id);
 const toBottom = () => (transcript.scrollTop = transcript.scrollHeight);
 
-// Change only what differs, so that streaming leaves a selection where it is.
-function patch(old, fresh) {
-  const wanted = [...fresh.childNodes];
-  [...old.childNodes].slice(wanted.length).forEach((node) => node.remove());
-  wanted.forEach((node, index) => {
-    const current = old.childNodes[index];
-    if (!current) old.append(node);
-    else if (current.isEqualNode(node)) return;
-    else if (current instanceof Text && node instanceof Text && node.data.startsWith(current.data)) {
-      current.appendData(node.data.slice(current.length));
-    } else if (current.cloneNode().isEqualNode(node.cloneNode())) patch(current, node);
-    else current.replaceWith(node);
-  });
-}
-
-function drawHtml(place, html) {
-  const { content } = make("template", { innerHTML: html });
-  for (const link of findAll("a", content)) Object.assign(link, { target: "_blank", rel: "noreferrer" });
-  patch(place, content);
-}
-
 function fileChip(name) {
   const chip = make("li", { title: name });
   chip.dataset.icon = "file";
@@ -36,13 +15,15 @@ function fileChip(name) {
 }
 
 // The thinking is open while it is all there is.
-function drawText(article, { html, thinking }) {
+function drawText(article, { html, thinking, tokens }) {
   const details = find(".thinking", article);
   const isAlone = Boolean(thinking && !html);
   if (details.classList.contains("alone") !== isAlone) details.open = details.classList.toggle("alone", isAlone);
   details.hidden = !thinking;
   drawHtml(find(".rich", details), thinking);
   drawHtml(find(".body", article), html);
+  find(".tokens", article).hidden = !article.classList.toggle("loomed", typeof tokens === "string");
+  drawHtml(find(".tokens", article), tokens ?? "");
 }
 
 function drawMessage(article, message) {
@@ -59,13 +40,8 @@ function drawMessage(article, message) {
   part(".files").replaceChildren(...message.attachments.map(fileChip));
   part(".ending").textContent = message.ending;
   say(part(".problem"), message.error);
-  const index = message.versions.indexOf(message.id);
-  part(".versions").hidden = message.versions.length < 2;
-  part(".place").textContent = `${index + 1}/${message.versions.length}`;
-  for (const arrow of findAll("[data-step]", article)) {
-    arrow.value = message.versions[index + Number(arrow.dataset.step)] ?? "";
-    arrow.disabled = !arrow.value;
-  }
+  drawVersions(part(".versions"), message.versions, message.id);
+  Object.assign(part('[data-do="tokens"]'), { hidden: !message.is_generated, ariaPressed: typeof message.tokens === "string" });
 }
 
 function drawMessages(frame) {
@@ -87,20 +63,6 @@ function drawAbout() {
   drawAvatar(find(".empty .avatar"), about.name, about.picture);
   find(".empty h2").textContent = about.name;
   say(find(".warning"), about.warnings.join("\n"));
-}
-
-// The clipboard object is missing on a page that another machine serves without HTTPS.
-async function copy(text) {
-  if (navigator.clipboard) await navigator.clipboard.writeText(text);
-  else {
-    const fill = (event) => {
-      event.clipboardData.setData("text/plain", text);
-      event.preventDefault();
-    };
-    document.addEventListener("copy", fill, { once: true });
-    document.execCommand("copy");
-  }
-  notify("Copied.");
 }
 
 transcript.addEventListener("scroll", () => {

@@ -1,0 +1,1 @@
+"""The texts of the Notebook and Default tabs. Each is a tree of changes, typed or generated."""

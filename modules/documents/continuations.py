@@ -1,0 +1,179 @@
+"""Ask a model for text in a document."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from modules.content import Content
+from modules.documents.documents import Documents, State
+from modules.documents.edits import Edit, Place, find_place
+from modules.documents.passage import Passage, Span
+from modules.documents.story import Story, tell
+from modules.errors import InputError
+from modules.extensions import Extension
+from modules.library.lorebooks import Lorebook, open_lorebooks
+from modules.loom.receipts import load_tokens
+from modules.loom.tokens import Token, alternatives_for, fork
+from modules.model import AnyModel, Model
+from modules.settings import Settings
+from modules.store import Store
+from modules.text_generation import weave_replies
+from modules.writer import ENDED, UNFINISHED, Plan, Writer, Writing
+
+
+@dataclass(frozen=True)
+class _Site:
+    """Where a reply goes: in place of a part of the parent's passage."""
+
+    parent: int | None
+    passage: Passage
+    place: Place
+    begun: str = ""
+    tokens: Sequence[Token] = ()
+    is_over: bool = False
+
+
+class Continuations:
+    """A `ticket` is the asker's mark, as in `Writer.start`. A `cursor` of None is the end of the text."""
+
+    def __init__(
+        self, documents: Documents, store: Store, writer: Writer, content: Content, extensions: Sequence[Extension]
+    ) -> None:
+        self._documents, self._revisions, self._store, self._writer = documents, documents.revisions, store, writer
+        self._content, self._extensions = content, extensions
+
+    def generate(self, document: int, cursor: Edit | None, settings: Settings, ticket: object = None) -> Writing:
+        """In Default, this is a new output."""
+        return self._start(document, lambda state: self._fresh(state, cursor), settings, ticket)
+
+    def go_on(self, document: int, settings: Settings, ticket: object = None) -> Writing:
+        """From the end of the text, or of the output."""
+        return self._start(document, lambda state: _at(state, state.passage.length), settings, ticket)
+
+    def weave(self, document: int, cursor: Edit | None, settings: Settings, ticket: object = None) -> Writing:
+        """Several versions at once. In Default, they go on from the output."""
+        if settings.greedy or settings.num_beams > 1:
+            raise InputError(
+                "These settings always take the likeliest text, so every continuation would be the same. "
+                "Turn on sampling with a temperature above 0, or pick another token in the Tokens view."
+            )
+        options = self._documents.options(document)
+        brief = settings.model_copy(update={"max_new_tokens": options.weave_length})
+        return self._start(
+            document, lambda state: _at(state, _position(state, cursor)), brief, ticket, options.weave_count
+        )
+
+    def regenerate(self, document: int, settings: Settings, ticket: object = None) -> Writing:
+        """Another version of the newest reply that is in the text."""
+
+        def site(state: State) -> _Site:
+            is_reply = state.head and state.head.role == "assistant"
+            reply = state.head.id if state.head and is_reply else max((s.reply for s in state.passage.spans), default=0)
+            if not reply:
+                raise InputError("There is no generated text to write again. Press Generate first.")
+            places = state.passage.places(reply)
+            start = places[0][0] if places else self._revisions.change(reply).start_in(state.before)
+            return self._instead(state, reply, Place(start, _end(places, start)), 0)
+
+        return self._start(document, site, settings, ticket)
+
+    def branch(
+        self, document: int, reply: int, index: int, rank: int | None, settings: Settings, ticket: object = None
+    ) -> Writing:
+        """Go on from another token in one place, as in `fork`. What followed stays in the tree."""
+
+        def site(state: State) -> _Site:
+            offset, lead, tokens, is_over = fork(load_tokens(self._store, reply), index, rank)
+            places, change = (
+                state.passage.places(reply),
+                self._revisions.change(self._store.message(document, reply).id),
+            )
+            starts = [at + offset - s.offset for at, s in places if s.offset <= offset <= s.offset + len(s.text)]
+            if not starts and change != state.head:
+                raise InputError("That token is no longer in the text.")
+            before = self._revisions.before(change)
+            start = starts[-1] if starts else change.start_in(before)
+            was_last = change.start_in(before) + change.removed == before.length
+            place = Place(start, state.passage.length if was_last else _end(places, start))
+            found = self._instead(state, reply, place, offset)
+            tokens = tokens if found.begun else [token.moved(-offset) for token in tokens[index:]]
+            return replace(found, begun=found.begun + lead, tokens=tokens, is_over=is_over)
+
+        return self._start(document, site, settings, ticket)
+
+    def story(self, model: AnyModel, document: int, cursor: Edit | None, settings: Settings) -> Story:
+        """What Generate would send."""
+        with self._documents.holding(document):
+            site = self._fresh(self._documents.state(document), cursor)
+        return self._tell(model, document, site, settings)
+
+    def lorebooks(self, document: int, warnings: list[str]) -> list[Lorebook]:
+        return open_lorebooks(self._content, self._documents.options(document).lorebooks, "text", warnings)
+
+    def _fresh(self, state: State, cursor: Edit | None) -> _Site:
+        if state.kind == "notebook":
+            return _at(state, _position(state, cursor))
+        output = Place(state.passage.typed_length, state.passage.length)
+        first = next((span.reply for span in state.passage.spans if span.reply), None)
+        return self._instead(state, first, output, 0) if first else _at(state, output.start)
+
+    def _instead(self, state: State, reply: int, place: Place, offset: int) -> _Site:
+        """In place of a reply from its `offset` on: as its sibling, unless that would take back later changes."""
+        change, text = self._revisions.change(reply), state.passage.text
+        before = self._revisions.before(change)
+        start, kept = change.start_in(before), change.span.text[:offset]
+        own, then = Place(start, start + change.removed), before.text
+        if (text[: place.start], text[place.end :]) == (then[: own.start] + kept, then[own.end :]):
+            return _Site(change.parent, before, own, kept)
+        return replace(_at(state, place.start), place=place)
+
+    def _tell(self, model: AnyModel, document: int, site: _Site, settings: Settings) -> Story:
+        options = self._documents.options(document)
+        heals = options.healing and isinstance(model, Model) and not self._is_between_tokens(site)
+        changed = {"token_healing": heals} | ({"max_new_tokens": 0} if site.is_over else {})
+        text = site.passage.text[: site.place.start] + site.begun
+        return tell(model, text, options, self.lorebooks(document, []), settings.model_copy(update=changed))
+
+    def _is_between_tokens(self, site: _Site) -> bool:
+        """Whether the model itself ended a token there."""
+        if site.begun or site.tokens:
+            return True
+        for span in site.passage.part(0, site.place.start)[-1:]:
+            end = span.offset + len(span.text)
+            tokens = load_tokens(self._store, span.reply)
+            return any(token.end == end == token.start + len(token.chosen.text) for token in tokens)
+        return False
+
+    def _start(
+        self, document: int, locate: Callable[[State], _Site], settings: Settings, ticket: object, count: int = 1
+    ) -> Writing:
+        def begin(model: AnyModel) -> Plan:
+            site = locate(self._documents.state(document))
+            story = self._tell(model, document, site, settings)
+            chosen = story.settings.model_copy(update={"logprobs": alternatives_for(model)})
+            generation = weave_replies(model, story.prompt, count, self._extensions, chosen)
+            with self._store.transaction():
+                added = [
+                    self._revisions.add(document, site.parent, "assistant", site.begun, site.place, UNFINISHED)
+                    for _ in range(count)
+                ]
+                self._store.set_head(document, added[0])
+            details = {"dropped_tokens": story.dropped_tokens, **({"strands": added} if count > 1 else {})}
+            begun = site.begun, site.begun
+            return Plan(
+                generation, added, {**details, **(ENDED if site.is_over else {})}, begun=begun, tokens=site.tokens
+            )
+
+        with self._documents.holding(document):
+            return self._writer.start(document, begin, ticket)
+
+
+def _at(state: State, position: int) -> _Site:
+    return _Site(state.head.id if state.head else None, state.passage, Place(position, position))
+
+
+def _position(state: State, cursor: Edit | None) -> int:
+    return find_place(cursor, state.editable).start if cursor and state.kind == "notebook" else state.passage.length
+
+
+def _end(places: Sequence[tuple[int, Span]], otherwise: int) -> int:
+    return places[-1][0] + len(places[-1][1].text) if places else otherwise

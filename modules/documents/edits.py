@@ -1,0 +1,43 @@
+"""What a browser typed. An edit carries the text around it, and so finds its place in a text that has moved on."""
+
+from typing import Final, NamedTuple
+
+CONTEXT: Final = 32  # characters on each side. Fewer stand for the text's start or end
+_EDGE: Final = "\ud800"  # no text has it
+
+
+class Edit(NamedTuple):
+    """One that removes and adds nothing is a cursor."""
+
+    start: int
+    before: str
+    removed: str
+    after: str
+    text: str = ""
+    ticket: str = ""
+    """Its own mark, so that it counts once however often it is sent."""
+
+
+class Place(NamedTuple):
+    start: int
+    end: int
+
+
+def edit_of(text: str, start: int, end: int, new: str = "", ticket: str = "") -> Edit:
+    return Edit(start, text[max(start - CONTEXT, 0) : start], text[start:end], text[end : end + CONTEXT], new, ticket)
+
+
+def find_place(edit: Edit, text: str) -> Place:
+    """Only what the typist saw is ever removed. Where both added text in one place, the edit's comes second."""
+    marked = f"{_EDGE}{text}{_EDGE}"
+    before = _EDGE * (len(edit.before) < CONTEXT) + edit.before
+    after = edit.after + _EDGE * (len(edit.after) < CONTEXT)
+    surroundings = [(before, after), ("", after), (before, ""), *[("", "")] * (len(edit.removed) >= CONTEXT)]
+    for left, right in surroundings:
+        wanted, expected = left + edit.removed + right, max(edit.start + 1 - len(left), 0)
+        found = {marked.find(wanted, expected), marked.rfind(wanted, 0, expected + len(wanted))} - {-1}
+        if found:
+            start = min(found, key=lambda at: abs(at - expected)) + len(left) - 1
+            return Place(start, start + len(edit.removed))
+    line_end = f"{text}\n".find("\n", min(edit.start, len(text)))
+    return Place(line_end, line_end)

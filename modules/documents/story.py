@@ -1,0 +1,114 @@
+"""The prompt for a text that may be far longer than the context: memory, lore, the newest text, and notes in it."""
+
+import re
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import accumulate, pairwise
+from typing import Final
+
+import regex
+
+from modules.chat.prompt import count_tokens
+from modules.context import context_limit, prompt_room
+from modules.documents.options import StoryOptions
+from modules.errors import ContextError
+from modules.library.characters import paragraphs
+from modules.library.lore import LORE_SHARE, recall
+from modules.library.lorebooks import AT_DEPTH, BEFORE, Entry, Lorebook
+from modules.library.macros import Macros
+from modules.messages import guess_tokens
+from modules.model import AnyModel, Model
+from modules.settings import Settings
+
+_DROPPED_TOGETHER: Final = 0.25  # of the room, so that the prompt's start stays the same for a long while
+_LONGEST_STRETCH: Final = 2000  # characters
+_SCANNED: Final = 30_000
+_AS_MESSAGES: Final = regex.compile(r"(?rs)(?<!\S).{1,1000}|.{1,1000}")  # a lorebook's scan depth counts these
+_BREAKS: Final = (re.compile(r"\n+"), re.compile(r"[.!?。](?=\s)"), re.compile(r"\S(?=\s)"))
+
+
+@dataclass(frozen=True)
+class Story:
+    prompt: str
+    settings: Settings
+    """With the room that the prompt leaves."""
+    tokens: int
+    limit: int | None
+    cut: int
+    """Where in the text the model's view begins."""
+    dropped_tokens: int
+    lore: Sequence[Entry]
+
+
+def tell(model: AnyModel, text: str, options: StoryOptions, books: Sequence[Lorebook], settings: Settings) -> Story:
+    count, limit = partial(count_tokens, model), context_limit(model, settings)
+    latest = _AS_MESSAGES.findall(text[-_SCANNED:])[::-1] if books else []
+    lore = recall(books, latest, Macros("{{char}}", "{{user}}"), count, (limit or float("inf")) * LORE_SHARE)
+    opening = paragraphs(
+        *(entry.content for entry in lore if entry.position == BEFORE),
+        options.memory.strip(),
+        *(entry.content for entry in lore if entry.position not in (BEFORE, AT_DEPTH)),
+    )
+    notes = [
+        (options.note_depth, options.note.strip()),
+        *((e.depth, e.content) for e in lore if e.position == AT_DEPTH),
+    ]
+
+    def prompt_from(cut: int) -> str:
+        return f"{opening}\n\n" * bool(opening) + _with_notes(text[cut:], notes)
+
+    settings, cut, dropped = settings.model_copy(update={"truncation_length": 0}), 0, 0
+    if not limit:
+        return Story(prompt := prompt_from(0), settings, count(prompt), None, 0, 0, lore)
+    room, pinned = prompt_room(limit, settings), count(prompt_from(len(text)))
+    for cut, dropped in _cuts(text, _weigher(model, text), max(room - pinned, 1)):  # noqa: B007
+        if (size := count(prompt := prompt_from(cut))) <= room:
+            break
+    if size >= limit:
+        raise ContextError(
+            f"The memory, lore and author's note come to {pinned:,} tokens, and the context of {limit:,} must also "
+            "hold the newest text and the reply. Shorten them."
+        )
+    settings = settings.model_copy(update={"max_new_tokens": min(settings.max_new_tokens, limit - size)})
+    return Story(prompt, settings, size, limit, cut, dropped, lore)
+
+
+def _with_notes(text: str, notes: Sequence[tuple[int, str]]) -> str:
+    """Each is a line of its own, before that many of the last lines. The line that is being written is never split."""
+    if not any(note for _, note in notes):
+        return text
+    starts = [line.start() for line in re.finditer(r"^(?=.*\S)|^.*\Z", text, re.MULTILINE)]
+    starts = list(dict.fromkeys(starts))
+    placed = [(starts[max(len(starts) - max(depth, 1), 0)], note) for depth, note in notes if note]
+    for start, note in sorted(placed, key=lambda pair: -pair[0]):
+        text = f"{text[:start]}{note}\n{text[start:]}"
+    return text
+
+
+def _weigher(model: AnyModel, text: str) -> Callable[[str], int]:
+    """A remote server is asked for one sample, and not for each stretch."""
+    if isinstance(model, Model):
+        return partial(count_tokens, model)
+    sample = text[:_LONGEST_STRETCH]
+    ratio = count_tokens(model, sample) / max(guess_tokens(sample), 1)
+    return lambda stretch: round(guess_tokens(stretch) * ratio)
+
+
+def _cuts(text: str, weigh: Callable[[str], int], room: int) -> Iterator[tuple[int, int]]:
+    """Places to begin at, with the tokens before each, from the first that may fit. More text does not move them."""
+    size = min(max(room // 4, 8), _LONGEST_STRETCH)
+    starts = [0, *(_break_after(text, place, size // 2) for place in range(size, len(text) - size // 2, size))]
+    before = [0, *accumulate(weigh(text[start:end]) for start, end in pairwise([*starts, len(text)]))]
+    step = max(int(room * _DROPPED_TOGETHER), 1)
+    excess = before[-1] - len(starts) - room  # each split may have cost a token
+    for dropped in range(max(-(-excess // step) * step, 0), before[-2], step):
+        index = bisect_left(before, dropped)
+        yield starts[index], before[index]
+    yield starts[-1], before[-2]
+
+
+def _break_after(text: str, place: int, reach: int) -> int:
+    found = (pattern.search(text, place, place + reach) for pattern in _BREAKS)
+    return next((match.end() for match in found if match), place)

@@ -1,0 +1,72 @@
+"""Write a reply again from its receipt, to see whether it comes out the same. Nothing is stored."""
+
+from collections.abc import Sequence
+from os.path import commonprefix
+from typing import Final, NamedTuple
+
+from modules.chat.thinking import ThinkingBudget
+from modules.context import encode_prompt
+from modules.extensions import Extension
+from modules.extensions.processors import filters_from
+from modules.filters import Filter
+from modules.host import ModelHost
+from modules.loom.receipts import Receipt
+from modules.model import AnyModel, Model
+from modules.run import Run
+from modules.settings import Settings
+from modules.text_generation import Generation, generate_reply
+
+_SHOWN_AFTER: Final = 120  # characters, once the two have parted
+
+
+class Comparison(NamedTuple):
+    same: str
+    then: str
+    """What the reply goes on with, where the two part."""
+    now: str
+
+
+class Replay(Run):
+    """Output modifiers are left out: they cannot change the raw text, and some of them speak it."""
+
+    def __init__(self, host: ModelHost, receipt: Receipt, extensions: Sequence[Extension]) -> None:
+        self._receipt = receipt
+        self.changes: list[str] = []
+        """What is not as it was."""
+
+        def begin(model: AnyModel) -> Generation:
+            prompt, processors = receipt.prompt_for(model), [e for e in extensions if e.name in receipt.processors]
+            self.changes = _changes(receipt, model, processors)
+            filters: list[Filter] = []
+            if isinstance(model, Model):
+                tokens = encode_prompt(model.tokenizer, prompt, Settings.parse(receipt.settings))
+                filters += [ThinkingBudget(*receipt.thinking)] if receipt.thinking else []
+                filters += filters_from(processors, tokens)
+            return generate_reply(model, prompt, filters=filters, **receipt.settings)
+
+        super().__init__(host, begin)
+
+    def compare(self) -> Comparison:
+        """A reply that was cut short is compared as far as it goes."""
+        is_over, then = self.done, self._receipt.text
+        now = self.reply.raw_text if self.reply else ""
+        same = commonprefix([then, now])  # noqa: RUF071
+        if (same == then and not self._receipt.is_whole) or (same == now and not is_over):
+            return Comparison(same, "", "")
+        return Comparison(same, then[len(same) :][:_SHOWN_AFTER], now[len(same) :][:_SHOWN_AFTER])
+
+    def record(self, finished: bool) -> None:
+        same, _, now = self.compare()
+        if len(now) == _SHOWN_AFTER or (same == self._receipt.text and not self._receipt.is_whole):
+            self.cancel()
+
+
+def _changes(receipt: Receipt, model: AnyModel, processors: Sequence[Extension]) -> list[str]:
+    pairs = {
+        "The model": (receipt.model, model.name),
+        "Its revision": (receipt.revision, getattr(model, "revision", "")),
+        "Its setup": (receipt.description, model.description),
+    }
+    changed = [f"{name} was {then}, and is now {now}." for name, (then, now) in pairs.items() if then != now]
+    missing = [name for name in receipt.processors if name not in {each.name for each in processors}]
+    return changed[:1] + [f"The extension {name} is not loaded." for name in missing]
