@@ -46,9 +46,7 @@ def build_page(workspace: Workspace, tab: str) -> gr.Blocks:
         with gr.Sidebar(label="Chats", open=False, width=260, elem_id="chats") as chats:
             build_chat_list(workspace.store)
         with gr.Sidebar(label="Settings", open=False, width=320, position="right", elem_id="settings") as settings:
-            panel = SettingsPanel(
-                workspace, page, lambda: (build_chat_options(workspace), build_story_options(workspace))
-            )
+            panel = SettingsPanel(workspace, page, lambda: _build_options(workspace))
             for extension in with_ui:
                 if not extension.params.get("is_tab"):
                     with gr.Accordion(_title(extension), open=False):
@@ -77,6 +75,11 @@ def page_options(workspace: Workspace) -> dict[str, Any]:
         "favicon_path": str(STATIC / "icon.svg"),
         "footer_links": [],
     }
+
+
+def _build_options(workspace: Workspace) -> None:
+    build_chat_options(workspace)
+    build_story_options(workspace)
 
 
 def _title(extension: Extension) -> str:

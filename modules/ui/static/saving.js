@@ -81,6 +81,7 @@ async function save() {
   return true;
 }
 
+keepOutbox();
 box.addEventListener("input", () => {
   typedSince ??= Date.now();
   saveLater(Math.min(PAUSE_MS, typedSince + LONGEST_WAIT_MS - Date.now()));
