@@ -73,6 +73,7 @@ class Run:
         for self.reply in self._generation:  # noqa: B020
             self.by_index[self.reply.index] = self.reply
             self.version += 1
+            host.speed.note(self.reply)
             self.record(finished=False)
 
     def _attempt(self, step: Callable[[], None]) -> None:
