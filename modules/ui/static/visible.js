@@ -1,5 +1,5 @@
 // For texts in which every character counts: stops and tokens.
-const SIGNS = { " ": "·", "\n": "↵", "\t": "→" };
+const SIGNS = { " ": "␣", "\n": "↵", "\t": "⇥" };
 
 // Nodes that show the text, with a sign for each character that has no ink.
 function visible(text) {
