@@ -6,7 +6,10 @@ from hypothesis import strategies as st
 
 from modules.errors import InputError
 from modules.settings import Settings
-from modules.stop_field import format_stop_field, parse_stop_field
+from modules.stop_field import StopFieldError, format_stop_field, parse_stop_field
+from modules.text_generation import generate_reply
+from modules.ui.stop_bench import mark_stops
+from tests.scripted import scripted
 
 
 @pytest.mark.parametrize(
@@ -68,9 +71,26 @@ def test_any_list_survives_being_written_as_a_field(stops, write):
 def test_any_field_is_parsed_or_refused_cleanly(field):
     try:
         stops = parse_stop_field(field)
-    except InputError:
+    except StopFieldError as error:
+        assert f"character {error.place + 1}" in str(error)
+        assert error.place < len(field)
         return
     assert parse_stop_field(format_stop_field(stops)) == stops
+
+
+@given(st.text("ab\n", max_size=12), st.lists(st.text("ab\n", min_size=1, max_size=3), unique=True, max_size=4))
+def test_the_workbench_marks_each_stop_and_keeps_what_a_reply_would(text, stops):
+    marked = mark_stops(text, stops)
+
+    def joined(wanted):
+        return "".join(piece["text"] for piece in marked["pieces"] if wanted(piece))
+
+    with scripted(*text) as model:
+        reply = generate_reply(model, "p", stop=stops).result()
+    assert (joined(lambda piece: piece["kept"]), marked["winner"]) == (reply.text, reply.stop_string)
+    assert joined(bool) == text
+    for stop in stops:
+        assert joined(lambda piece, stop=stop: stop in piece["stops"]) == (stop if stop in text else "")
 
 
 @pytest.mark.parametrize("name", ["stop", "stopping_strings", "custom_stopping_strings"])

@@ -32,8 +32,8 @@ class SettingsPanel:
         self._preset = gr.Dropdown(self._settings.presets(), value=values["preset"], label="Preset", filterable=False)
         self._add_fields(values, topic=None)
         build_stop_bench(workspace, self._settings)
-        build_sampler_plot(workspace, self._settings)
         build_more()
+        build_sampler_plot(workspace, self._settings)
         for topic in dict.fromkeys(control.topic for control in self._controls.values() if not control.prominent):
             with gr.Accordion(topic, open=False, elem_id=f"{topic.lower().replace(' ', '-')}-settings"):
                 self._add_fields(values, topic)
