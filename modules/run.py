@@ -26,7 +26,7 @@ class Run:
         self.by_index: dict[int, Reply] = {}
         """The latest of each, where a generation has several."""
         self.failure: Exception | None = None
-        self.done = False
+        self.done = self.was_unloaded = False
         self.version = 0
         self._generation: Generation | None = None
         self._cancelled = threading.Event()
@@ -72,6 +72,7 @@ class Run:
             self._generation.cancel()
         for self.reply in self._generation:  # noqa: B020
             self.by_index[self.reply.index] = self.reply
+            self.was_unloaded |= self.reply.finish_reason == "cancelled" and not self._cancelled.is_set()
             self.version += 1
             host.speed.note(self.reply)
             self.record(finished=False)

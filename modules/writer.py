@@ -52,7 +52,6 @@ class Writing(Run):
         """While it is held, the writing either has its messages, or has not looked at the conversation yet."""
         self._store, self._trim, self._begun = store, False, ("", "")
         self._saved_at, self._receipt_at = time.monotonic(), -float("inf")
-        self._was_unloaded = False
 
         def begin_plan(model: AnyModel) -> Generation:
             with self.beginning:
@@ -89,8 +88,6 @@ class Writing(Run):
         return within(tokens, len(raw) - len(raw.lstrip()), len(raw.rstrip())) if self._trim else tokens
 
     def record(self, finished: bool) -> None:
-        if self.reply and self.reply.finish_reason == "cancelled" and not self._cancelled.is_set():
-            self._was_unloaded = True
         if self.messages and (finished or time.monotonic() > self._saved_at + _SAVE_SECONDS):
             with_receipt = finished or time.monotonic() > self._receipt_at + _RECEIPT_SECONDS
             self.is_saved = False
@@ -105,7 +102,7 @@ class Writing(Run):
         reply = self.by_index.get(index)
         details = {name: getattr(reply, name, None) for name in _REPORTED} | {"error": self.error}
         details["completion_tokens"] = reply and reply.completion_tokens - retyped_tokens(reply)
-        return details | ({"unloaded": True} if self._was_unloaded else {}) | self._details
+        return details | ({"unloaded": True} if self.was_unloaded else {}) | self._details
 
 
 class Writer:

@@ -64,6 +64,10 @@ def workspace_for(model, data_dir, extensions=()):
         workspace.store.close()
 
 
+def stored_text(workspace, kind="notebook"):
+    return workspace.documents.text(workspace.documents.open(kind))
+
+
 @contextmanager
 def serving(model, data_dir, extensions=(), tab="chat", port=0, **access):
     from gradio.context import Context

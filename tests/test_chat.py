@@ -8,8 +8,10 @@ import pytest
 from modules.backends.rwkv_tokenizer import rwkv_tokenizer
 from modules.backends.transformers_tokenizer import TransformersTokenizer
 from modules.chat.formats import Layout, chat_format
+from modules.documents.documents import import_document
 from modules.errors import InputError
 from modules.extensions import load_extension
+from modules.files import File
 from modules.loader import load_model
 from modules.settings import Settings
 from tests.scripted import eventually, last_prompt, scripted
@@ -65,7 +67,9 @@ def test_a_chat_and_a_notebook_run_on_a_remote_server_as_on_its_own_model(smol, 
                 reply = say(
                     workspace, workspace.chats.create("Owl"), "Count to five.", temperature=0, max_new_tokens=12
                 )
-                writing = workspace.default.generate("0, 1, 2,", Settings(temperature=0, stop=["5"]))
+                document = import_document(workspace.store, "default", File("Count.txt", b"0, 1, 2,"))
+                workspace.documents.set_options(document, {"healing": False})
+                writing = workspace.continuations.generate(document, None, Settings(temperature=0, stop=["5"]))
                 writing.join()
                 texts.append((reply.text, writing.reply.text, writing.reply.prompt_tokens))
     assert texts[0] == texts[1]

@@ -18,7 +18,7 @@ from modules.store import open_store
 from tests.browsing import box, browser, button, last_reply, page, pick, send, tab, visit  # noqa: F401
 from tests.cards import as_bytes, pdf, picture, png_card, v2
 from tests.scripted import eventually, last_prompt, scripted
-from tests.servers import ROOT, serving
+from tests.servers import ROOT, serving, stored_text
 from tests.test_importing import TAVERN
 
 
@@ -111,7 +111,7 @@ def test_the_composer_impersonates_attaches_opens_replies_and_shows_the_prompt(p
     pick(page, button(page, "Chat actions"), "Start reply with")
     page.keyboard.type("Bo")
     page.get_by_text("System prompt and notes").click()
-    page.get_by_label("Author's note").fill("It rains.")
+    box(page, "Author's note").fill("It rains.")
     page.get_by_label("Messages after the note").fill("-1")
     expect(page.locator("#chat-options").get_by_role("alert")).to_contain_text("depth should be greater")
 
@@ -275,8 +275,9 @@ def test_personas_prompts_and_templates_are_made_and_used(page, server):
     server.scenes.pick_template("")
     assert last_prompt(server.model).startswith("<Be curt.") and last_prompt(server.model).endswith("Pia: Tall.><Hi>")
     tab(page, "Notebook")
-    pick(page, page.locator("#notebook .prompts"), "Curt")
-    eventually(lambda: page.wait_for_timeout(20) or server.notebook.view().text == "Be curt.")
+    pick(page, button(page, "Document actions"), "Insert a saved prompt")
+    page.get_by_role("menuitem", name="Curt").click()
+    eventually(lambda: page.wait_for_timeout(20) or stored_text(server) == "Be curt.")
 
 
 def test_it_works_by_keyboard_alone_at_phone_width(page, server):

@@ -12,7 +12,7 @@ from modules.hub import Progress
 from modules.importing.transcript import export_json
 from tests.browsing import box, browser, button, choose, last_reply, page, send, tab, visit  # noqa: F401
 from tests.scripted import eventually, scripted
-from tests.servers import serving
+from tests.servers import serving, stored_text
 
 
 def test_a_real_model_writes_and_stops_in_all_three_modes(page, smol_server):
@@ -152,7 +152,7 @@ def test_bad_input_gets_one_message_and_the_text_stays(page, tmp_path):
             for stops, length, text, cause in [
                 ('"open', "9", "mine", "Stopping strings (custom_stopping_strings): the quote at character 1"),
                 ("", "-4", "mine", "(max_new_tokens) should be greater than or equal to 0"),
-                ("", "9", "long " * 99, "context of 300"),
+                *[("", "9", "long " * 99, "context of 300")] * (mode == "Chat"),
             ]:
                 box(page, "Stopping strings").fill(stops)
                 page.get_by_label("Reply length").fill(length)
@@ -199,7 +199,7 @@ def test_typed_text_and_chats_survive_a_restart(page, tmp_path):
             expect(last_reply(page).locator(".ending")).to_contain_text("Finished")
             tab(page, "Notebook")
             box(page, "Notebook").fill("Only typed")
-            eventually(lambda: server.notebook.view().text == "Only typed")
+            eventually(lambda: stored_text(server) == "Only typed")
         box(page, "Notebook").fill("Only typed, also while it was down")
         expect(page.locator("#notebook").get_by_role("alert")).to_contain_text("Not saved yet")
         with serving(model, tmp_path, port=urlsplit(server.url).port):
@@ -250,25 +250,13 @@ def test_a_message_right_after_another_event_or_a_double_click_gets_its_reply(pa
             expect(page.locator(".ending", has_text="Finished")).to_have_count(turn + 1)
 
 
-def test_two_tabs_never_undo_each_other_unasked(page, browser, tmp_path):
+def test_two_tabs_never_undo_each_others_settings(page, browser, tmp_path):
     with scripted() as model, serving(model, tmp_path, tab="notebook") as server, browser.new_page() as other:
         visit(page, server.url)
         visit(other, server.url)
-        expect(box(other, "Notebook")).to_be_editable()
         box(page, "Stopping strings").fill('"kept"')
-        box(page, "Notebook").fill("A chapter")
-        eventually(lambda: server.notebook.view().text == "A chapter")
         other.get_by_label("Reply length").fill("7")
-        box(other, "Notebook").fill("Stale")
-        expect(other.locator("#notebook").get_by_role("alert")).to_contain_text("changed in another tab")
-        button(other, "Load the other tab's text").click()
-        expect(box(other, "Notebook")).to_have_value("A chapter")
-
-        box(other, "Notebook").fill("Theirs")
-        eventually(lambda: server.notebook.view().text == "Theirs")
-        box(page, "Notebook").fill("Mine")
-        button(page, "Keep this text").click()
-        eventually(lambda: server.notebook.view().text == "Mine")
+        eventually(lambda: server.store.preference("settings.Balanced.max_new_tokens") == 7)
         page.reload()
         expect(box(page, "Stopping strings")).to_have_value('"kept"')
         expect(page.get_by_label("Reply length")).to_have_value("7")
@@ -304,6 +292,7 @@ def test_a_phone_shows_the_text_and_folds_the_sidebars(page, tmp_path):
         button(page, "Settings").click()
         expect(box(page, "Stopping strings")).to_be_in_viewport()
         button(page, "Settings").click()
+        tab(page, "Chat")
         for name, reached in (("New chat with another character", "Chat with Tutor"), ("New chat", "Send")):
             button(page, "Chats").click()
             button(page, name).click()

@@ -2,7 +2,6 @@ import shutil
 import sqlite3
 import subprocess
 import sys
-import tempfile
 import time
 from contextlib import closing
 from pathlib import Path
@@ -18,36 +17,7 @@ from modules.store.schema import STEPS
 from modules.store.search import search
 from modules.ui.chat_frames import ChatFrames
 from tests.scripted import scripted
-from tests.servers import ROOT, workspace_for
-
-
-def stored_texts(folder):
-    with closing(sqlite3.connect(folder / "tokenloom.sqlite3")) as database:
-        return [text for (text,) in database.execute("SELECT shown FROM messages ORDER BY id")]
-
-
-@settings(max_examples=40)
-@given(st.lists(st.tuples(st.text("ab\0\n", max_size=4), st.booleans())), st.sampled_from(["notebook", "default"]))
-def test_a_document_always_reads_back_as_it_was_saved(edits, kind):
-    with tempfile.TemporaryDirectory() as folder, scripted("a") as model, workspace_for(model, Path(folder)) as space:
-        document, draft = getattr(space, kind), None
-        for text, generate in edits:
-            draft = document.save(text, draft)
-            assert document.view().text == text
-            if generate:
-                document.generate(text, Settings()).join()
-                assert document.view()[:2] == ((text + "a", "") if kind == "notebook" else (text, "a"))
-
-
-def test_autosaves_replace_their_own_draft_and_nothing_else(tmp_path):
-    with scripted(" grew") as model, workspace_for(model, tmp_path) as workspace:
-        notebook = workspace.notebook
-        notebook.save("It", notebook.save("I"))
-        notebook.generate("It", Settings()).join()
-        mine = notebook.save("It grew tall")
-        notebook.save("It shrank, said another tab")
-        notebook.save("It grew taller", mine)
-    assert stored_texts(tmp_path) == ["It", " grew", " tall", " shrank, said another tab", " grew taller"]
+from tests.servers import ROOT, stored_text, workspace_for
 
 
 def test_a_damaged_or_newer_database_is_left_untouched(tmp_path):
@@ -82,7 +52,7 @@ def test_a_database_of_every_earlier_release_opens(tmp_path, version):
     shutil.copy(Path(__file__).with_name("samples") / f"schema-{version}.sqlite3", tmp_path / "tokenloom.sqlite3")
     with scripted("ok") as model, workspace_for(model, tmp_path) as workspace:
         store, [chat] = workspace.store, workspace.store.conversations("chat")
-        assert (chat.title, workspace.notebook.view().text) == ("Bread", "A first line.")
+        assert (chat.title, stored_text(workspace)) == ("Bread", "A first line.")
         [hit] = search(store, "creme")
         assert len(store.children(chat.id, store.message(chat.id, hit.message).parent)) == 2
         workspace.chats.send(chat.id, "More", "", Settings()).join()

@@ -50,7 +50,7 @@ class Continuations:
         return self._start(document, lambda state: _at(state, state.passage.length), settings, ticket)
 
     def weave(self, document: int, cursor: Edit | None, settings: Settings, ticket: object = None) -> Writing:
-        """Several versions at once. In Default, they go on from the output."""
+        """Several versions of what `generate` writes, at once."""
         if settings.greedy or settings.num_beams > 1:
             raise InputError(
                 "These settings always take the likeliest text, so every continuation would be the same. "
@@ -58,9 +58,7 @@ class Continuations:
             )
         options = self._documents.options(document)
         brief = settings.model_copy(update={"max_new_tokens": options.weave_length})
-        return self._start(
-            document, lambda state: _at(state, _position(state, cursor)), brief, ticket, options.weave_count
-        )
+        return self._start(document, lambda state: self._fresh(state, cursor), brief, ticket, options.weave_count)
 
     def regenerate(self, document: int, settings: Settings, ticket: object = None) -> Writing:
         """Another version of the newest reply that is in the text."""
@@ -111,7 +109,7 @@ class Continuations:
 
     def _fresh(self, state: State, cursor: Edit | None) -> _Site:
         if state.kind == "notebook":
-            return _at(state, _position(state, cursor))
+            return _at(state, find_place(cursor, state.editable).start if cursor else state.passage.length)
         output = Place(state.passage.typed_length, state.passage.length)
         first = next((span.reply for span in state.passage.spans if span.reply), None)
         return self._instead(state, first, output, 0) if first else _at(state, output.start)
@@ -169,10 +167,6 @@ class Continuations:
 
 def _at(state: State, position: int) -> _Site:
     return _Site(state.head.id if state.head else None, state.passage, Place(position, position))
-
-
-def _position(state: State, cursor: Edit | None) -> int:
-    return find_place(cursor, state.editable).start if cursor and state.kind == "notebook" else state.passage.length
 
 
 def _end(places: Sequence[tuple[int, Span]], otherwise: int) -> int:

@@ -13,7 +13,7 @@ from modules.documents.options import StoryOptions
 from modules.documents.passage import Passage
 from modules.documents.revisions import Change, Revisions
 from modules.errors import InputError
-from modules.files import File
+from modules.files import File, as_text, require_size
 from modules.store import StorageError, Store
 from modules.writer import Writer, Writing
 
@@ -44,18 +44,13 @@ class Documents:
         self.revisions = Revisions(store)
         self._lock = threading.RLock()
 
-    def create(self, kind: Kind, text: str = "", title: str = "") -> int:
-        with self._store.transaction():
-            document = self._store.create(kind)
-            if text:
-                self.revisions.add(document, None, "user", text, (0, 0), {})
-            self._store.set_title(document, title or _title(text))
-        return document
-
-    def import_file(self, kind: Kind, file: File) -> int:
-        if "\0" in (text := file.text()):
-            raise InputError(f"{file.name} is not UTF-8 text. Save it again as UTF-8.")
-        return self.create(kind, text, file.stem)
+    def create(self, kind: Kind) -> int:
+        """One that was never written in will do, so that the list does not fill with empty pages."""
+        with self._lock:
+            for each in self._store.conversations(kind):
+                if not (each.head or each.title or each.options or self._store.children(each.id, None)):
+                    return each.id
+            return self._store.create(kind)
 
     def open(self, kind: Kind, document: int | None = None) -> int:
         """That one, or else the one that was open last."""
@@ -178,6 +173,18 @@ class Documents:
         select = """SELECT 1 FROM (SELECT details FROM messages WHERE conversation = ? ORDER BY id DESC LIMIT ?)
                     WHERE details = ?"""
         return bool(ticket and self._store.query(select, document, _TICKETS_KEPT, json.dumps({"ticket": ticket})))
+
+
+def import_document(store: Store, kind: Kind, file: File) -> int:
+    require_size(file.name, len(file.data), LARGEST_DOCUMENT)
+    if "\0" in (text := file.text()):
+        raise InputError(f"{file.name} is not UTF-8 text. Save it again as UTF-8.")
+    with store.transaction():
+        document = store.create(kind)
+        store.set_title(document, as_text(file.stem))
+        if text:
+            store.add(document, None, "user", "", text)
+    return document
 
 
 def _title(text: str) -> str:

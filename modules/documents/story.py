@@ -98,7 +98,7 @@ def _weigher(model: AnyModel, text: str) -> Callable[[str], int]:
 
 def _cuts(text: str, weigh: Callable[[str], int], room: int) -> Iterator[tuple[int, int]]:
     """Places to begin at, with the tokens before each, from the first that may fit. More text does not move them."""
-    size = min(max(room // 4, 8), _LONGEST_STRETCH)
+    size = min(max(room // 8, 8), _LONGEST_STRETCH)
     starts = [0, *(_break_after(text, place, size // 2) for place in range(size, len(text) - size // 2, size))]
     before = [0, *accumulate(weigh(text[start:end]) for start, end in pairwise([*starts, len(text)]))]
     step = max(int(room * _DROPPED_TOGETHER), 1)
@@ -106,7 +106,12 @@ def _cuts(text: str, weigh: Callable[[str], int], room: int) -> Iterator[tuple[i
     for dropped in range(max(-(-excess // step) * step, 0), before[-2], step):
         index = bisect_left(before, dropped)
         yield starts[index], before[index]
-    yield starts[-1], before[-2]
+    start = starts[-1]
+    while True:  # a text of many tokens to a character, in a small context
+        yield start, before[-2] + weigh(text[starts[-1] : start])
+        if start >= len(text) - 1:
+            return
+        start = (start + len(text)) // 2
 
 
 def _break_after(text: str, place: int, reach: int) -> int:

@@ -17,7 +17,7 @@ from modules.store import open_store
 def main(arguments: Sequence[str]) -> None:
     parser = ArgumentParser(
         prog="tokenloom import",
-        description="Bring across characters, chats, lorebooks, personas, presets, prompts and templates. "
+        description="Bring across characters, chats, notebooks, lorebooks, personas, presets, prompts and templates. "
         "The folder is not changed, and a second run adds only what is new.",
     )
     parser.add_argument("folder", type=_path, metavar="FOLDER", help="a text-generation-webui or SillyTavern folder")

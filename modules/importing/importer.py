@@ -7,6 +7,7 @@ from typing import Any
 
 from modules.chat.options import ChatOptions
 from modules.content import DATA_SUFFIXES, SUFFIXES, Content
+from modules.documents.documents import import_document
 from modules.errors import InputError
 from modules.files import File, as_text, lower_keys, yaml_bytes
 from modules.importing.histories import is_history, read_history
@@ -82,6 +83,13 @@ class Importer:
             raise InputError(f"{file.name} is empty.")
         return self._add("prompt", file.stem, ".txt", text.encode())
 
+    def notebook(self, file: File) -> Imported:
+        key = _key("notebook", file.stem, file.data)
+        with self._store.transaction():
+            if is_new := not self._store.has(self._store.preference(key)):
+                self._store.prefer(key, import_document(self._store, "notebook", file))
+        return Imported("notebook", file.stem, is_new)
+
     def template(self, file: File) -> Imported:
         return self._add("template", file.stem, ".jinja", read_template(file).encode())
 
@@ -126,7 +134,7 @@ class Importer:
         raise InputError(f"{file.name} is not a character, chat, lorebook, preset, prompt or template.")
 
     def _add(self, kind: str, name: str, suffix: str, data: bytes) -> Imported:
-        key = f"imported.{kind}.{hashlib.sha256(name.encode(errors='replace') + data).hexdigest()}"
+        key = _key(kind, name, data)
         earlier = self._store.preference(key)
         path = self._content.get(kind, earlier or name)
         is_new = path is None or not (earlier or File.read(path).data == data)
@@ -138,6 +146,10 @@ class Importer:
 
     def _name_here(self, kind: str, name: str) -> str:
         return self._renamed.get((kind, name), name)
+
+
+def _key(kind: str, name: str, data: bytes) -> str:
+    return f"imported.{kind}.{hashlib.sha256(name.encode(errors='replace') + data).hexdigest()}"
 
 
 def _keys_of_lines(file: File) -> list[str]:

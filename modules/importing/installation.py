@@ -83,7 +83,8 @@ def _steps(root: Path, importer: Importer) -> Iterator[_Step]:
         (importer.lorebook, ["worlds/*"]),
         (importer.persona, [f"users/*{suffix}" for suffix in DATA_SUFFIXES]),
         (importer.preset, [f"{name}/*" for name in _PRESETS]),
-        (importer.prompt, ["prompts/*", "logs/notebook/*", "sysprompt/*"]),
+        (importer.prompt, ["prompts/*", "sysprompt/*"]),
+        (importer.notebook, ["logs/notebook/*"]),
         (importer.template, ["instruction-templates/*", "characters/instruction-following/*", "instruct/*"]),
     ):
         yield from ((path, take) for path in files(*patterns))

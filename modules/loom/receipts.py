@@ -46,7 +46,7 @@ class Receipt:
         prompt = prompts[0]
         return cls(
             model.name,
-            getattr(model, "revision", ""),
+            model.revision,
             model.description,
             asdict(prompt) if isinstance(prompt, Messages) else prompt if isinstance(prompt, str) else list(prompt),
             prompt_as_text(model, prompt),

@@ -6,6 +6,7 @@ from typing import Final, NamedTuple
 
 from modules.chat.thinking import ThinkingBudget
 from modules.context import encode_prompt
+from modules.errors import UnavailableError
 from modules.extensions import Extension
 from modules.extensions.processors import filters_from
 from modules.filters import Filter
@@ -17,6 +18,7 @@ from modules.settings import Settings
 from modules.text_generation import Generation, generate_reply
 
 _SHOWN_AFTER: Final = 120  # characters, once the two have parted
+_UNKNOWN: Final = "unknown"
 
 
 class Comparison(NamedTuple):
@@ -56,6 +58,8 @@ class Replay(Run):
         return Comparison(same, then[len(same) :][:_SHOWN_AFTER], now[len(same) :][:_SHOWN_AFTER])
 
     def record(self, finished: bool) -> None:
+        if self.was_unloaded and not finished:
+            raise UnavailableError("The model was unloaded during the replay.")
         same, _, now = self.compare()
         if len(now) == _SHOWN_AFTER or (same == self._receipt.text and not self._receipt.is_whole):
             self.cancel()
@@ -64,9 +68,13 @@ class Replay(Run):
 def _changes(receipt: Receipt, model: AnyModel, processors: Sequence[Extension]) -> list[str]:
     pairs = {
         "The model": (receipt.model, model.name),
-        "Its revision": (receipt.revision, getattr(model, "revision", "")),
+        "Its revision": (receipt.revision, model.revision),
         "Its setup": (receipt.description, model.description),
     }
-    changed = [f"{name} was {then}, and is now {now}." for name, (then, now) in pairs.items() if then != now]
+    changed = [
+        f"{name} was {then or _UNKNOWN}, and is now {now or _UNKNOWN}."
+        for name, (then, now) in pairs.items()
+        if then != now
+    ]
     missing = [name for name in receipt.processors if name not in {each.name for each in processors}]
     return changed[:1] + [f"The extension {name} is not loaded." for name in missing]

@@ -19,9 +19,9 @@ from urllib.request import Request, urlopen
 
 body = {{
 {fields}}}
-headers = {{"Content-Type": "application/json", "Authorization": "Bearer " + os.environ.get({key!r}, "")}}
+headers = {{'Content-Type': 'application/json', 'Authorization': 'Bearer ' + os.environ.get({key!r}, '')}}
 with urlopen(Request({url!r}, json.dumps(body).encode(), headers)) as response:
-    print(json.load(response)["choices"][0]{text})
+    print(json.load(response)['choices'][0]{text})
 """
 
 
@@ -35,7 +35,7 @@ def snippets(receipt: Receipt, model: AnyModel | None, origin: str) -> dict[str,
     fields = _lines(f"{json.dumps(name)}: {json.dumps(value)}" for name, value in body.items()).removesuffix(",\n")
     curl = f"curl -sS {shlex.quote(url)} \\\n  {headers} \\\n  --data-binary @- <<'END'\n{{\n{fields}\n}}\nEND\n"
     fields = _lines(f"{name!r}: {value!r}" for name, value in body.items())
-    text = '["message"]["content"]' if is_chat else '["text"]'
+    text = "['message']['content']" if is_chat else "['text']"
     return {"curl": curl, "Python": _PYTHON.format(fields=fields, key=_KEY, url=url, text=text)}
 
 

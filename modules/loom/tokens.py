@@ -56,7 +56,8 @@ def place_tokens(reply: Reply, ends: Set[int]) -> Iterator[Token]:
         if typed and typed.startswith(entry.piece):
             typed = typed.removeprefix(entry.piece)
             continue
-        top = [_choice(each, typed, ends) for each in entry.top if each.piece.startswith(typed) and each.piece != typed]
+        possible = (each for each in entry.top if not typed or (each.piece.startswith(typed) and each.piece != typed))
+        top = [_choice(each, typed, ends) for each in possible]
         chosen, piece, typed = _choice(entry, typed, ends), decoder.decode(entry.piece.removeprefix(typed)), b""
         if position == len(text):
             if reply.finish_reason == "stop":

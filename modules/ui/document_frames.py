@@ -5,10 +5,10 @@ from itertools import groupby
 from typing import Final
 
 from modules.documents.documents import State
-from modules.documents.edits import Edit
+from modules.documents.edits import Edit, find_place
 from modules.documents.outline import outline
 from modules.documents.passage import Span
-from modules.errors import UnavailableError
+from modules.errors import InputError, UnavailableError
 from modules.model import Model
 from modules.settings import Settings
 from modules.ui.endings import describe_ending
@@ -55,6 +55,17 @@ class DocumentFrames:
         cut = cut if start < cut < passage.length else start
         blocks = [*self._token_blocks(document, passage.part(start, cut)), *['<hr class="cut">'] * (cut > start)]
         return {"blocks": blocks + self._token_blocks(document, passage.part(cut, passage.length)), "more": start > 0}
+
+    def token_at(self, document: int, cursor: Edit) -> Frame:
+        """The one that the cursor is in, or else the one before it."""
+        with self._documents.holding(document):
+            state = self._documents.state(document)
+        position = find_place(cursor, state.editable).start
+        for span in reversed(state.passage.part(max(position - 1, 0), position + 1)):
+            for index, token in enumerate(self._tokens.tokens(document, span.reply) if span.reply else ()):
+                if token.start < span.offset + len(span.text) <= token.end:
+                    return {"message": span.reply, "index": index}
+        raise InputError("Only a token that a model wrote has alternatives. Put the cursor in tinted text.")
 
     def tree(self, document: int) -> Frame:
         with self._documents.holding(document):

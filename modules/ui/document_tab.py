@@ -72,8 +72,12 @@ class DocumentTab:
         def measure(intent: Frame) -> Frame:
             return frames.measure(intent["document"], _cursor(intent), self._panel.read(intent["settings"]))
 
+        @answering
+        def token_at(intent: Frame) -> Frame:
+            return frames.token_at(intent["document"], _edit(intent["cursor"]))
+
         functions: list[Callable[..., Any]] = [stop, follow, generate, show, open_document, save, walk, look, tree]
-        functions += [measure, *loom_functions(workspace, tokens), *saved_prompts(workspace.content)]
+        functions += [measure, token_at, *loom_functions(workspace, tokens), *saved_prompts(workspace.content)]
         markup = static("document.html").replace("<slot></slot>", static(f"{kind}.html")) + static("loom.html")
         widget(markup, _SCRIPTS, functions, elem_id=kind)
 

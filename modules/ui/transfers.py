@@ -10,7 +10,7 @@ from fastapi import APIRouter, Request, Response
 
 from modules.chat.attachments import LARGEST_ATTACHMENT, read_attachment
 from modules.content import Content, file_name
-from modules.documents.documents import LARGEST_DOCUMENT, Kind
+from modules.documents.documents import LARGEST_DOCUMENT, Kind, import_document
 from modules.errors import InputError
 from modules.files import LARGEST_FILE, File, require_size
 from modules.importing.importer import Importer
@@ -40,9 +40,9 @@ def transfer_routes(workspace: Workspace) -> APIRouter:
         return asdict(await asyncio.to_thread(importer.anything, await _upload(name, request)))
 
     @router.post("/document")
-    async def import_document(name: str, kind: Kind, request: Request) -> dict[str, Any]:
+    async def import_text(name: str, kind: Kind, request: Request) -> dict[str, Any]:
         file = await _upload(name, request, LARGEST_DOCUMENT)
-        return {"document": await asyncio.to_thread(workspace.documents.import_file, kind, file)}
+        return {"document": await asyncio.to_thread(import_document, store, kind, file)}
 
     @router.get("/document")
     def export_document(document: int, suffix: Literal[".txt", ".md"]) -> Response:

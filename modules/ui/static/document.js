@@ -49,6 +49,7 @@ function draw(frame) {
   if (output) drawOutput(frame.output);
   find(".title").textContent = frame.title || "Untitled";
   find(".ending").textContent = frame.waiting ? "Waiting for the model…" : busy ? (frame.written ? "Writing…" : "Reading…") : frame.ending;
+  find(".ending").title = frame.ending;
   find(".show-receipt").hidden = busy || !frame.reply;
   find(".regenerate").disabled = !frame.reply;
   find(".undo").disabled = !frame.head && isSaved();
@@ -60,6 +61,7 @@ function draw(frame) {
   look();
   if (String(frame.shape) === String(before.shape) && !isOther) return;
   tellPage();
+  announce("saved");
   drawTree();
   measure();
   if (frame.title !== before.title) announce("chats");
@@ -131,6 +133,13 @@ function replyAtCaret() {
   return here?.reply || latest.reply;
 }
 
+async function alternativesAtCaret() {
+  await inTurn(save);
+  const at = box.selectionStart;
+  const token = await call("token_at", { document: opened, cursor: placeIn(shownText.slice(0, at), shownText.slice(at)) });
+  token.error ? notify(token.error) : showAlternatives(token, rangeAt(at), box);
+}
+
 function refocus() {
   if (matchMedia("(hover: hover)").matches) (box.offsetParent ? box : blocks).focus({ preventScroll: true });
 }
@@ -146,6 +155,13 @@ function insertPrompt(text) {
   typeInto(box, text);
 }
 
+// The end of the text stays in sight when a weave or the tree takes some of its room.
+function holdBottom(scroller) {
+  let isAtBottom = true;
+  scroller.addEventListener("scroll", () => (isAtBottom = isNearBottom(scroller)));
+  new ResizeObserver(() => isAtBottom && (scroller.scrollTop = scroller.scrollHeight)).observe(scroller);
+}
+
 onShortcut((event) => {
   const [isCommand, key] = [event.ctrlKey || event.metaKey, event.key.toLowerCase()];
   const isInField = event.target !== box && event.target !== output && event.target.matches("input, textarea");
@@ -154,6 +170,7 @@ onShortcut((event) => {
   else if (key === "enter" && isCommand) ask(event.shiftKey ? "weave" : "regenerate");
   else if (key === "enter" && (event.shiftKey || event.altKey)) ask(event.altKey ? "continue" : "generate");
   else if (isCommand && !event.altKey && !isInField && (key === "z" || key === "y")) walk(key === "y" || event.shiftKey ? "redo" : "undo");
+  else if (isCommand && key === "." && event.target === box && !output) alternativesAtCaret();
   else if (strand) strand.click();
   else return false;
   return true;
@@ -178,6 +195,7 @@ box.addEventListener("beforeinput", (event) => {
   walk(event.inputType === "historyUndo" ? "undo" : "redo");
 });
 box.addEventListener("input", () => (find(".undo").disabled = wantsCaret = false));
+box.addEventListener("click", (event) => (event.ctrlKey || event.metaKey) && !output && alternativesAtCaret());
 takeDrops(root, importFiles);
 otherTabs.onmessage = ({ data }) => data.document === opened && String(data.shape) !== String(shape) && refresh();
 window.addEventListener("focus", refresh);
@@ -185,4 +203,5 @@ new ResizeObserver(() => {
   tellPage();
   measureSoon();
 }).observe(root);
+for (const scroller of [paper, reader, output].filter(Boolean)) holdBottom(scroller);
 takeErrands(kind, ({ files, ...intent }) => (files ? importFiles(files) : open(intent)).then(refocus), () => open({}));

@@ -61,9 +61,11 @@ function onShortcut(handle) {
   });
 }
 
+const isNearBottom = (scroller) => scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < 48;
+
 // Follow new text only while the reader is at the bottom.
 function keepingBottom(scroller, change) {
-  const atBottom = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < 48;
+  const atBottom = isNearBottom(scroller);
   change();
   if (atBottom) scroller.scrollTop = scroller.scrollHeight;
 }

@@ -1,6 +1,7 @@
 // A token's alternatives. The script that uses this defines `conversation()`, and `branchAt({ message, index, rank })`.
 const alternatives = find(".alternatives");
 let pointed = null; // the token that the arrow keys are at
+let askedFrom = null;
 
 const visible = (text) => text.replace(/^ +| +$/g, (spaces) => "␣".repeat(spaces.length)).replaceAll("\n", "↵").replaceAll("\t", "⇥");
 const percent = (chance) => (chance === null ? "" : chance < 0.001 ? "<0.1%" : `${(100 * chance).toFixed(1)}%`);
@@ -13,7 +14,7 @@ function pointAt(token) {
 
 function closeAlternatives() {
   alternatives.hidePopover();
-  pointed?.closest(".tokens")?.focus({ preventScroll: true });
+  askedFrom.focus({ preventScroll: true });
 }
 
 function choiceButton(choice, isChosen, pick) {
@@ -24,12 +25,17 @@ function choiceButton(choice, isChosen, pick) {
   return button;
 }
 
-async function showAlternatives(token) {
+function openToken(token) {
   pointAt(token);
   const [message, index] = token.dataset.token?.split(" ").map(Number) ?? [];
+  showAlternatives({ message, index }, token, token.closest(".tokens"));
+}
+
+// Without a message, the anchor is a token that was typed.
+async function showAlternatives({ message, index }, anchor, field) {
+  askedFrom = field;
   const { chosen, top = [], error } = message ? await call("alternatives", { conversation: conversation(), message, index }) : {};
   if (error) return notify(error);
-  if (pointed !== token) return;
   const branch = (rank) => () => {
     closeAlternatives();
     branchAt({ message, index, rank });
@@ -37,7 +43,7 @@ async function showAlternatives(token) {
   const isChosen = (choice) => choice.id === chosen.id && choice.text === chosen.text;
   const buttons = top.map((choice, rank) => choiceButton(choice, isChosen(choice), branch(rank)));
   if (chosen && !top.some(isChosen)) buttons.push(choiceButton(chosen, true, null));
-  find(".note", alternatives).textContent = chosen ? "Pick a token to branch from here" : `${visible(token.textContent)}\nTyped, as token ${token.dataset.ids}`;
+  find(".note", alternatives).textContent = chosen ? "Pick a token to branch from here" : `${visible(anchor.textContent)}\nTyped, as token ${anchor.dataset.ids}`;
   find(".choices", alternatives).replaceChildren(...buttons);
   find(".row", alternatives).hidden = !chosen;
   find(".anew", alternatives).onclick = branch(null);
@@ -45,7 +51,7 @@ async function showAlternatives(token) {
     closeAlternatives();
     showReceipt(message);
   };
-  showBeside(alternatives, token);
+  showBeside(alternatives, anchor);
   (find("[aria-checked=true]:enabled", alternatives) ?? find(".choices :enabled", alternatives))?.focus();
 }
 
@@ -62,7 +68,7 @@ function tokenAcross(tokens, here, step) {
   return best?.at ?? here;
 }
 
-root.addEventListener("click", ({ target }) => target.matches(".token") && getSelection().isCollapsed && showAlternatives(target));
+root.addEventListener("click", ({ target }) => target.matches(".token") && getSelection().isCollapsed && openToken(target));
 root.addEventListener("keydown", (event) => {
   if (!event.target.matches(".tokens") || event.shiftKey || event.ctrlKey || event.metaKey || event.altKey) return;
   const tokens = findAll(".token", event.target);
@@ -73,7 +79,7 @@ root.addEventListener("keydown", (event) => {
     alternatives.hidePopover();
     pointAt(tokens[next] ?? pointed);
     pointed.scrollIntoView({ block: "nearest" });
-  } else if (event.key === "Enter" && tokens.length) showAlternatives(tokens.at(here));
+  } else if (event.key === "Enter" && tokens.length) openToken(tokens.at(here));
   else return;
   event.preventDefault();
 });

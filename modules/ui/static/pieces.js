@@ -124,14 +124,19 @@ function drawBackdrop() {
 
 const drawBackdropSoon = debounced(drawBackdrop, 200);
 
-function reveal(position) {
+// The character at a position, as it lies in the backdrop.
+function rangeAt(position) {
   const walker = document.createTreeWalker(backdrop, NodeFilter.SHOW_TEXT);
   while (walker.nextNode() && position >= walker.currentNode.length) position -= walker.currentNode.length;
-  if (!(walker.currentNode instanceof Text)) return;
   const range = new Range();
   range.setStart(walker.currentNode, Math.min(position, walker.currentNode.length - 1));
   range.setEnd(walker.currentNode, range.startOffset + 1);
-  const [{ top, bottom }, frame] = [range.getBoundingClientRect(), paper.getBoundingClientRect()];
+  return range;
+}
+
+function reveal(position) {
+  drawBackdrop();
+  const [{ top, bottom }, frame] = [rangeAt(position).getBoundingClientRect(), paper.getBoundingClientRect()];
   if (top < frame.top || bottom > frame.bottom) paper.scrollTop += top - frame.top - frame.height / 2;
 }
 

@@ -82,7 +82,8 @@ function drawStrands({ strands, head }) {
   strands.forEach(({ message, text }, index) => {
     const card = cards.children[index] ?? cards.appendChild(make("button", { title: `Alt+${index + 1}` }));
     Object.assign(card, { ariaPressed: message === head, onclick: () => walk("pick", message) });
-    if (card.textContent !== text.trimStart()) card.textContent = text.trimStart();
+    const compact = text.replace(/\n+/g, " ↵ ").trimStart();
+    if (card.textContent !== compact) card.textContent = compact;
   });
 }
 
