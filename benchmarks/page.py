@@ -1,6 +1,9 @@
-"""How fast the page is with long chats, and search with many: python -m benchmarks.page
+"""How fast the page is with long chats and notebooks, search with many, and what the loom costs.
 
-The model is scripted, at 200 tokens a second, with SmolLM2's tokenizer, template and context. It needs the test tools.
+python -m benchmarks.page [page] [search] [loom]
+
+The page's model is scripted, at 200 tokens a second, with SmolLM2's tokenizer, template and context. It needs the test
+tools.
 """
 
 import shutil
@@ -18,12 +21,23 @@ from playwright.sync_api import Page, sync_playwright
 
 from benchmarks.common import MODELS, print_header, print_row
 from modules.bench import processor, prose
-from modules.content import SHIPPED
+from modules.content import SHIPPED, Content
+from modules.documents.documents import import_document
+from modules.files import File
+from modules.host import ModelHost
+from modules.loader import load_model
+from modules.loom.tokens import alternatives_for
+from modules.model import AnyModel
+from modules.settings import Settings
 from modules.store import Store, open_store
 from modules.store.search import search
+from modules.text_generation import generate_reply
+from modules.workspace import Workspace
+from modules.writer import Writing
 
 ROUNDS = 9
 LENGTHS = (400, 4000)
+JOINTS = {"In paragraphs": "\n\n", "As one paragraph": "  "}
 QUERIES = ("the", "a", "th", "exception handler", '"the value of"', "zebra", "水獭")
 WATCH = """(condition) => {
   const check = new Function(`return ${condition}`);
@@ -53,6 +67,14 @@ def fill(store: Store, title: str, messages: int, text: str) -> None:
             )
 
 
+def fill_notebook(store: Store, title: str, joint: str) -> None:
+    notebook, parent = store.create("notebook"), None
+    store.set_title(notebook, title)
+    for part in range(100):
+        text = " ".join(prose(500 * part, 1000).split())[:498] + joint
+        parent = store.add(notebook, parent, "assistant" if part % 2 else "user", "", text)
+
+
 def watch(page: Page, act: Callable[[], object], *conditions: str) -> list[list[float]]:
     """For each condition, the times in ms of the key or click, and of the first paint after it holds."""
     for condition in conditions:
@@ -78,6 +100,8 @@ def time_page(folder: Path) -> None:
     with closing(open_store(folder)) as store:
         for title, length in [*((f"Of {length} messages", length) for length in LENGTHS), ("Short", 2)]:
             fill(store, title, length, prose(0, 400_000))
+        for title, joint in JOINTS.items():
+            fill_notebook(store, title, joint)
     command = [sys.executable, "-m", "tests.scripted_server", str(folder), "0", "400", "200", MODELS["135M"]]
     with (
         subprocess.Popen(command, cwd=SHIPPED, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as server,
@@ -92,12 +116,53 @@ def time_page(folder: Path) -> None:
             print_row([f"{length:,} messages", *(f"{median(each):.0f}" for each in zip(*rounds, strict=True))])
         page.get_by_role("tab", name="Notebook").click()
         print()
-        print_header("A keystroke in 50,000 characters", "Milliseconds")
-        for name, joint in (("In paragraphs", "\n\n"), ("As one paragraph", "  ")):
-            page.get_by_role("textbox", name="Notebook").fill(joint.join(prose(part, 498) for part in range(100)))
-            page.wait_for_timeout(1500)
-            strokes = [watch(page, lambda: page.keyboard.press("a"), "")[0] for _ in range(20)]
-            print_row([name, f"{median(end - start for start, end in strokes):.0f}"])
+        print_header("A keystroke in 50,000 characters, half of them tinted", "At the end, ms", "In the middle, ms")
+        for title in JOINTS:
+            page.get_by_role("button", name=title).first.click()
+            print_row([title, *(f"{time_keystrokes(page, place):.0f}" for place in (60_000, 25_000))])
+
+
+def time_keystrokes(page: Page, place: int) -> float:
+    page.wait_for_timeout(1500)
+    page.get_by_role("textbox", name="Notebook").evaluate(
+        "(box, at) => (box.focus(), box.setSelectionRange(at, at))", place
+    )
+    strokes = [watch(page, lambda: page.keyboard.press("a"), "")[0] for _ in range(20)]
+    return median(end - start for start, end in strokes)
+
+
+def time_loom(folder: Path) -> None:
+    print_header(
+        "Real models", "Tokens a second", "With probabilities", "Cost", "One continuation, s", "Four, s", "Ratio"
+    )
+    for size in ("135M", "360M"):
+        with load_model(MODELS[size], cpu=True, no_speculation=True) as model:
+            time_model(size, model, folder / size)
+
+
+def time_model(name: str, model: AnyModel, folder: Path) -> None:
+    """A weave is timed as the page asks for it: from the request until its continuations are stored."""
+    host, settings = ModelHost(name, lambda *_: model), Settings(max_new_tokens=40, ban_eos_token=True, temperature=0.8)
+    host.switch(name)
+
+    def speed(logprobs: int | None) -> float:
+        chosen = settings.model_dump() | {"logprobs": logprobs, "seed": 0}
+        return generate_reply(model, prose(0, 400), **chosen).result().tokens_per_second
+
+    def seconds(ask: Callable[..., Writing]) -> float:
+        start = time.perf_counter()
+        ask(document, None, settings).join()
+        taken = time.perf_counter() - start
+        workspace.documents.undo(document)
+        return taken
+
+    with closing(Workspace(Content(folder), open_store(folder), host)) as workspace:
+        document = import_document(workspace.store, "notebook", File("Prose.txt", prose(0, 2000).encode()))
+        asks = workspace.continuations.generate, workspace.continuations.weave
+        rounds = [(speed(None), speed(alternatives_for(model)), *map(seconds, asks)) for _ in range(ROUNDS + 1)][1:]
+    plain, kept, one, four = map(median, zip(*rounds, strict=True))
+    cost = median(1 - each[1] / each[0] for each in rounds)
+    print_row([name, f"{plain:.1f}", f"{kept:.1f}", f"{cost:.1%}", f"{one:.2f}", f"{four:.2f}", f"{four / one:.2f}"])
 
 
 def time_search(folder: Path) -> None:
@@ -117,7 +182,8 @@ def time_search(folder: Path) -> None:
 
 if __name__ == "__main__":
     print(f"{processor()}. Medians of {ROUNDS}.")
-    for measure in (time_page, time_search):
+    parts = {"page": time_page, "search": time_search, "loom": time_loom}
+    for part in sys.argv[1:] or parts:
         with TemporaryDirectory() as temporary:
             print()
-            measure(Path(temporary))
+            parts[part](Path(temporary))

@@ -178,7 +178,7 @@ def test_a_long_story_keeps_its_memory_and_newest_text_and_seldom_moves_its_cut(
         story = tell(smol, whole[:length], options, [], chosen)
         assert story.prompt == f"Mira rows.\n\n{whole[story.cut : length]}"
         assert story.tokens == len(smol.tokenizer.encode(story.prompt)) <= 520
-        assert story.tokens > 260 or not story.cut
+        assert story.tokens > 200 or not story.cut
         cuts.append(story.cut)
     assert cuts == sorted(cuts)
     assert 5 < len(set(cuts)) < len(smol.tokenizer.encode(whole)) / 100

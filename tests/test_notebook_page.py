@@ -167,7 +167,7 @@ def test_documents_are_imported_named_found_and_exported_and_a_long_one_shows_it
     file = {"name": "Log <1>.txt", "mimeType": "text/plain", "buffer": f"\ufeff{story}".replace("\n", "\r\n").encode()}
     page.locator("#chat-list [type=file]").set_input_files(file)
     holds(page, story)
-    page.get_by_role("button", name="Prompt", exact=False).filter(has_text=re.compile(r"^\s*Prompt")).click()
+    page.locator("#settings").get_by_text("Prompt", exact=True).click()
     page.get_by_label("Truncation length").fill("120")
     pick(page, button(page, "Document actions"), "Memory, note and lore")
     box(page, "Memory").fill("A ship's log.")

@@ -23,7 +23,7 @@ from modules.model import AnyModel, Model
 from modules.settings import Settings
 
 _DROPPED_TOGETHER: Final = 0.25  # of the room, so that the prompt's start stays the same for a long while
-_LONGEST_STRETCH: Final = 2000  # characters
+_SHORTEST_STRETCH, _LONGEST_STRETCH = 60, 2000  # characters
 _SCANNED: Final = 30_000
 _AS_MESSAGES: Final = regex.compile(r"(?rs)(?<!\S).{1,1000}|.{1,1000}")  # a lorebook's scan depth counts these
 _BREAKS: Final = (re.compile(r"\n+"), re.compile(r"[.!?。](?=\s)"), re.compile(r"\S(?=\s)"))
@@ -98,7 +98,7 @@ def _weigher(model: AnyModel, text: str) -> Callable[[str], int]:
 
 def _cuts(text: str, weigh: Callable[[str], int], room: int) -> Iterator[tuple[int, int]]:
     """Places to begin at, with the tokens before each, from the first that may fit. More text does not move them."""
-    size = min(max(room // 8, 8), _LONGEST_STRETCH)
+    size = min(max(room // 8, _SHORTEST_STRETCH), _LONGEST_STRETCH)
     starts = [0, *(_break_after(text, place, size // 2) for place in range(size, len(text) - size // 2, size))]
     before = [0, *accumulate(weigh(text[start:end]) for start, end in pairwise([*starts, len(text)]))]
     step = max(int(room * _DROPPED_TOGETHER), 1)
