@@ -65,6 +65,10 @@ def workspace_for(model, data_dir, extensions=()):
         workspace.store.close()
 
 
+def stored_text(workspace, kind="notebook"):
+    return workspace.documents.text(workspace.documents.open(kind))
+
+
 @contextmanager
 def serving(model, data_dir, extensions=(), tab="chat", port=0, **access):
     with workspace_for(model, data_dir, extensions) as workspace, _running(workspace, tab, port, access):
