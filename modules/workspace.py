@@ -4,13 +4,16 @@ import logging
 from argparse import Namespace
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import Any
 
 from modules.chat.chats import Chats
 from modules.chat.editing import Editor
 from modules.chat.previews import Previews
 from modules.chat.scene import Scenes
 from modules.content import Content
-from modules.documents import Document
+from modules.context import Prompt
+from modules.documents.continuations import Continuations
+from modules.documents.documents import Documents
 from modules.extensions import Extension, load_extension
 from modules.files import read_mapping
 from modules.flags import DEFAULT_MODEL
@@ -18,7 +21,9 @@ from modules.host import ModelHost
 from modules.loader import load_options
 from modules.management.catalogue import Catalogue
 from modules.management.launcher import Launcher
-from modules.store import StorageError, Store, open_store
+from modules.model import AnyModel
+from modules.settings import Settings
+from modules.store import Message, StorageError, Store, open_store
 from modules.store.splicing import purge
 from modules.writer import Writer
 
@@ -41,8 +46,20 @@ class Workspace:
         self.chats = Chats(store, self.writer, self.scenes)
         self.editor = Editor(store, self.writer, self.scenes)
         self.previews = Previews(store, host, self.writer, self.chats)
-        self.notebook = Document("notebook", store, self.writer, extensions)
-        self.default = Document("default", store, self.writer, extensions)
+        self.documents = Documents(store, self.writer)
+        self.continuations = Continuations(self.documents, store, self.writer, content, extensions)
+
+    def last_reply(self, conversation: int) -> Message | None:
+        """On the branch that a chat or a document shows."""
+        return next((each for each in reversed(self.store.branch(conversation)) if each.role == "assistant"), None)
+
+    def next_prompt(self, conversation: int, model: AnyModel, settings: Settings) -> tuple[Prompt, dict[str, Any]]:
+        """What Regenerate would send in a chat, or Generate at the end of a document, and with which settings."""
+        if self.store.conversation(conversation).kind == "chat":
+            written = self.chats.last_prompt(model, conversation, settings)
+            return written.prompt, written.settings
+        story = self.continuations.story(model, conversation, None, settings)
+        return story.prompt, story.settings.model_dump()
 
     def close(self) -> None:
         self.previews.stop_reading()

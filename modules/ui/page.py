@@ -15,28 +15,35 @@ from modules.ui.chat_tab import ChatTab
 from modules.ui.document_tab import DocumentTab
 from modules.ui.header import build_header
 from modules.ui.library_tab import build_library
+from modules.ui.model_tab import build_model_tab
 from modules.ui.settings_panel import SettingsPanel
+from modules.ui.story_options import build_story_options
 from modules.ui.widgets import EVENT, STATIC, static
 from modules.workspace import Workspace
 
 logger = logging.getLogger(__name__)
 
-_STYLES: Final = ("page.css", "controls.css", "icons.css", "chat.css", "prose.css", "sidebars.css", "library.css")
+_STYLES: Final = (
+    *("page.css", "controls.css", "icons.css", "chat.css", "prose.css", "sidebars.css", "library.css"),
+    *("document.css", "loom.css", "models.css", "settings.css"),
+)
 
 
 def build_page(workspace: Workspace, tab: str) -> gr.Blocks:
     with_ui = [extension for extension in workspace.extensions if extension.has("ui")]
     with gr.Blocks(title="Tokenloom", analytics_enabled=False, fill_width=True) as page:
-        build_header(workspace.host)
+        build_header(workspace)
         with gr.Tabs(selected=tab, elem_id="modes"):
             with gr.Tab("Chat", id="chat"):
                 chat = ChatTab(workspace)
             with gr.Tab("Notebook", id="notebook"):
-                notebook = DocumentTab(workspace, workspace.notebook)
+                notebook = DocumentTab(workspace, "notebook")
             with gr.Tab("Default", id="default"):
-                default = DocumentTab(workspace, workspace.default)
+                default = DocumentTab(workspace, "default")
             with gr.Tab("Characters", id="library"):
                 build_library(workspace)
+            with gr.Tab("Model", id="model"):
+                build_model_tab(workspace)
             for extension in with_ui:
                 if extension.params.get("is_tab"):
                     with gr.Tab(_title(extension), elem_classes="extension-tab"):
@@ -44,7 +51,7 @@ def build_page(workspace: Workspace, tab: str) -> gr.Blocks:
         with gr.Sidebar(label="Chats", open=False, width=260, elem_id="chats") as chats:
             build_chat_list(workspace.store)
         with gr.Sidebar(label="Settings", open=False, width=320, position="right", elem_id="settings") as settings:
-            panel = SettingsPanel(workspace, page, lambda: build_chat_options(workspace))
+            panel = SettingsPanel(workspace, page, lambda: _build_options(workspace))
             for extension in with_ui:
                 if not extension.params.get("is_tab"):
                     with gr.Accordion(_title(extension), open=False):
@@ -72,6 +79,11 @@ def page_options(workspace: Workspace) -> dict[str, Any]:
         "favicon_path": str(STATIC / "icon.svg"),
         "footer_links": [],
     }
+
+
+def _build_options(workspace: Workspace) -> None:
+    build_chat_options(workspace)
+    build_story_options(workspace)
 
 
 def _title(extension: Extension) -> str:

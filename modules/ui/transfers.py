@@ -10,6 +10,7 @@ from fastapi import APIRouter, Request, Response
 
 from modules.chat.attachments import LARGEST_ATTACHMENT, read_attachment
 from modules.content import Content, file_name
+from modules.documents.documents import LARGEST_DOCUMENT, Kind, import_document
 from modules.errors import InputError
 from modules.files import LARGEST_FILE, File, require_size
 from modules.importing.importer import Importer
@@ -38,6 +39,16 @@ def transfer_routes(workspace: Workspace) -> APIRouter:
         )
         return asdict(await asyncio.to_thread(importer.anything, await _upload(name, request)))
 
+    @router.post("/document")
+    async def import_text(name: str, kind: Kind, request: Request) -> dict[str, Any]:
+        file = await _upload(name, request, LARGEST_DOCUMENT)
+        return {"document": await asyncio.to_thread(import_document, store, kind, file)}
+
+    @router.get("/document")
+    def export_document(document: int, suffix: Literal[".txt", ".md"]) -> Response:
+        text = workspace.documents.text(document)
+        return _download(store.conversation(document).title or "Untitled", suffix, text.encode())
+
     @router.post("/picture")
     async def change_picture(name: str, character: str, request: Request) -> dict[str, Any]:
         await asyncio.to_thread(set_picture, content, character, (await _upload(name, request)).data)
@@ -59,7 +70,7 @@ def transfer_routes(workspace: Workspace) -> APIRouter:
         return _download(name, suffix, write_card(load_card(content.find("character", name)), suffix))
 
     @router.get("/file")
-    def export_file(kind: Literal["lorebook", "persona", "prompt", "template"], name: str) -> Response:
+    def export_file(kind: Literal["lorebook", "persona", "preset", "prompt", "template"], name: str) -> Response:
         file = File.read(content.find(kind, name))
         return _download(file.stem, file.suffix, file.data)
 
