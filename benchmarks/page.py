@@ -1,6 +1,6 @@
 """How fast the page is with long chats and notebooks, search with many, and what the loom costs.
 
-python -m benchmarks.page [page] [search] [loom]
+python -m benchmarks.page [chats] [notebooks] [search] [loom]
 
 The page's model is scripted, at 200 tokens a second, with SmolLM2's tokenizer, template and context. It needs the test
 tools.
@@ -10,8 +10,8 @@ import shutil
 import subprocess
 import sys
 import time
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
@@ -35,7 +35,7 @@ from modules.text_generation import generate_reply
 from modules.workspace import Workspace
 from modules.writer import Writing
 
-ROUNDS = 9
+ROUNDS, MODEL_ROUNDS = 9, 5
 LENGTHS = (400, 4000)
 JOINTS = {"In paragraphs": "\n\n", "As one paragraph": "  "}
 QUERIES = ("the", "a", "th", "exception handler", '"the value of"', "zebra", "水獭")
@@ -70,9 +70,9 @@ def fill(store: Store, title: str, messages: int, text: str) -> None:
 def fill_notebook(store: Store, title: str, joint: str) -> None:
     notebook, parent = store.create("notebook"), None
     store.set_title(notebook, title)
+    text = prose(0, 50_000)
     for part in range(100):
-        text = " ".join(prose(500 * part, 1000).split())[:498] + joint
-        parent = store.add(notebook, parent, "assistant" if part % 2 else "user", "", text)
+        parent = store.add(notebook, parent, "assistant" if part % 2 else "user", "", text[500 * part :][:498] + joint)
 
 
 def watch(page: Page, act: Callable[[], object], *conditions: str) -> list[list[float]]:
@@ -96,12 +96,9 @@ def time_chat(page: Page, title: str, endings: IO[str]) -> list[float]:
     return [shown - pressed, finished - 1000 * float(endings.readline()), drawn - clicked]
 
 
-def time_page(folder: Path) -> None:
-    with closing(open_store(folder)) as store:
-        for title, length in [*((f"Of {length} messages", length) for length in LENGTHS), ("Short", 2)]:
-            fill(store, title, length, prose(0, 400_000))
-        for title, joint in JOINTS.items():
-            fill_notebook(store, title, joint)
+@contextmanager
+def scripted_page(folder: Path) -> Iterator[tuple[Page, IO[str]]]:
+    """With the times at which the model ends each reply."""
     command = [sys.executable, "-m", "tests.scripted_server", str(folder), "0", "400", "200", MODELS["135M"]]
     with (
         subprocess.Popen(command, cwd=SHIPPED, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as server,
@@ -110,12 +107,26 @@ def time_page(folder: Path) -> None:
         assert server.stdout
         page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
         page.goto(server.stdout.readline())
+        yield page, server.stdout
+
+
+def time_chats(folder: Path) -> None:
+    with closing(open_store(folder)) as store:
+        for title, length in [*((f"Of {length} messages", length) for length in LENGTHS), ("Short", 2)]:
+            fill(store, title, length, prose(0, 400_000))
+    with scripted_page(folder) as (page, endings):
         print_header("Milliseconds", "First token shown", "Page finishes after the model", "Opening the chat")
         for length in LENGTHS:
-            rounds = [time_chat(page, f"Of {length} messages", server.stdout) for _ in range(ROUNDS)]
+            rounds = [time_chat(page, f"Of {length} messages", endings) for _ in range(ROUNDS)]
             print_row([f"{length:,} messages", *(f"{median(each):.0f}" for each in zip(*rounds, strict=True))])
+
+
+def time_notebooks(folder: Path) -> None:
+    with closing(open_store(folder)) as store:
+        for title, joint in JOINTS.items():
+            fill_notebook(store, title, joint)
+    with scripted_page(folder) as (page, _):
         page.get_by_role("tab", name="Notebook").click()
-        print()
         print_header("A keystroke in 50,000 characters, half of them tinted", "At the end, ms", "In the middle, ms")
         for title in JOINTS:
             page.get_by_role("button", name=title).first.click()
@@ -127,6 +138,7 @@ def time_keystrokes(page: Page, place: int) -> float:
     page.get_by_role("textbox", name="Notebook").evaluate(
         "(box, at) => (box.focus(), box.setSelectionRange(at, at))", place
     )
+    assert len(page.get_by_role("textbox", name="Notebook").input_value()) >= 50_000
     strokes = [watch(page, lambda: page.keyboard.press("a"), "")[0] for _ in range(20)]
     return median(end - start for start, end in strokes)
 
@@ -159,7 +171,9 @@ def time_model(name: str, model: AnyModel, folder: Path) -> None:
     with closing(Workspace(Content(folder), open_store(folder), host)) as workspace:
         document = import_document(workspace.store, "notebook", File("Prose.txt", prose(0, 2000).encode()))
         asks = workspace.continuations.generate, workspace.continuations.weave
-        rounds = [(speed(None), speed(alternatives_for(model)), *map(seconds, asks)) for _ in range(ROUNDS + 1)][1:]
+        rounds = [(speed(None), speed(alternatives_for(model)), *map(seconds, asks)) for _ in range(MODEL_ROUNDS + 1)][
+            1:
+        ]
     plain, kept, one, four = map(median, zip(*rounds, strict=True))
     cost = median(1 - each[1] / each[0] for each in rounds)
     print_row([name, f"{plain:.1f}", f"{kept:.1f}", f"{cost:.1%}", f"{one:.2f}", f"{four:.2f}", f"{four / one:.2f}"])
@@ -181,8 +195,8 @@ def time_search(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    print(f"{processor()}. Medians of {ROUNDS}.")
-    parts = {"page": time_page, "search": time_search, "loom": time_loom}
+    print(f"{processor()}. Medians of {ROUNDS}, and of {MODEL_ROUNDS} with real models.")
+    parts = {"chats": time_chats, "notebooks": time_notebooks, "search": time_search, "loom": time_loom}
     for part in sys.argv[1:] or parts:
         with TemporaryDirectory() as temporary:
             print()
