@@ -73,7 +73,7 @@ def test_flags_logins_and_the_last_model_across_a_restart(tmp_path):
             assert server.process.wait(10) == 0
     assert "Traceback" not in server.log
     with ServerProcess(data) as server:
-        server.wait_for("goose.pth is ready: general path: RWKV-7")
+        server.wait_for("goose.pth is ready: tuned RWKV-7")
 
 
 def test_the_page_and_the_library_start_without_heavy_imports():
