@@ -66,6 +66,14 @@ def weight_files(folder: Path) -> list[Path]:
     return []
 
 
+def parts_of(name: str) -> list[str]:
+    """The files that a checkpoint's name stands for. A large GGUF comes in several, and is named by the first."""
+    if not (split := re.fullmatch(r"(.*)-(\d{5})-of-(\d{5})\.gguf", name)):
+        return [name] if name.endswith(CHECKPOINTS) else []
+    count = int(split[3]) if int(split[2]) == 1 else 0
+    return [f"{split[1]}-{part:05}-of-{split[3]}.gguf" for part in range(1, count + 1)]
+
+
 def revision(path: Path) -> str:
     """The commit of a model from the Hub, and of any other the time at which its weights last changed."""
     if snapshot := re.search("/snapshots/([0-9a-f]{40})(/|$)", path.as_posix()):
@@ -106,16 +114,19 @@ def fetch_model(repository: str, report: Report, with_code: bool = False) -> Pat
                     return folder
         info = hub.HfApi().model_info(repository, files_metadata=True)
         sizes = {file.rfilename: file.size or 0 for file in info.siblings}
-        needed = {name: sizes[name] for name in _needed_files(repository, sizes, with_code)}
+        needed = {
+            name: sizes[name] or _size(hub, repository, name) for name in _needed_files(repository, sizes, with_code)
+        }
         return _fetch_files(hub, repository, needed, report).parent
 
 
 def fetch_file(repository: str, name: str, report: Report = lambda _: None) -> Path:
     with _hub(repository) as hub:
-        if isinstance(cached := hub.try_to_load_from_cache(repository, name), str):
-            return Path(cached)
-        size = hub.get_hf_file_metadata(hub.hf_hub_url(repository, name)).size
-        return _fetch_files(hub, repository, {name: size or 0}, report)
+        parts = parts_of(name) or [name]
+        if all(isinstance(hub.try_to_load_from_cache(repository, part), str) for part in parts):
+            return Path(hub.try_to_load_from_cache(repository, name))
+        sizes = {part: _size(hub, repository, part) for part in parts[::-1]}
+        return _fetch_files(hub, repository, sizes, report)  # the first part comes last, as it stands for them all
 
 
 def cache_folder() -> Path:
@@ -153,7 +164,14 @@ def _needed_files(repository: str, sizes: dict[str, int], with_code: bool) -> li
         return [name for name in names if any(fnmatch(name, pattern) for pattern in patterns)] + weights
     if adapters.CONFIG in names and (weights := [name for name in adapters.WEIGHTS if name in names]):
         return [adapters.CONFIG, weights[0]]
-    raise NoModelError(repository, {name: size for name, size in sizes.items() if name.endswith(CHECKPOINTS)})
+    raise NoModelError(
+        repository, {name: sum(sizes.get(part, 0) for part in parts_of(name)) for name in filter(parts_of, sizes)}
+    )
+
+
+def _size(hub: Any, repository: str, name: str) -> int:
+    """Mirrors of the Hub often list files without it."""
+    return int(hub.get_hf_file_metadata(hub.hf_hub_url(repository, name)).size or 0)
 
 
 def _fetch_files(hub: Any, repository: str, sizes: dict[str, int], report: Report) -> Path:

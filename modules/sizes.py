@@ -6,14 +6,15 @@ from pathlib import Path
 from typing import Final
 
 from modules.errors import ModelError
-from modules.hub import weight_files
+from modules.hub import parts_of, weight_files
 from modules.memory import amount, room_for_weights
 
 _BITS: Final = {"int8": 8.5, "int4": 4.8}  # a weight, with its share of the scales and of the 8-bit embedding
 
 
 def size_on_disk(path: Path) -> int:
-    return sum(file.stat().st_size for file in ([path] if path.is_file() else weight_files(path)))
+    files = map(path.with_name, parts_of(path.name) or [path.name]) if path.is_file() else weight_files(path)
+    return sum(file.stat().st_size for file in files)
 
 
 def size_in_memory(path: Path, weights: str = "exact") -> int:

@@ -3,10 +3,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from modules.errors import InputError
+from modules.host import ModelHost
 from modules.hub import cache_folder, hub_name
 from modules.loader import load_model
 from modules.management.catalogue import Catalogue
 from modules.management.downloads import Downloads
+from modules.sizes import size_on_disk
 from modules.store import open_store
 from tests.mock_hub import hub  # noqa: F401
 from tests.scripted import eventually
@@ -89,6 +91,22 @@ def test_a_dropped_connection_is_taken_up_and_a_garbled_file_is_not_kept(hub, do
         assert model.revision == "a" * 40
 
 
+def test_a_download_that_a_load_began_can_be_cancelled_too(hub):
+    random_transformer(hub.root / "model")
+    hub.flow.clear()
+    host = ModelHost("us/model", lambda name, report: load_model(name, cpu=True, report=report))
+    loading = host.start_switch("us/model")
+    eventually(lambda: host.progress.done > host.progress.total / 2)
+    host.cancel_download()
+    hub.flow.set()
+    loading.join()
+    assert "was cancelled" in host.error
+    host.switch("us/model")
+    assert host.model
+    assert hub.weights_from[1] > 0
+    host.close()
+
+
 def test_a_failed_download_says_why(hub, downloads):
     random_transformer(hub.root / "model")
     (hub.root / "empty").mkdir()
@@ -136,3 +154,16 @@ def test_checkpoints_adapters_and_plain_links_are_listed_and_deleted(hub, downlo
         catalogue.delete("7.pth")
     assert names(catalogue.models() + catalogue.adapters()) == ["7.pth", "us/geese/7.pth"]
     assert len(list(cache_folder().glob("models--*/blobs/[!.]*"))) == 1
+
+
+def test_a_gguf_in_parts_is_one_model(hub, downloads, tmp_path):
+    (hub.root / "big").mkdir()
+    for part in (1, 2):
+        (hub.root / "big" / f"q4-0000{part}-of-00002.gguf").write_bytes(b"GGUF" * part)
+    assert ended(downloads, "us/big").choices == {"q4-00001-of-00002.gguf": 12}
+    name = "us/big/q4-00001-of-00002.gguf"
+    assert ended(downloads, name).state == "done"
+    [entry] = (catalogue := Catalogue.under(tmp_path)).models()
+    assert (entry.name, size_on_disk(entry.path)) == (name, 12)
+    catalogue.delete(name)
+    assert not any(cache_folder().glob("models--*/blobs/[!.]*"))

@@ -89,6 +89,11 @@ def test_options_are_remembered_and_a_failure_is_one_click_from_the_last_model(p
         page.get_by_label("Context, in tokens").press("Enter")
         shows(page, "300 tokens")
 
+        button(page, "Open a path").click()
+        page.get_by_label("Folder, .gguf or .pth").fill("frist")
+        page.keyboard.press("Enter")
+        expect(page.get_by_role("dialog").get_by_role("alert")).to_have_text("There is no file or folder frist.")
+        page.keyboard.press("Escape")
         button(page, "Load own-code").click()
         shows(page, "needs to run Python code of its own")
         tab(page, "Chat")

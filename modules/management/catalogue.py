@@ -9,7 +9,7 @@ from typing import Any, Final, NamedTuple, Self
 
 from modules.adapters import Adapter, adapter_weights
 from modules.errors import InputError, TokenloomError
-from modules.hub import CHECKPOINTS, cache_folder, is_complete
+from modules.hub import cache_folder, is_complete, parts_of
 from modules.loader import find_local
 from modules.management.options import Kind
 from modules.remote.address import is_url, public_name
@@ -38,7 +38,7 @@ class Catalogue:
         for repository, main in _cached():
             if _is_language_model(main.snapshot_path):
                 found.append(Entry(repository, main.snapshot_path, from_hub=True))
-            for path in (file.file_path for file in main.files if file.file_path.suffix in CHECKPOINTS):
+            for path in (file.file_path for file in main.files if parts_of(file.file_name)):
                 found.append(Entry(f"{repository}/{path.relative_to(main.snapshot_path).as_posix()}", path, True))
         return sorted(found, key=lambda entry: entry.name.casefold())
 
@@ -63,8 +63,9 @@ class Catalogue:
         if not (entry := next(entries, None)):
             raise InputError(f"{name} was not downloaded from the Hub.")
         if entry.path.is_file():
-            entry.path.resolve().unlink()
-            entry.path.unlink(missing_ok=True)
+            for part in map(entry.path.with_name, parts_of(entry.path.name)):
+                part.resolve().unlink(missing_ok=True)
+                part.unlink(missing_ok=True)
         else:
             cache = _scan()  # narrowed, because a copy of a repository has the same commits
             own = frozenset(each for each in cache.repos if (each.repo_type, each.repo_id) == ("model", name))
@@ -73,8 +74,8 @@ class Catalogue:
     def _own_models(self) -> Iterator[Entry]:
         for path in self.model_dir.glob("[!.]*"):
             inside = [] if (path / "config.json").is_file() else [path, *path.glob("*")]
-            checkpoints = [each for each in inside if each.suffix in CHECKPOINTS and each.is_file()]
-            if len(checkpoints) > 1:
+            checkpoints = [each for each in inside if parts_of(each.name) and each.is_file()]
+            if sum(len(parts_of(each.name)) for each in checkpoints) > 1 and path.is_dir():
                 yield from (Entry(f"{path.name}/{each.name}", each, from_hub=False) for each in checkpoints)
             elif checkpoints or not inside:
                 yield Entry(path.name, next(iter(checkpoints), path), from_hub=False)

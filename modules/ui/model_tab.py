@@ -6,9 +6,11 @@ from functools import partial
 from modules.drafts import known_draft
 from modules.errors import InputError
 from modules.hub import hub_name
+from modules.loader import find_local
 from modules.management.downloads import Downloads
 from modules.management.options import OFFERED, ModelOptions, checked_options
 from modules.memory import gpu_is_in_use, gpu_memory, main_memory
+from modules.remote.address import is_url
 from modules.ui.following import Frame
 from modules.ui.header import going_back, model_status, short_name
 from modules.ui.model_list import list_models
@@ -53,8 +55,11 @@ def build_model_tab(workspace: Workspace) -> None:
 
     @answering
     def load(intent: Frame) -> None:
-        changes = checked_options(intent.get("changes", {}))
-        host.start_switch(named(intent), partial(launcher.load, changes=changes))
+        name, changes = named(intent), checked_options(intent.get("changes", {}))
+        is_here = find_local(name, catalogue.model_dir) or any(name == entry.name for entry in catalogue.models())
+        if not (is_here or is_url(name) or name == host.name):  # a slip of the keys must not unload the model
+            raise InputError(f"There is no file or folder {name}.")
+        host.start_switch(name, partial(launcher.load, changes=changes))
 
     @answering
     def unload(_: Frame) -> None:
