@@ -1,6 +1,6 @@
 const comparison = find(".comparison");
 const given = find("form", comparison).elements;
-const sides = [stamp(".side"), stamp(".side")];
+const sides = [stamp(".reply-side"), stamp(".reply-side")];
 const wins = new Map(); // by preset, until another pair is chosen
 let ticket = null;
 let seed;
