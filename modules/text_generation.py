@@ -79,15 +79,16 @@ def _start(
         for prompt, chosen, own in zip(request.prompts, settings, filters, strict=True):
             copies = [[filter.copy() for filter in own] for _ in range(chosen.n - 1)]
             first, healed = len(assemblies), ""
+            is_filtered = own or hooks.having("logits_processor_modifier")
             jobs: list[Task]
             if isinstance(model, RemoteModel):
-                if own or hooks.having("logits_processor_modifier"):
+                if is_filtered:
                     raise InputError("A remote model cannot run filters or logits_processor_modifier.")
                 sent, fitting, dropped = fit_remote(model, prompt, chosen)
                 jobs = [model.make_job(first + n, n, sent, fitting, updates.put) for n in range(chosen.n)]
             else:
                 fitted = fit_prompt(model, prompt, chosen)
-                fitted = fitted if own else heal_prompt(model, fitted, chosen)
+                fitted = fitted if is_filtered else heal_prompt(model, fitted, chosen)
                 claimed = ([*map(claim, (*mine, *hooks.filters(fitted.tokens)))] for mine in (own, *copies))
                 jobs = [
                     _local_job(model, first + n, n, fitted, chosen, each, updates.put) for n, each in enumerate(claimed)

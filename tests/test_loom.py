@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -131,6 +132,18 @@ def test_a_replay_shows_where_it_departs_and_what_has_changed():
         model.backend.steps[1:] = list(b"ten")
         run = replay(desk.workspace, replace(receipt, revision="abc"))
         assert (run.compare(), run.changes) == (("one t", "wo ", "en"), ["Its revision was abc, and is now unknown."])
+
+
+def test_a_replay_runs_the_logits_processors_that_the_reply_had(smol):
+    def no_spaces(processors, _):
+        processors.append(lambda _, logits: logits.masked_fill(spaced, -1e4))
+
+    spaced = torch.tensor([piece.startswith(b" ") for piece in smol.vocabulary.pieces])
+    with desk_for(smol, OPENING, extensions=[SimpleNamespace(logits_processor_modifier=no_spaces)]) as desk:
+        receipt = load_receipt(desk.workspace.store, desk.ask("generate", None, **BRIEF).message)
+        assert " " not in receipt.text and replay(desk.workspace, receipt).compare() == (receipt.text, "", "")
+        desk.workspace.extensions = []
+        assert "is not loaded" in (run := replay(desk.workspace, receipt)).changes[0] and run.compare().now
 
 
 def test_chat_replies_keep_their_tokens_through_branches_and_continuing(smol, tmp_path):

@@ -2,19 +2,16 @@
 
 from collections.abc import Sequence
 from os.path import commonprefix
+from types import SimpleNamespace
 from typing import Final, NamedTuple
 
 from modules.chat.thinking import ThinkingBudget
-from modules.context import encode_prompt
 from modules.errors import UnavailableError
 from modules.extensions import Extension
-from modules.extensions.processors import filters_from
-from modules.filters import Filter
 from modules.host import ModelHost
 from modules.loom.receipts import Receipt
-from modules.model import AnyModel, Model
+from modules.model import AnyModel
 from modules.run import Run
-from modules.settings import Settings
 from modules.text_generation import Generation, generate_reply
 
 _SHOWN_AFTER: Final = 120  # characters, once the two have parted
@@ -37,14 +34,16 @@ class Replay(Run):
         """What is not as it was."""
 
         def begin(model: AnyModel) -> Generation:
-            prompt, processors = receipt.prompt_for(model), [e for e in extensions if e.name in receipt.processors]
+            processors = [
+                extension
+                for extension in extensions
+                if extension.name in receipt.processors and extension.has("logits_processor_modifier")
+            ]
             self.changes = _changes(receipt, model, processors)
-            filters: list[Filter] = []
-            if isinstance(model, Model):
-                tokens = encode_prompt(model.tokenizer, prompt, Settings.parse(receipt.settings))
-                filters += [ThinkingBudget(*receipt.thinking)] if receipt.thinking else []
-                filters += filters_from(processors, tokens)
-            return generate_reply(model, prompt, filters=filters, **receipt.settings)
+            hooks = [SimpleNamespace(logits_processor_modifier=e.script.logits_processor_modifier) for e in processors]
+            filters = [ThinkingBudget(*receipt.thinking)] if receipt.thinking else []
+            prompt = receipt.prompt_for(model)
+            return generate_reply(model, prompt, extensions=hooks, filters=filters, **receipt.settings)
 
         super().__init__(host, begin)
 

@@ -23,7 +23,7 @@ _SCRIPTS: Final = ("frames.js", "loom.js", "receipt.js", "pieces.js", "saving.js
 
 class DocumentTab:
     def __init__(self, workspace: Workspace, kind: Kind) -> None:
-        self._workspace, self._documents = workspace, workspace.documents
+        self._workspace, self._documents, self._kind = workspace, workspace.documents, kind
         tokens = TokenView(workspace)
         self._frames = frames = DocumentFrames(workspace, tokens)
 
@@ -88,7 +88,8 @@ class DocumentTab:
         """Edits may be left over from another document, or from an earlier visit."""
         document, documents, store = intent["document"], self._documents, self._workspace.store
         is_current = intent["shape"] and "pieces" not in self._frames.frame(document, intent["shape"])
-        edits = [(each["document"], _edit(each)) for each in intent["edits"] if store.has(each["document"])]
+        known = {each.id for deleted in (False, True) for each in store.conversations(self._kind, deleted)}
+        edits = [(each["document"], _edit(each)) for each in intent["edits"] if each["document"] in known]
         is_clean = all([documents.edit(*edit) for edit in edits])  # noqa: C419
         frame: Frame = self._frames.frame(document) | {"is_merged": not is_clean}
         if is_current and sum(len(text) for text, _ in frame["pieces"]) == intent["length"] and not frame["busy"]:
