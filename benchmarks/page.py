@@ -36,6 +36,7 @@ from modules.workspace import Workspace
 from modules.writer import Writing
 
 ROUNDS, MODEL_ROUNDS = 9, 5
+PAIRS = 30  # of short replies, so that a machine's changing speed falls on both sides alike
 LENGTHS = (400, 4000)
 JOINTS = {"In paragraphs": "\n\n", "As one paragraph": "  "}
 QUERIES = ("the", "a", "th", "exception handler", '"the value of"', "zebra", "水獭")
@@ -158,7 +159,7 @@ def time_model(name: str, model: AnyModel, folder: Path) -> None:
     host.switch(name)
 
     def speed(logprobs: int | None) -> float:
-        chosen = settings.model_dump() | {"logprobs": logprobs, "seed": 0}
+        chosen = settings.model_dump() | {"logprobs": logprobs, "seed": 0, "max_new_tokens": 9}
         return generate_reply(model, prose(0, 400), **chosen).result().tokens_per_second
 
     def seconds(ask: Callable[..., Writing]) -> float:
@@ -171,11 +172,10 @@ def time_model(name: str, model: AnyModel, folder: Path) -> None:
     with closing(Workspace(Content(folder), open_store(folder), host)) as workspace:
         document = import_document(workspace.store, "notebook", File("Prose.txt", prose(0, 2000).encode()))
         asks = workspace.continuations.generate, workspace.continuations.weave
-        rounds = [(speed(None), speed(alternatives_for(model)), *map(seconds, asks)) for _ in range(MODEL_ROUNDS + 1)][
-            1:
-        ]
-    plain, kept, one, four = map(median, zip(*rounds, strict=True))
-    cost = median(1 - each[1] / each[0] for each in rounds)
+        weaves = [list(map(seconds, asks)) for _ in range(MODEL_ROUNDS + 1)][1:]
+        speeds = [(speed(None), speed(alternatives_for(model))) for _ in range(PAIRS)]
+    (plain, kept), (one, four) = (map(median, zip(*rounds, strict=True)) for rounds in (speeds, weaves))
+    cost = median(1 - with_them / without for without, with_them in speeds)
     print_row([name, f"{plain:.1f}", f"{kept:.1f}", f"{cost:.1%}", f"{one:.2f}", f"{four:.2f}", f"{four / one:.2f}"])
 
 
@@ -195,7 +195,7 @@ def time_search(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    print(f"{processor()}. Medians of {ROUNDS}, and of {MODEL_ROUNDS} with real models.")
+    print(f"{processor()}. Medians.")
     parts = {"chats": time_chats, "notebooks": time_notebooks, "search": time_search, "loom": time_loom}
     for part in sys.argv[1:] or parts:
         with TemporaryDirectory() as temporary:

@@ -4,7 +4,7 @@ import re
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from itertools import accumulate, pairwise
 from typing import Final
 
@@ -24,6 +24,7 @@ from modules.settings import Settings
 
 _DROPPED_TOGETHER: Final = 0.25  # of the room, so that the prompt's start stays the same for a long while
 _SHORTEST_STRETCH, _LONGEST_STRETCH = 60, 2000  # characters
+_BLOCK, _BLOCKS_KEPT = 20_000, 512
 _SCANNED: Final = 30_000
 _AS_MESSAGES: Final = regex.compile(r"(?rs)(?<!\S).{1,1000}|.{1,1000}")  # a lorebook's scan depth counts these
 _BREAKS: Final = (re.compile(r"\n+"), re.compile(r"[.!?。](?=\s)"), re.compile(r"\S(?=\s)"))
@@ -63,7 +64,7 @@ def tell(model: AnyModel, text: str, options: StoryOptions, books: Sequence[Lore
     if not limit:
         return Story(prompt := prompt_from(0), settings, count(prompt), None, 0, 0, lore)
     room, pinned = prompt_room(limit, settings), count(prompt_from(len(text)))
-    for cut, dropped in _cuts(text, _weigher(model, text), max(room - pinned, 1)):  # noqa: B007
+    for cut, dropped in _cuts(model, text, max(room - pinned, 1)):  # noqa: B007
         if (size := count(prompt := prompt_from(cut))) <= room:
             break
     if size >= limit:
@@ -87,28 +88,40 @@ def _with_notes(text: str, notes: Sequence[tuple[int, str]]) -> str:
     return text
 
 
-def _weigher(model: AnyModel, text: str) -> Callable[[str], int]:
-    """A remote server is asked for one sample, and not for each stretch."""
+def _stretches(model: AnyModel, text: str, size: int) -> list[tuple[int, int]]:
+    """The characters and the tokens of each. A book's are remembered, a block at a time."""
     if isinstance(model, Model):
-        return partial(count_tokens, model)
-    sample = text[:_LONGEST_STRETCH]
+        tokenizer = model.tokenizer
+        counting = partial(_measure, lambda stretch: len(tokenizer.encode(stretch)))
+        measure = model.vocabulary.cached("stretches", lambda: lru_cache(maxsize=_BLOCKS_KEPT)(counting))
+        return [stretch for block in _split(text, _BLOCK) for stretch in measure(block, size)]
+    sample = text[:_LONGEST_STRETCH]  # a remote server is not asked about each
     ratio = count_tokens(model, sample) / max(guess_tokens(sample), 1)
-    return lambda stretch: round(guess_tokens(stretch) * ratio)
+    return _measure(lambda stretch: round(guess_tokens(stretch) * ratio), text, size)
 
 
-def _cuts(text: str, weigh: Callable[[str], int], room: int) -> Iterator[tuple[int, int]]:
+def _measure(count: Callable[[str], int], text: str, size: int) -> list[tuple[int, int]]:
+    return [(len(stretch), count(stretch)) for stretch in _split(text, size)]
+
+
+def _split(text: str, size: int) -> list[str]:
+    starts = (_break_after(text, place, size // 2) for place in range(size, len(text) - size // 2, size))
+    return [text[start:end] for start, end in pairwise([0, *starts, len(text)])]
+
+
+def _cuts(model: AnyModel, text: str, room: int) -> Iterator[tuple[int, int]]:
     """Places to begin at, with the tokens before each, from the first that may fit. More text does not move them."""
-    size = min(max(room // 8, _SHORTEST_STRETCH), _LONGEST_STRETCH)
-    starts = [0, *(_break_after(text, place, size // 2) for place in range(size, len(text) - size // 2, size))]
-    before = [0, *accumulate(weigh(text[start:end]) for start, end in pairwise([*starts, len(text)]))]
+    stretches = _stretches(model, text, min(max(room // 8, _SHORTEST_STRETCH), _LONGEST_STRETCH))
+    starts = [0, *accumulate(characters for characters, _ in stretches[:-1])]
+    before = [0, *accumulate(tokens for _, tokens in stretches)]
     step = max(int(room * _DROPPED_TOGETHER), 1)
-    excess = before[-1] - len(starts) - room  # each split may have cost a token
+    excess = before[-1] - room - step // 4  # the splits cost a few tokens
     for dropped in range(max(-(-excess // step) * step, 0), before[-2], step):
         index = bisect_left(before, dropped)
         yield starts[index], before[index]
     start = starts[-1]
     while True:  # a text of many tokens to a character, in a small context
-        yield start, before[-2] + weigh(text[starts[-1] : start])
+        yield start, before[-2] + count_tokens(model, text[starts[-1] : start])
         if start >= len(text) - 1:
             return
         start = (start + len(text)) // 2

@@ -157,9 +157,12 @@ function insertPrompt(text) {
 
 // The end of the text stays in sight when a weave or the tree takes some of its room.
 function holdBottom(scroller) {
-  let isAtBottom = true;
-  scroller.addEventListener("scroll", () => (isAtBottom = isNearBottom(scroller)));
-  new ResizeObserver(() => isAtBottom && (scroller.scrollTop = scroller.scrollHeight)).observe(scroller);
+  let height = 0;
+  new ResizeObserver(() => {
+    const lost = height - scroller.clientHeight;
+    height = scroller.clientHeight;
+    if (lost > 0 && isNearBottom(scroller, lost)) scroller.scrollTop = scroller.scrollHeight;
+  }).observe(scroller);
 }
 
 onShortcut((event) => {

@@ -61,7 +61,7 @@ function onShortcut(handle) {
   });
 }
 
-const isNearBottom = (scroller) => scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < 48;
+const isNearBottom = (scroller, slack = 0) => scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < 48 + slack;
 
 // Follow new text only while the reader is at the bottom.
 function keepingBottom(scroller, change) {
