@@ -26,7 +26,8 @@ class Comparison:
 
         def begin(settings: Settings, model: AnyModel) -> Generation:
             prompt, values = write(model, settings)
-            return generate_reply(model, prompt, **values | {"seed": seed})
+            values["seed"] = seed
+            return generate_reply(model, prompt, **values)
 
         ordered = secrets.SystemRandom().sample(sides, len(sides)) if blind else sides
         self.is_blind, self.presets = blind, [name for name, _ in ordered]
