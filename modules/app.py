@@ -3,6 +3,7 @@
 import socket
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Final
 
 import uvicorn
@@ -69,14 +70,13 @@ def build_app(workspace: Workspace, tab: str | None, access: Access) -> FastAPI:
     return app
 
 
-def serve(app: FastAPI, listener: socket.socket, on_ready: Callable[[], None] = lambda: None) -> None:
-    """Until Ctrl-C."""
-    Server(app, on_ready).run([listener])
-
-
 class Server(uvicorn.Server):
-    def __init__(self, app: FastAPI, on_ready: Callable[[], None]) -> None:
-        super().__init__(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=_SHUTDOWN_SECONDS))
+    def __init__(
+        self, app: FastAPI, on_ready: Callable[[], None], certificate: Path | None = None, key: Path | None = None
+    ) -> None:
+        config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=_SHUTDOWN_SECONDS)
+        config.ssl_certfile, config.ssl_keyfile = certificate, key
+        super().__init__(config)
         self._on_ready = on_ready
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:

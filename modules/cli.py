@@ -6,6 +6,7 @@ import os
 import secrets
 import signal
 import socket
+import ssl
 import sys
 import webbrowser
 from argparse import Namespace
@@ -49,12 +50,25 @@ def _command(arguments: Sequence[str]) -> Callable[[], None]:
         case ["bench", *rest]:
             options = flags.bench_parser().parse_args(rest)
             return lambda: import_module("modules.bench").bench(options)
-    return partial(_bind_and_serve, flags.parser().parse_args(arguments))
+    return partial(_bind_and_serve, flags.parse(arguments))
 
 
 def _bind_and_serve(options: Namespace) -> None:
+    if options.verbose:
+        logging.getLogger("modules.text_generation").setLevel(logging.DEBUG)
+    _check_certificate(options)
     with _bind(options) as listener:
         _serve(options, listener)
+
+
+def _check_certificate(options: Namespace) -> None:
+    if options.ssl_keyfile and not options.ssl_certfile:
+        raise InputError("--ssl-keyfile needs --ssl-certfile.")
+    try:
+        if options.ssl_certfile:
+            ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(options.ssl_certfile, options.ssl_keyfile, "")
+    except OSError as error:
+        raise InputError(f"Cannot use {options.ssl_certfile} and its key as PEM files: {error.strerror}.") from None
 
 
 def _bind(options: Namespace) -> socket.socket:
@@ -77,7 +91,7 @@ def _serve(options: Namespace, listener: socket.socket) -> None:
 
     keep_private()
     os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
-    from modules.app import Access, build_app, serve
+    from modules.app import Access, Server, build_app
     from modules.workspace import open_workspace
 
     address, port = listener.getsockname()[:2]
@@ -87,12 +101,14 @@ def _serve(options: Namespace, listener: socket.socket) -> None:
         access = replace(access, logins=[("tokenloom", password := secrets.token_urlsafe(12))])
         logger.info("Log in as tokenloom, with the password %s. Choose your own with --gradio-auth.", password)
     host = "127.0.0.1" if address == _EVERY_ADDRESS else f"[{address}]" if ":" in address else address
+    url = f"{'https' if options.ssl_certfile else 'http'}://{host}:{port}"
     with closing(open_workspace(options)) as workspace:
 
         def on_ready() -> None:
-            logger.info("Tokenloom is at http://%s:%d", host, port)
+            logger.info("Tokenloom is at %s", url)
             workspace.host.start()
             if options.auto_launch:
-                webbrowser.open(f"http://{host}:{port}")
+                webbrowser.open(url)
 
-        serve(build_app(workspace, None if options.nowebui else options.tab, access), listener, on_ready)
+        app = build_app(workspace, None if options.nowebui else options.tab, access)
+        Server(app, on_ready, options.ssl_certfile, options.ssl_keyfile).run([listener])

@@ -1,5 +1,6 @@
 """`generate_reply`: the one loop behind every mode, API and back end."""
 
+import logging
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from queue import SimpleQueue
@@ -27,6 +28,8 @@ from modules.remote.model import RemoteModel
 from modules.reply import Assembly, Reply
 from modules.settings import Settings
 from modules.stopping import Stops
+
+logger = logging.getLogger(__name__)
 
 
 class Request(NamedTuple):
@@ -78,6 +81,7 @@ def _start(
     with claiming() as claim:
         for prompt, chosen, own in zip(request.prompts, settings, filters, strict=True):
             copies = [[filter.copy() for filter in own] for _ in range(chosen.n - 1)]
+            logger.debug("The prompt:\n%s\n", prompt)
             first, healed = len(assemblies), ""
             is_filtered = own or hooks.having("logits_processor_modifier")
             jobs: list[Task]

@@ -21,10 +21,10 @@ ROOT = Path(__file__).parents[1]
 
 
 class ServerProcess:
-    def __init__(self, data_dir, *flags, env=None):
+    def __init__(self, data_dir, *flags, env=None, program=ROOT / "server.py"):
         data_dir.mkdir(parents=True, exist_ok=True)
         self._log = data_dir.with_suffix(".log")
-        command = [sys.executable, ROOT / "server.py", "--cpu", "--listen-port", "0", "--user-data-dir", data_dir]
+        command = [sys.executable, program, "--cpu", "--listen-port", "0", "--user-data-dir", data_dir]
         with self._log.open("w") as log:
             self.process = subprocess.Popen([*command, *flags], stdout=log, stderr=log, env=env)
 

@@ -1,17 +1,23 @@
+import os
 import re
 import signal
 import socket
+import ssl
 import subprocess
 import sys
 import tomllib
 from contextlib import closing
 
+import httpx
 import pytest
+import trustme
 from gradio_client import Client
 from gradio_client.exceptions import AppError
 from packaging.requirements import Requirement
 
 import start
+from modules import flags
+from modules.foreign_flags import INSTEAD
 from tests.servers import ROOT, ServerProcess
 from tests.small_models import random_rwkv
 
@@ -74,6 +80,53 @@ def test_flags_logins_and_the_last_model_across_a_restart(tmp_path):
     assert "Traceback" not in server.log
     with ServerProcess(data) as server:
         server.wait_for("goose.pth is ready: tuned RWKV-7")
+
+
+def test_installed_from_a_wheel_it_serves_its_page_and_content_over_https(tmp_path, rwkv_file):
+    home, authority = tmp_path / "installed", trustme.CA()
+    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-build-isolation", "--no-index"]
+    subprocess.run([*pip, "--target", home, ROOT], check=True)
+    assert {path.name for path in home.iterdir() if not path.suffix} == {"bin", "modules"}
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(tmp_path / "both.pem")
+    authority.configure_trust(trust := ssl.create_default_context())
+    flags = ["--chat", "--model", rwkv_file, "--general-path", "--extensions", "current_date", "--verbose"]
+    flags += ["--ssl-certfile", tmp_path / "both.pem"]
+    environment = os.environ | {"PYTHONPATH": str(home)}
+    with ServerProcess(tmp_path / "data", *flags, env=environment, program=home / "bin/tokenloom") as server:
+        server.wait_until_up()
+        assert "Tokenloom" in httpx.get(server.url, verify=trust).text
+        body = {"messages": [{"role": "user", "content": "Ahoy"}], "max_tokens": 1, "preset": "Balanced"}
+        body["character"] = min((ROOT / "characters").iterdir()).stem
+        assert httpx.post(f"{server.url}/v1/chat/completions", json=body, verify=trust, timeout=120).status_code == 200
+    assert server.url.startswith("https:") and "Ahoy" in server.log
+
+
+def test_a_bad_certificate_gets_one_message(tmp_path):
+    assert "as PEM files" in failure(tmp_path, "--ssl-certfile", ROOT / "README.md")
+
+
+@pytest.mark.parametrize("flag", INSTEAD)
+def test_another_tools_flag_is_refused_with_flags_that_exist(flag, capsys):
+    with pytest.raises(SystemExit):
+        flags.parse([flag, "1"])
+    assert capsys.readouterr().err == f"tokenloom: there is no {flag}. {INSTEAD[flag]}\n"
+    assert all(f" {ours} " in flags.parser().format_help() for ours in re.findall(r"--[\w-]+\w", INSTEAD[flag]))
+
+
+def test_saved_flags_come_before_the_command_lines(tmp_path, capsys):
+    (logins := tmp_path / "my logins").write_text("\ufeffa:b#c,\r\n\r\nd:e, f:g\r\n", encoding="utf-8")
+    saved = (
+        f'\ufeff# --share\r\n--cai-chat --api --model C:\\m\\a \\\r\n\r\n--listen-port 1 --gradio-auth-path "{logins}"'
+    )
+    (tmp_path / "CMD_FLAGS.txt").write_text(saved, encoding="utf-8")
+    options = flags.parse(["--user-data-dir", str(tmp_path), "--listen-port", "2", "--notebook"])
+    assert (options.tab, options.model, options.listen_port) == ("notebook", "C:\\m\\a", 2)
+    assert options.gradio_auth == [("a", "b#c"), ("d", "e"), ("f", "g")]
+    for broken in ('--model "a', "--share", "--absent"):
+        (tmp_path / "CMD_FLAGS.txt").write_text(broken)
+        with pytest.raises(SystemExit):
+            flags.parse(["--user-data-dir", str(tmp_path)])
+        assert "CMD_FLAGS.txt: " in capsys.readouterr().err
 
 
 def test_the_page_and_the_library_start_without_heavy_imports():
