@@ -49,7 +49,8 @@ class Adapter:
     def read(cls, name: str, folder: Path) -> Self:
         if not (weights := adapter_weights(folder)):
             raise ModelError(f"a LoRA adapter is a folder with {CONFIG} and {WEIGHTS[0]}.")
-        values = {key: value for key, value in lower_keys(read_mapping(folder / CONFIG)).items() if value is not None}
+        given = lower_keys(read_mapping(folder / CONFIG)).items()
+        values = {key: value for key, value in given if value is not None or key == "lora_alpha"}
         _refuse_other_methods(values)
         try:
             return cls(name, AdapterConfig.model_validate(values), (folder / CONFIG, weights))
@@ -68,7 +69,7 @@ def _refuse_other_methods(values: dict[str, Any]) -> None:
     if "lora_alpha" not in values and "peft_type" not in values:
         raise ModelError(f"{CONFIG} has neither peft_type nor lora_alpha.")
     if (method := str(values.get("peft_type", "LORA")).strip().upper()) != "LORA":
-        raise ModelError(f"it is a {method} adapter, and only LoRA can be applied.")
+        raise ModelError(f"its peft_type is {method!r}, and only LoRA can be applied.")
     if key := next(filter(values.get, _UNMERGEABLE), None):
         raise ModelError(f"it uses {key}, which cannot be added to a model's weights.")
     if (start := str(values.get("init_lora_weights")).lower()).startswith(_CHANGES_THE_BASE):

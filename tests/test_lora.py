@@ -124,6 +124,7 @@ def test_what_cannot_be_applied_is_refused_with_the_cause(tmp_path):
         ({"peft_type": "IA3"}, "only LoRA"),
         ({"init_lora_weights": "pissa_niter_4"}, "convert it"),
         ({"layer_replication": [[0, 1]]}, "uses layer_replication"),
+        ({"lora_alpha": None}, "cannot be None"),
         ({"lora_alpha": "1+1"}, "lora_alpha in adapter_config.json cannot be"),
     ]:
         (lora / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA"} | config))
