@@ -15,7 +15,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
-from typing import IO
+from typing import IO, Any
 
 from playwright.sync_api import Page, sync_playwright
 
@@ -159,7 +159,7 @@ def time_model(name: str, model: AnyModel, folder: Path) -> None:
     host.switch(name)
 
     def speed(logprobs: int | None) -> float:
-        chosen = settings.model_dump() | {"logprobs": logprobs, "seed": 0, "max_new_tokens": 9}
+        chosen: dict[str, Any] = settings.model_dump() | {"logprobs": logprobs, "seed": 0, "max_new_tokens": 9}
         return generate_reply(model, prose(0, 400), **chosen).result().tokens_per_second
 
     def seconds(ask: Callable[..., Writing]) -> float:

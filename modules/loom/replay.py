@@ -15,6 +15,7 @@ from modules.run import Run
 from modules.text_generation import Generation, generate_reply
 
 _SHOWN_AFTER: Final = 120  # characters, once the two have parted
+_HOOK: Final = "logits_processor_modifier"
 _UNKNOWN: Final = "unknown"
 
 
@@ -34,13 +35,9 @@ class Replay(Run):
         """What is not as it was."""
 
         def begin(model: AnyModel) -> Generation:
-            processors = [
-                extension
-                for extension in extensions
-                if extension.name in receipt.processors and extension.has("logits_processor_modifier")
-            ]
+            processors = [each for each in extensions if each.name in receipt.processors and each.has(_HOOK)]
             self.changes = _changes(receipt, model, processors)
-            hooks = [SimpleNamespace(logits_processor_modifier=e.script.logits_processor_modifier) for e in processors]
+            hooks = [SimpleNamespace(**{_HOOK: getattr(each.script, _HOOK)}) for each in processors]
             filters = [ThinkingBudget(*receipt.thinking)] if receipt.thinking else []
             prompt = receipt.prompt_for(model)
             return generate_reply(model, prompt, extensions=hooks, filters=filters, **receipt.settings)
