@@ -17,9 +17,9 @@ from modules.engine.logprobs import describe_token
 from modules.errors import InputError
 from modules.loader import load_model
 from modules.loom.receipts import load_receipt, load_tokens
-from modules.loom.replay import Replay
 from modules.loom.snippets import snippets
 from modules.loom.tokens import place_tokens
+from modules.replay import Replay
 from modules.settings import Settings
 from modules.text_generation import generate_reply
 from tests.scripted import oracle, scripted
