@@ -15,7 +15,7 @@ from benchmarks.common import MODELS, print_header, print_row, server, server_pe
 from benchmarks.peer import Peer
 from modules.bench import CODE_TASKS, PROSE_TASKS, processor, prose
 
-ROUNDS = 5
+ROUNDS = 3
 TOKENS = 96
 DRAFTING = ("--spec-draft-n-max", 2)  # faster here than 3, 4, or 6 with a threshold
 PLAIN = ("--no-speculation",)

@@ -62,7 +62,7 @@ def bench(flags: Namespace) -> None:
     say(f"{processor()}. Tokens a second at temperature 0.7, each the median of {flags.rounds}.")
     for plain in dict.fromkeys((flags.no_speculation, True)):
         options["no_speculation"] = plain
-        with load_model(flags.model, model_dir=flags.model_dir, **options) as model:
+        with load_model(flags.model, model_dir=flags.model_dir, lora_dir=flags.lora_dir, **options) as model:
             if plain == flags.no_speculation:
                 say(f"\n{model.name}: {model.description}\n")
                 prompts = [prose(turn, 1000) for turn in range(flags.rounds)]
