@@ -44,8 +44,8 @@ def test_the_workbench_shows_stops_mistakes_and_cuts(page, server):
     box(page, "Stopping strings").fill("")
     choose(page, "Preset", "Greedy")
     expect(slider(page, "temperature")).to_have_value("1")
-    answered(page, QUESTION)
     expect(chips.locator(".template", has_text="<|im_end|>")).to_be_visible()
+    answered(page, QUESTION)
     box(page, "Stopping strings").fill('"Paris", "E\\n", "never"')
     page.get_by_text("Stops in the last reply").click()
     expect(page.locator("#stop-bench figcaption")).to_have_text(

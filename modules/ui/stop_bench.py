@@ -20,9 +20,9 @@ def build_stop_bench(workspace: Workspace, settings: PageSettings) -> None:
         """Apart from `inspect`, because it writes the whole prompt, which is too much for each keystroke."""
         chosen = settings.read({"preset": intent["preset"], "custom_stopping_strings": ""})
         sources = dict.fromkeys(chosen.stops, "preset")
-        if (model := workspace.host.model) and intent["conversation"]:
+        if (model := workspace.host.model) and intent["chat"]:
             with suppress(TokenloomError):  # what is wrong with the prompt is reported when it is sent
-                stops = Settings.parse(workspace.next_prompt(intent["conversation"], model, chosen)[1]).stops
+                stops = Settings.parse(workspace.next_prompt(intent["chat"], model, chosen)[1]).stops
                 sources = dict.fromkeys(stops, "template") | sources
         return {"others": list(sources.items())}
 

@@ -1,6 +1,7 @@
 const SOURCES = { field: "From the field", template: "From the chat's template and names", preset: "From the preset" };
 const HUES = [25, 255, 145, 305, 80, 200];
 let others = [];
+let isStale = false;
 
 const quoted = (stop) => JSON.stringify(stop);
 
@@ -29,7 +30,8 @@ function scrollToCuts() {
 
 const inspect = oneAtATime(async () => {
   const field = window.tokenloomSettings?.custom_stopping_strings ?? "";
-  const { mistake, stops = [], texts = [], ended_at, error } = await call("inspect", { field, others, conversation: openConversation() });
+  const conversation = find("details").open ? openConversation() : null;
+  const { mistake, stops = [], texts = [], ended_at, error } = await call("inspect", { field, others, conversation });
   const hues = new Map(stops.map(([stop], index) => [stop, HUES[index % HUES.length]]));
   const matched = new Set([ended_at, ...texts.flatMap(({ pieces }) => pieces.flatMap((piece) => piece.stops))]);
   const chips = stops.map((stop) => drawChip(stop, hues.get(stop[0]), matched.has(stop[0])));
@@ -46,13 +48,15 @@ const inspect = oneAtATime(async () => {
 });
 
 const refresh = oneAtATime(async () => {
-  ({ others = [] } = await call("other_stops", { preset: window.tokenloomSettings?.preset ?? null, conversation: openConversation() }));
+  const chat = openKind() === "chat" ? openChat() : null;
+  ({ others = [] } = await call("other_stops", { preset: window.tokenloomSettings?.preset ?? null, chat }));
   await inspect();
 });
 
 // Not while a reply begins: writing the prompt again would delay its first token.
-const refreshSoon = debounced(() => document.querySelector(".mode.busy") || refresh(), 250);
+const refreshSoon = debounced(() => (isStale = Boolean(document.querySelector(".mode.busy"))) || refresh(), 250);
 hear("settings", (names) => (names.includes("preset") ? refreshSoon() : names.includes("custom_stopping_strings") && inspect()));
-for (const change of ["conversation", "busy", "model", "options", "files"]) hear(change, refreshSoon);
-find("details").addEventListener("toggle", () => find("details").open && inspect());
+for (const change of ["conversation", "model", "options", "files"]) hear(change, refreshSoon);
+hear("busy", () => document.querySelector(".mode.busy") || (isStale ? refreshSoon() : find("details").open && inspect()));
+find("details").addEventListener("toggle", inspect);
 refreshSoon();
