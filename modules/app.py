@@ -8,14 +8,12 @@ from typing import Final
 
 import uvicorn
 from fastapi import FastAPI, HTTPException, Request
-from fastapi.middleware.cors import CORSMiddleware
 from fastapi_offline import FastAPIOffline
 
 from modules.api.april import april_routes
 from modules.api.errors import add_error_handlers
 from modules.api.guard import Guard, is_loopback
 from modules.api.internal import internal_routes
-from modules.api.login import Login
 from modules.api.routes import main_routes
 from modules.api.switching import switching_routes
 from modules.api.traffic import Traffic
@@ -57,16 +55,12 @@ def build_app(workspace: Workspace, tab: str | None, access: Access) -> FastAPI:
     async def unknown(request: Request) -> None:
         raise HTTPException(404, f"There is no {request.method} {request.url.path}. /docs lists what there is.")
 
-    # The last one added is the first to see a request. A browser's preflight carries no login.
-    if access.logins or access.key:
-        app.add_middleware(Login, logins=access.logins or (), key=access.key)
-    if access.origins:
-        app.add_middleware(CORSMiddleware, allow_origins=access.origins, allow_methods=["*"], allow_headers=["*"])
-    app.add_middleware(Guard, names=access.names, any_address=access.is_public, origins=access.origins)
     if tab:
         from modules.ui.mounting import mount_page  # Gradio takes seconds to import
 
         mount_page(app, workspace, tab)
+    # The last one added is the first to see a request.
+    app.add_middleware(Guard, access.names, access.is_public, access.origins, access.logins or (), access.key)
     return app
 
 

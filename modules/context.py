@@ -3,16 +3,20 @@
 import reprlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Final
 
 from modules.backends.contract import Tokenizer
 from modules.errors import ContextError, InputError
 from modules.healing import open_tail
+from modules.limits import LONGEST_PROMPT, require_at_most
 from modules.messages import Messages
 from modules.model import AnyModel, Model
 from modules.remote.model import RemoteModel
 from modules.settings import Settings
 
 Prompt = str | Sequence[int] | Messages
+
+_STRETCH: Final = 100_000  # characters, which a tokenizer reads in a moment
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,20 @@ def require_text(text: str) -> str:
     return text
 
 
+def require_chance_to_fit(model: AnyModel, text: str, limit: int | None) -> None:
+    """Refuse a huge text from its start. Tokenizing all of it would take seconds, and a hundred bytes a character."""
+    require_at_most("The prompt", len(text), LONGEST_PROMPT, "characters")
+    if limit and isinstance(model, Model):
+        tokens = 0
+        for end in range(_STRETCH, len(text), _STRETCH):
+            tokens += len(model.tokenizer.encode(require_text(text[end - _STRETCH : end])))
+            if tokens > 2 * limit:
+                raise ContextError(
+                    f"The prompt has about {tokens * len(text) // end:,} tokens, and the context of {limit:,} must "
+                    "also hold the reply. Shorten it."
+                )
+
+
 def with_bos(tokenizer: Tokenizer, tokens: list[int], settings: Settings) -> list[int]:
     """At most one BOS, whether the text, its template or the tokenizer supplies it."""
     bos, start = list(tokenizer.bos), 0
@@ -51,6 +69,8 @@ def with_bos(tokenizer: Tokenizer, tokens: list[int], settings: Settings) -> lis
 
 
 def fit_prompt(model: Model, prompt: Prompt, settings: Settings) -> Fitted:
+    if isinstance(prompt, str) and not settings.truncation_length:
+        require_chance_to_fit(model, prompt, model.context_size)
     tokens = encode_prompt(model.tokenizer, prompt, settings)
     if model.decoder_start and tokens[-1:] != (eos := list(model.tokenizer.eos)):
         tokens += eos
@@ -94,6 +114,7 @@ def _fit(tokens: list[int], bos: list[int], limit: int | None, settings: Setting
 
 def encode_prompt(tokenizer: Tokenizer, prompt: Prompt, settings: Settings) -> list[int]:
     if isinstance(prompt, str):
+        require_at_most("The prompt", len(prompt), LONGEST_PROMPT, "characters")
         return with_bos(tokenizer, tokenizer.encode(require_text(prompt)), settings)
     if not isinstance(prompt, list | tuple) or not all(type(token) is int for token in prompt):
         raise InputError(f"prompt should be text or a list of token ids, not {reprlib.repr(prompt)}.")

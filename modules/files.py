@@ -1,22 +1,31 @@
 """Read the files that users bring. Every failure is an InputError that names the file and the cause."""
 
 import json
+import re
 import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from io import BytesIO
+from io import BytesIO, TextIOWrapper
 from pathlib import Path, PurePath
 from typing import Any, Final, Self
 
 import yaml
 
 from modules.errors import InputError
+from modules.limits import (
+    DEEPEST_NESTING,
+    LARGEST_YAML,
+    MOST_ARCHIVE_MEMBERS,
+    MOST_FILE_VALUES,
+    MOST_YAML_ALIASES,
+    json_values,
+    require_at_most,
+    require_shallow,
+    require_size,
+)
 
-LARGEST_FILE: Final = 256 * 2**20  # also of an archive, once it is unpacked
-_MOST_MEMBERS: Final = 10_000
-_MOST_ALIASES: Final = 8  # each can double what a YAML file stands for
 _QUOTE_ADVICE: Final = "If that value is text, put it all in single quotes."
 
 
@@ -52,15 +61,18 @@ class File:
 
     def text(self) -> str:
         try:
-            return self.data.decode("utf-8-sig").replace("\r\n", "\n")
+            return TextIOWrapper(BytesIO(self.data), "utf-8-sig").read()
         except UnicodeError:
             raise InputError(f"{self.name} is not UTF-8 text. Save it again as UTF-8.") from None
 
     def mapping(self, loader: type[yaml.SafeLoader] = yaml.SafeLoader) -> dict[str, Any]:
         """The `key: value` pairs of a JSON or YAML file."""
+        require_at_most(self.name, json_values(self.data), MOST_FILE_VALUES, "values")
         text = self.text()
         try:
-            data = json.loads(text) if self.suffix == ".json" else _load_yaml(text, loader)
+            data = json.loads(text) if self.suffix == ".json" else _load_yaml(self.name, text, loader)
+        except InputError:
+            raise
         except yaml.MarkedYAMLError as error:
             place = f" on line {error.problem_mark.line + 1}" if error.problem_mark else ""
             raise InputError(f"{self.name} has a mistake{place}: {error.problem}. {_QUOTE_ADVICE}") from None
@@ -69,6 +81,7 @@ class File:
             raise InputError(f"{self.name} {cause}.") from None
         except (ValueError, RecursionError, yaml.YAMLError) as error:
             raise InputError(f"{self.name} cannot be read: {error}") from None
+        require_shallow(self.name, data)
         if not isinstance(data, dict | None):
             raise InputError(f"{self.name} should hold `key: value` pairs.")
         return {str(key).strip(): value for key, value in (data or {}).items()}
@@ -78,17 +91,11 @@ class File:
         """zipfile gives no more of a member than the size that is checked here."""
         try:
             with zipfile.ZipFile(BytesIO(self.data)) as archive:
-                if len(members := archive.infolist()) > _MOST_MEMBERS:
-                    raise InputError(f"{self.name} holds more than {_MOST_MEMBERS:,} files.")
+                require_at_most(self.name, len(members := archive.infolist()), MOST_ARCHIVE_MEMBERS, "files")
                 require_size(f"{self.name}, unpacked,", sum(member.file_size for member in members))
                 yield archive
         except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, OSError) as error:
             raise InputError(f"{self.name} is a damaged archive: {error}.") from None
-
-
-def require_size(name: str, size: int, limit: int = LARGEST_FILE) -> None:
-    if size > limit:
-        raise InputError(f"{name} is larger than the limit of {limit // 2**20} MB.")
 
 
 def read_mapping(path: Path) -> dict[str, Any]:
@@ -103,6 +110,16 @@ def as_text(value: object) -> str:
     """A field that should be text. JavaScript tools leave half of an emoji where they cut one."""
     text = str(value) if isinstance(value, str | int | float) else ""
     return text.encode(errors="replace").decode().replace("\r\n", "\n")
+
+
+def as_whole(value: object) -> int | None:
+    """A field that should be a whole number, also as `2.0` or `"2"`."""
+    found = re.fullmatch(r"(-?[0-9]{1,18})(\.0*)?", as_text(value).strip())
+    return int(found[1]) if found else None
+
+
+def as_flag(value: object) -> bool:
+    return as_text(value).strip().lower() in ("true", "yes", "1", "1.0")
 
 
 def as_mapping(value: object) -> dict[str, Any]:
@@ -121,7 +138,12 @@ def yaml_bytes(value: object) -> bytes:
     return yaml.safe_dump(value, allow_unicode=True, sort_keys=False, encoding="utf-8")
 
 
-def _load_yaml(text: str, loader: type[yaml.SafeLoader]) -> Any:
-    if sum(isinstance(token, yaml.AliasToken) for token in yaml.scan(text, loader)) > _MOST_ALIASES:
-        raise ValueError(f"it has more than {_MOST_ALIASES} aliases.")
+def _load_yaml(name: str, text: str, loader: type[yaml.SafeLoader]) -> Any:
+    require_size(name, len(text), LARGEST_YAML)
+    aliases = depth = 0
+    for event in yaml.parse(text, loader):
+        aliases += isinstance(event, yaml.AliasEvent)
+        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+        require_at_most(name, aliases, MOST_YAML_ALIASES, "aliases")
+        require_at_most(name, depth, DEEPEST_NESTING, "levels")
     return yaml.load(text, loader)

@@ -2,11 +2,13 @@
 
 import json
 import re
+import reprlib
 from typing import Annotated, Any, Final
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from modules.errors import InputError
+from modules.limits import LONGEST_STOP, MOST_PHRASES, MOST_STOPS, require_at_most, require_shallow
 from modules.stop_field import parse_stop_field
 
 _WRAPPER_KEYS: Final = {"name", "description", "strict", "schema"}  # OpenAI's, around a schema
@@ -14,7 +16,8 @@ _WRAPPER_KEYS: Final = {"name", "description", "strict", "schema"}  # OpenAI's, 
 
 def _texts(value: object) -> tuple[str, ...]:
     if not isinstance(value, list | tuple) or not all(isinstance(text, str) for text in value):
-        raise InputError(f"expected a list of texts, not {value!r}")
+        raise InputError(f"expected a list of texts, not {reprlib.repr(value)}")
+    require_at_most("it", len(value), MOST_PHRASES, "entries")
     return tuple(value)
 
 
@@ -24,6 +27,12 @@ def _literal_strings(value: object) -> tuple[str, ...]:
 
 def _quoted_strings(value: object) -> tuple[str, ...]:
     return _literal_strings(parse_stop_field(value) if isinstance(value, str) else value)
+
+
+def _within_stop_limits(stops: tuple[str, ...]) -> tuple[str, ...]:
+    require_at_most("it", len(stops), MOST_STOPS, "stops")
+    require_at_most("a stop", max(map(len, stops), default=0), LONGEST_STOP, "characters")
+    return stops
 
 
 def _choices(value: object) -> tuple[str, ...]:
@@ -52,6 +61,7 @@ def _json_object(value: Any) -> Any:
 def _schema(value: Any) -> object:
     schema = _closed(value.model_json_schema()) if hasattr(value, "model_json_schema") else _json_object(value)
     is_wrapped = isinstance(schema, dict) and "schema" in schema and schema.keys() <= _WRAPPER_KEYS
+    require_shallow("it", schema)
     return schema["schema"] if is_wrapped else schema
 
 
@@ -66,11 +76,12 @@ def _closed(schema: Any) -> Any:
 
 
 TokenId = Annotated[int, Field(ge=0)]
-LiteralStrings = Annotated[tuple[str, ...], BeforeValidator(_literal_strings)]
 QuotedStrings = Annotated[tuple[str, ...], BeforeValidator(_quoted_strings)]
+LiteralStops = Annotated[tuple[str, ...], BeforeValidator(_literal_strings), AfterValidator(_within_stop_limits)]
+QuotedStops = Annotated[QuotedStrings, AfterValidator(_within_stop_limits)]
 Choices = Annotated[tuple[str, ...], BeforeValidator(_choices)]
 Names = Annotated[tuple[str, ...], BeforeValidator(_names)]
-TokenIds = Annotated[tuple[TokenId, ...], BeforeValidator(_words)]
+TokenIds = Annotated[tuple[TokenId, ...], Field(fail_fast=True), BeforeValidator(_words)]
 Biases = Annotated[
     dict[TokenId, Annotated[float, Field(ge=-1e6, le=1e6)]], BeforeValidator(lambda value: _json_object(value) or {})
 ]

@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+import reprlib
 import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -13,7 +14,8 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic_core import ErrorDetails
 
 from modules.errors import InputError
-from modules.setting_types import Biases, Choices, LiteralStrings, Names, QuotedStrings, Schema, TokenIds
+from modules.limits import LONGEST_SETTING, MOST_BEAMS, MOST_CHOICES, MOST_LOGPROBS, require_at_most
+from modules.setting_types import Biases, Choices, LiteralStops, Names, QuotedStops, QuotedStrings, Schema, TokenIds
 from modules.stop_field import format_stop_field
 
 logger = logging.getLogger(__name__)
@@ -58,11 +60,11 @@ class Settings(BaseModel):
     """Higher is more varied. 0 always takes the likeliest token."""
     max_new_tokens: Annotated[int, Field(ge=0), Control("Reply length", STOPPING, prominent=True)] = 512
     """The most tokens that a reply may have."""
-    custom_stopping_strings: Annotated[QuotedStrings, Control("Stopping strings", STOPPING, prominent=True)] = ()
+    custom_stopping_strings: Annotated[QuotedStops, Control("Stopping strings", STOPPING, prominent=True)] = ()
     r"""The reply ends before any of these. Quote each one: `"\n", "###", "Alice:"`."""
-    stop: LiteralStrings = ()
+    stop: LiteralStops = ()
     """More stops, as OpenAI's API takes them: one literal text or a list."""
-    stopping_strings: LiteralStrings = ()
+    stopping_strings: LiteralStops = ()
     """The same as `stop`, under text-generation-webui's name."""
 
     top_k: Annotated[int, Field(ge=0), Control("Top-k", SAMPLING)] = 0
@@ -147,7 +149,7 @@ class Settings(BaseModel):
     min_length: Annotated[int, Field(ge=0), Control("Minimum length", BANS)] = 0
     """Ban the tokens that end a reply until it has this many."""
 
-    num_beams: Annotated[int, Field(ge=1, le=32), Control("Beams", BEAMS, 1)] = 1
+    num_beams: Annotated[int, Field(ge=1, le=MOST_BEAMS), Control("Beams", BEAMS, 1)] = 1
     """Above 1, search for the likeliest reply. Nothing is drawn at random, and the reply comes at the end."""
     length_penalty: Annotated[float, Field(ge=-10, le=10), Control("Length penalty", BEAMS, 0.1)] = 1.0
     """A beam's score is divided by its length to this power, so higher favours longer replies."""
@@ -182,11 +184,11 @@ class Settings(BaseModel):
     """Leave control tokens out of the reply. They still match stops."""
     stream: Annotated[bool, Control("Stream", OUTPUT)] = True
     """Give the reply as it is written. Off gives only the finished one."""
-    logprobs: Annotated[int | None, Field(ge=0, le=100)] = None
+    logprobs: Annotated[int | None, Field(ge=0, le=MOST_LOGPROBS)] = None
     """Report each token's log-probability, with this many of the likeliest alternatives."""
     prompt_logprobs: bool = False
     """Report those of the prompt's tokens too. None of the prompt can then be reused."""
-    n: Annotated[int, Field(ge=1, le=128)] = 1
+    n: Annotated[int, Field(ge=1, le=MOST_CHOICES)] = 1
     """How many replies to write for each prompt, in Python and the OpenAI API."""
 
     def adding_stops(self, *stops: str) -> Self:
@@ -213,16 +215,24 @@ class Settings(BaseModel):
     def parse(cls, values: Mapping[str, Any]) -> Self:
         """Validate, with one readable message for all mistakes. None stands for the default."""
         given = {name: value for name, value in values.items() if value is not None}
+        for name, value in given.items():
+            if isinstance(value, str):  # before it is parsed
+                require_at_most(name, len(value), LONGEST_SETTING, "characters")
         for name in given.keys() & UNSUPPORTED.keys():
             if not _is_neutral(value := given.pop(name), UNSUPPORTED[name]):
-                raise InputError(f"{name} is not supported: it can only be {UNSUPPORTED[name]!r}, not {value!r}.")
+                raise InputError(
+                    f"{name} is not supported: it can only be {UNSUPPORTED[name]!r}, not {reprlib.repr(value)}."
+                )
         try:
             settings = cls.model_validate(given)
         except ValidationError as error:
             problems = {problem["loc"][:1]: problem for problem in reversed(error.errors())}
             raise InputError(" ".join(map(_explain, reversed(problems.values())))) from None
         for name in given:
-            if re.search("[\ud800-\udfff]", json.dumps(getattr(settings, name), ensure_ascii=False, default=str)):
+            value = getattr(settings, name)
+            text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+            require_at_most(name, len(text), LONGEST_SETTING, "characters")
+            if re.search("[\ud800-\udfff]", text):
                 raise InputError(f"{name} holds half of a surrogate pair.")
         if len(settings.constraints) > 1:
             raise InputError(f"A reply can have one constraint, not {' and '.join(settings.constraints)}.")
@@ -266,6 +276,6 @@ def _explain(problem: ErrorDetails) -> str:
         hints = "".join(f" Did you mean {match}?" for match in get_close_matches(name, Settings.model_fields, 1))
         return f"{name} is not a setting.{hints}"
     if problem["type"] == "value_error":
-        return f"{name}: {problem['ctx']['error']}."
+        return f"{name}: {str(problem['ctx']['error']).removesuffix('.')}."
     expected = problem["msg"].partition(",")[0].replace("Input", name, 1)
-    return f"{expected if name in expected else f'{name}: {expected}'}, not {problem['input']!r}."
+    return f"{expected if name in expected else f'{name}: {expected}'}, not {reprlib.repr(problem['input'])}."

@@ -20,6 +20,9 @@ UNFINISHED: Final[Mapping[str, Any]] = {"finish_reason": None}
 ENDED: Final[Mapping[str, Any]] = {"finish_reason": "stop"}
 """What it says if the user picked the token that ends it."""
 
+KEPT_WRITINGS: Final = 32
+"""Finished ones, which hold every token's alternatives. Only a tab that is still following one needs it."""
+
 _SAVE_SECONDS: Final = 0.5
 _RECEIPT_SECONDS: Final = 5
 _REPORTED: Final = ("finish_reason", "stop_string", "seed", "dropped_tokens", "cached_tokens", "tokens_per_second")
@@ -117,7 +120,10 @@ class Writer:
         """The `ticket` is the asker's own mark, by which it can know its reply later."""
         with self._lock:
             self.require_idle(conversation)
-            writing = self._writings[conversation] = Writing(self._host, self._store, begin, ticket)
+            writing = Writing(self._host, self._store, begin, ticket)
+            others = {key: each for key, each in self._writings.items() if key != conversation}
+            old = [key for key, each in others.items() if each.done and each.is_saved][:-KEPT_WRITINGS]
+            self._writings = {key: each for key, each in others.items() if key not in old} | {conversation: writing}
             return writing
 
     def latest(self, conversation: int) -> Writing | None:

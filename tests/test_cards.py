@@ -239,7 +239,7 @@ def test_a_books_depth_order_recursion_and_budget():
 
 
 def test_a_key_that_would_never_finish_is_named(monkeypatch):
-    monkeypatch.setattr("modules.library.lore._SCAN_SECONDS", 0)
+    monkeypatch.setattr("modules.library.lore.LORE_SECONDS", 0)
     with pytest.raises(InputError, match="takes too long"):
         recalled([{"keys": [r"/(a|aa)+\1b$/"]}], "a" * 200 + "bc")
 

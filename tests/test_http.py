@@ -3,48 +3,24 @@
 import json
 import socket
 import threading
-from urllib.parse import urlsplit
 
 import httpx
 import openai
 import pytest
 from gradio_client import Client
 from websockets.exceptions import InvalidStatus
-from websockets.sync.client import connect
 
-from modules.api.traffic import MOST_JOBS
 from modules.host import ModelHost
+from modules.limits import MOST_JOBS
 from modules.loader import load_model
 from modules.text_generation import generate_reply
+from tests.clients import april_stream, posting
 from tests.scripted import eventually, job_count, scripted
 from tests.servers import ServerProcess, serving
 from tests.small_models import random_transformer
 
 APRIL = {"do_sample": False, "temperature": 0.72, "top_k": 0, "num_beams": 1, "penalty_alpha": 0, "length_penalty": 1}
 APRIL |= {"early_stopping": False, "encoder_repetition_penalty": 1.0, "seed": -1, "truncation_length": 2048}
-
-
-def posting(url, path, body):
-    """An open connection, for a test to drop."""
-    connection = socket.create_connection(("127.0.0.1", urlsplit(url).port))
-    data = json.dumps(body).encode()
-    connection.sendall(
-        f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(data)}\r\n\r\n".encode() + data
-    )
-    return connection
-
-
-def april_stream(url, prompt, params):
-    with connect(f"{url.replace('http', 'ws')}/queue/join") as websocket:
-        for message in map(json.loads, websocket):
-            if message["msg"] == "send_hash":
-                websocket.send(json.dumps({"session_hash": "abc", "fn_index": 29}))
-            elif message["msg"] == "send_data":
-                websocket.send(
-                    json.dumps({"session_hash": "abc", "fn_index": 29, "data": [json.dumps([prompt, params])]})
-                )
-            elif "output" in message:
-                yield message
 
 
 @pytest.mark.parametrize("stops", [r'", 5"', [", 5"]])

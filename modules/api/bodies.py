@@ -1,14 +1,13 @@
 """Read a request's JSON, whatever its Content-Type says, and refuse a malformed one by naming the field."""
 
 import json
-from typing import Any, Final, TypeVar
+from typing import Any, TypeVar
 
-from fastapi import HTTPException, Request
+from fastapi import Request
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from modules.errors import InputError
-
-LARGEST_BODY: Final = 64_000_000  # bytes: images for a remote model come inline
+from modules.limits import MOST_REQUEST_VALUES, json_values, require_at_most, require_shallow
 
 _Body = TypeVar("_Body", bound=BaseModel)
 
@@ -20,20 +19,18 @@ class Body(BaseModel):
 
 
 async def read_body(request: Request, shape: type[_Body]) -> _Body:
-    data = bytearray()
-    async for chunk in request.stream():
-        data += chunk
-        if len(data) > LARGEST_BODY:
-            raise HTTPException(413, f"The request is larger than {LARGEST_BODY // 10**6} MB.")
-    return parse_body(load_json(data or b"{}", "The request"), shape)
+    return parse_body(load_json(await request.body() or b"{}", "The request"), shape)
 
 
-def load_json(data: str | bytes | bytearray, what: str) -> Any:
+def load_json(data: str | bytes, what: str) -> Any:
+    if isinstance(data, str):  # JSON within JSON, which SizeLimit may not have counted
+        require_at_most(what, json_values(data.encode()), MOST_REQUEST_VALUES, "values")
     try:
         value = json.loads(data)
         json.dumps(value, ensure_ascii=False).encode()  # a lone surrogate would fail much later
     except (ValueError, RecursionError) as error:
         raise InputError(f"{what} is not valid JSON: {error}") from None
+    require_shallow(what, value)
     return value
 
 

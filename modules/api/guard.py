@@ -1,18 +1,18 @@
 """One middleware for every route. Any web page can make a browser call localhost, so check who is being asked."""
 
 import ipaddress
-import re
-from collections.abc import Iterable
-from typing import Final
+from collections.abc import Iterable, Sequence
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
+from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 from starlette.websockets import WebSocketClose
 
-# Gradio would fetch such a URL for whoever asks.
-_FETCHES_URL: Final = re.compile(r"/gradio_api/(proxy=|file[=/]\s*[a-z][a-z0-9+.-]*:/)", re.IGNORECASE)
+from modules.api.browser_policy import with_policy
+from modules.api.login import Login
+from modules.api.size_limit import SizeLimit
 
 
 def is_loopback(host: str) -> bool:
@@ -26,27 +26,35 @@ class Guard:
     """`names` are the host names to answer to besides loopback. With `any_address`, bare IP addresses pass too."""
 
     def __init__(
-        self, app: ASGIApp, names: Iterable[str] = (), any_address: bool = False, origins: Iterable[str] = ()
+        self,
+        app: ASGIApp,
+        names: Iterable[str],
+        any_address: bool,
+        origins: Sequence[str],
+        logins: Sequence[tuple[str, str]],
+        key: str | None,
     ) -> None:
-        self._app = app
+        # From the inside out. A browser's preflight carries no login, and a stranger's body is never read.
+        app = SizeLimit(app)
+        if logins or key:
+            app = Login(app, logins, key)
+        self._app = CORSMiddleware(app, origins, allow_methods=["*"], allow_headers=["*"]) if origins else app
         self._names = {name.lower() for name in names}
         self._any_address, self._origins = any_address, set(origins)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
-        if scope["type"] != "lifespan" and (reason := self._objection(Headers(scope=scope), scope["path"])):
+        if scope["type"] != "lifespan" and (reason := self._objection(Headers(scope=scope))):
             app = PlainTextResponse(reason, 403) if scope["type"] == "http" else WebSocketClose(1008, reason)
-        await app(scope, receive, send)
+        await app(scope, receive, with_policy(send))
 
-    def _objection(self, headers: Headers, path: str) -> str | None:
+    def _objection(self, headers: Headers) -> str | None:
         host = headers.get("host", "").lower()
         if not self._is_ours(host):
             return "This server does not answer to that Host. Start it with --listen-host NAME to use a name."
         origin = headers.get("origin", f"http://{host}").lower()
         if origin not in (f"http://{host}", f"https://{host}") and self._origins.isdisjoint((origin, "*")):
             return "This server does not answer pages from that Origin. Start it with --cors-origins to allow one."
-        if _FETCHES_URL.match(path):
-            return "This server does not fetch URLs."
         return None
 
     def _is_ours(self, host: str) -> bool:

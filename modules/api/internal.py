@@ -13,6 +13,7 @@ from modules.api.openai.chat import prepare
 from modules.api.openai.requests import ChatRequest
 from modules.api.traffic import Traffic
 from modules.context import encode_prompt
+from modules.limits import MOST_LOGPROBS
 from modules.model import Model, decode, local
 from modules.remote.model import RemoteModel
 from modules.settings import Settings
@@ -25,12 +26,12 @@ class Text(Body):
 
 
 class Tokens(Body):
-    tokens: list[StrictInt]
+    tokens: list[StrictInt] = Field(fail_fast=True)
 
 
 class LogitsRequest(Body):
     prompt: str
-    top_logits: Annotated[int, Field(ge=1, le=100)] = 50
+    top_logits: Annotated[int, Field(ge=1, le=MOST_LOGPROBS)] = 50
     use_samplers: Literal[False] = False
 
 

@@ -5,6 +5,7 @@ from typing import Any, Final
 
 import gradio as gr
 
+from modules.api.gradio_fence import refusal
 from modules.errors import TokenloomError
 from modules.presets import request_settings
 from modules.run import Run
@@ -18,16 +19,16 @@ _LATEST: Final = 0.25  # Gradio notices that a client has left only when we yiel
 def add_textgen(workspace: Workspace) -> None:
     """Call inside a `gr.Blocks`."""
 
-    async def textgen(prompt: str, params: dict[str, Any]) -> AsyncIterator[str]:
+    async def textgen(prompt: str, params: dict[str, Any] | None = None) -> AsyncIterator[str]:
         """Continue the prompt, and yield the reply so far. `params` takes any generation setting, and `preset`."""
         if not isinstance(prompt, str) or not isinstance(params, dict | None):
-            raise _refusal("/textgen takes a prompt as text, and params as an object of settings.")
+            raise refusal("/textgen takes a prompt as text, and params as an object of settings.")
         try:
             settings = request_settings(params or {}, workspace.content).model_dump()
         except TokenloomError as error:
-            raise _refusal(str(error)) from None
+            raise refusal(str(error)) from None
         if settings["n"] != 1:
-            raise _refusal("n: /textgen gives one reply.")
+            raise refusal("n: /textgen gives one reply.")
         run = Run(
             workspace.host, lambda model: generate_reply(model, prompt, extensions=workspace.extensions, **settings)
         )
@@ -40,12 +41,10 @@ def add_textgen(workspace: Workspace) -> None:
                 if text or not run.error:
                     yield text
             if run.error:
-                raise _refusal(run.error)
+                raise refusal(run.error)
+            if run.was_unloaded:
+                raise refusal("The model was unloaded.")
         finally:
             run.cancel()
 
     gr.api(textgen, api_name="textgen", concurrency_limit=None)
-
-
-def _refusal(message: str) -> gr.Error:
-    return gr.Error(message, print_exception=False)

@@ -13,12 +13,12 @@ from starlette.requests import HTTPConnection, Request
 from modules.api.metrics import Metrics
 from modules.errors import BusyError, ModelError, UnavailableError
 from modules.host import ModelHost
+from modules.limits import MOST_JOBS, MOST_REPLIES, require_at_most
 from modules.model import AnyModel
 from modules.reply import Reply
 from modules.run import Run
 from modules.text_generation import Generation
 
-MOST_JOBS: Final = 256  # running or waiting
 _PACE_SECONDS: Final = 0.05  # each write takes a core from the model, so a fast model's tokens go a few at a time
 
 
@@ -89,6 +89,7 @@ class Traffic:
         departure: Callable[[], Awaitable[object]] | None = None,
     ) -> Exchange:
         """Returns with the first reply, as only then has a remote server agreed. Else it raises."""
+        require_at_most("The request", jobs, MOST_REPLIES, "replies")
         if self._active and self._jobs + jobs > MOST_JOBS:
             raise BusyError(f"The queue is full: it holds {MOST_JOBS} jobs. Try again soon.")
         exchange = Exchange(self._host, begin, self.metrics)

@@ -5,12 +5,10 @@ from io import BytesIO
 from typing import Final
 
 from modules.errors import InputError, describe
-from modules.files import File, as_text, require_size
+from modules.files import File, as_text
+from modules.limits import LARGEST_ATTACHMENT, LONGEST_ATTACHMENT, MOST_PDF_PAGES, require_size
 from modules.store import Attachment
 
-LARGEST_ATTACHMENT: Final = 64 * 2**20
-_MOST_CHARACTERS: Final = 4_000_000  # more than any context holds
-_MOST_PAGES: Final = 3000
 _KINDS: Final = "Attach text, a PDF or a Word file (.docx)."
 
 
@@ -38,8 +36,8 @@ def _joined(file: File, parts: Iterable[str]) -> str:
     kept, length = [], 0
     for part in parts:
         kept.append(part)
-        if (length := length + len(part)) > _MOST_CHARACTERS:
-            raise InputError(f"{file.name} has more than {_MOST_CHARACTERS:,} characters. Attach a part of it.")
+        if (length := length + len(part)) > LONGEST_ATTACHMENT:
+            raise InputError(f"{file.name} has more than {LONGEST_ATTACHMENT:,} characters. Attach a part of it.")
     return as_text("\n".join(kept)).strip("\n").rstrip()
 
 
@@ -55,8 +53,8 @@ def _pdf_pages(file: File) -> Iterator[str]:
     reader = PdfReader(BytesIO(file.data))
     if reader.is_encrypted and not reader.decrypt(""):
         raise InputError(f"{file.name} needs a password. Save a copy without one.")
-    if len(reader.pages) > _MOST_PAGES:
-        raise InputError(f"{file.name} has more than {_MOST_PAGES:,} pages. Attach a part of it.")
+    if len(reader.pages) > MOST_PDF_PAGES:
+        raise InputError(f"{file.name} has more than {MOST_PDF_PAGES:,} pages. Attach a part of it.")
     return (f"{page.extract_text().strip()}\n" for page in reader.pages)
 
 

@@ -8,6 +8,7 @@ from os.path import commonprefix
 from typing import Any, Final, Literal, Protocol
 
 from modules.errors import InputError, describe
+from modules.library.template_budget import RunawayError, within_budget
 from modules.library.templates import render_template
 from modules.messages import END_THINK, THINK
 from modules.model import AnyModel, Model, decode
@@ -104,12 +105,12 @@ class TemplateFormat:
         self._model, self._for_user = model, for_user
         self.can_think = THINK in source
         tokenizer: Any = model.tokenizer if isinstance(model, Model) else None
-        self._render: Callable[..., str] = partial(render_template, source)
+        self._render: Callable[..., str] = partial(within_budget, render_template, source)
         self._write: Callable[..., Any] = self._render
         if hasattr(tokenizer, "encode_chat"):
             chosen = {} if source == tokenizer.chat_template else {"chat_template": source}
-            self._render = partial(tokenizer.render_chat, **chosen)
-            self._write = partial(tokenizer.encode_chat, **chosen)
+            self._render = partial(within_budget, tokenizer.render_chat, **chosen)
+            self._write = partial(within_budget, tokenizer.encode_chat, **chosen)
 
     def write(self, turns: Sequence[Turn], opening: str, options: Mapping[str, Any]) -> Written:
         prompt: Any
@@ -132,8 +133,11 @@ class TemplateFormat:
         roles = ("user", "assistant", "user")
         turns = [{"role": role, "content": mark} for role, mark in zip(roles, _MARKS, strict=True)]
         own, following = _MARKS[:2] if self._for_user else _MARKS[1:]
-        between = self._render(turns).partition(own)[2].partition(following)[0]
-        closing = self._render(turns[: _MARKS.index(following)]).partition(own)[2]
+        try:
+            between = self._render(turns).partition(own)[2].partition(following)[0]
+            closing = self._render(turns[: _MARKS.index(following)]).partition(own)[2]
+        except Exception as error:
+            raise InputError(f"The chat template cannot write a plain exchange: {describe(error)}") from error
         stops = [closing, between.removeprefix(closing)]
         if isinstance(self._model, Model):
             tokenizer = self._model.tokenizer
@@ -149,6 +153,8 @@ class TemplateFormat:
             try:
                 if self._keeps_system_text(shaped, options):
                     return self._write(shaped, add_generation_prompt=True, **options)
+            except RunawayError:
+                raise
             except Exception as error:  # a template refuses a role by raising whatever it likes
                 failure = error
         raise InputError(f"messages: the model's chat template cannot write them: {describe(failure)}") from failure

@@ -11,7 +11,7 @@ from modules.chat.fitting import fit_chat
 from modules.chat.formats import ChatFormat, Layout, Turn, Written, chat_format, ends_in_thinking
 from modules.chat.thinking import ThinkingBudget
 from modules.chat.tools import BARE, PLAIN, CallFormat, call_format, call_schema, forced_functions, in_plain_text
-from modules.context import Prompt, context_limit, require_text, with_bos
+from modules.context import Prompt, context_limit, require_chance_to_fit, require_text, with_bos
 from modules.errors import ContextError, InputError
 from modules.filters import Filter
 from modules.messages import END_THINK, THINK, Messages, guess_tokens, text_of
@@ -40,6 +40,10 @@ class ChatPrompt:
 def write_prompt(model: AnyModel, chat: Messages, settings: Settings, layout: Layout, drop: bool = False) -> ChatPrompt:
     """Old turns are dropped only with `drop` or a `truncation_length`."""
     limit = context_limit(model, settings) if drop or settings.truncation_length else None
+    older = chat.messages[:-1]
+    staying = [*(each for each in older if each["role"] == "system" or not limit), *chat.messages[-1:]]
+    said = (text_of(each).rpartition(END_THINK)[2] for each in staying)  # templates leave old reasoning out
+    require_chance_to_fit(model, "".join(said), limit or model.context_size)
     if _is_forced(chat):  # the call is then the whole answer, and nothing else may shape or cut it
         forced_functions(chat)
         unset = ("stop", "stopping_strings", "custom_stopping_strings", *settings.constraints)

@@ -13,13 +13,13 @@ from modules.documents.options import StoryOptions
 from modules.documents.passage import Passage
 from modules.documents.revisions import Change, Revisions
 from modules.errors import InputError
-from modules.files import File, as_text, require_size
+from modules.files import File, as_text
+from modules.limits import LARGEST_DOCUMENT, require_size
 from modules.store import StorageError, Store
 from modules.writer import Writer, Writing
 
 Kind = Literal["notebook", "default"]
 
-LARGEST_DOCUMENT: Final = 8 * 2**20  # of a file to import. A browser's text box cannot bear much more
 _TICKETS_KEPT: Final = 2000  # the latest edits, among which one that is sent again is recognised
 
 

@@ -11,11 +11,14 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, Final
 
+from pydantic import ConfigDict, TypeAdapter, ValidationError
+
 from modules.content import Content
-from modules.errors import ExtensionError, describe
+from modules.errors import ExtensionError, InputError, describe
 
 logger = logging.getLogger(__name__)
 
+_KINDS: Final = {bool: "true or false", int: "a number", float: "a number", str: "text in quotes"}
 _UNSUPPORTED_HOOKS: Final = (
     "custom_generate_reply",
     "custom_tokenized_length",
@@ -64,15 +67,29 @@ def load_extension(name: str, content: Content | None = None, params: Mapping[st
     folder = (content or Content()).find("extension", name)
     with blame(folder.name, "script.py"):
         extension = Extension(_import_script(folder), folder.name)
-        for key, value in (params or {}).items():
-            if key not in extension.params:
-                logger.warning("The extension %s has no param named %s.", extension.name, key)
-            extension.params[key] = value
+    spellings = {str(key).casefold(): key for key in extension.params}
+    for given, value in (params or {}).items():
+        if (
+            key := given if given in extension.params else spellings.get(given.casefold(), given)
+        ) not in extension.params:
+            logger.warning("The extension %s has no param named %s.", extension.name, key)
+        extension.params[key] = _like(extension.params.get(key), value, f"{extension.name}-{key}")
     for hook in filter(extension.has, _UNSUPPORTED_HOOKS):
         logger.warning("The extension %s has the hook %s, which Tokenloom does not call.", extension.name, hook)
     if extension.has("setup"):
         extension.call("setup")
     return extension
+
+
+def _like(default: object, value: object, name: str) -> object:
+    """In a settings file, `"5"` may stand for a number, and `"false"` for a switch."""
+    if value is None or type(default) not in _KINDS:
+        return value
+    kind = int | float if type(default) is int else type(default)
+    try:
+        return TypeAdapter(kind, config=ConfigDict(coerce_numbers_to_str=True)).validate_python(value)
+    except ValidationError:
+        raise InputError(f"The setting {name} should be {_KINDS[type(default)]}, not {value!r}.") from None
 
 
 def _import_script(folder: Path) -> ModuleType:

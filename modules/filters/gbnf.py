@@ -6,11 +6,13 @@ llguidance's own conversion turns rules into lexemes, which match greedily. That
 
 import re
 from collections.abc import Mapping
+from graphlib import CycleError, TopologicalSorter
 from typing import Any, Final
 
 from llguidance import gbnf_to_lark as gbnf
 
 from modules.errors import InputError
+from modules.limits import LONGEST_GBNF, require_at_most
 
 _WIDE_ESCAPE: Final = re.compile(r"\\(?:u([0-9a-fA-F]{4})|U([0-9a-fA-F]{8})|.)", re.DOTALL)
 _CHARACTER: Final = re.compile(r"\\x[0-9a-fA-F]{2}|\\.|.", re.DOTALL)
@@ -18,6 +20,7 @@ _CONTROLS: Final = {"\\n": "\n", "\\r": "\r", "\\t": "\t"}
 
 
 def gbnf_to_lark(text: str) -> str:
+    require_at_most("it", len(text), LONGEST_GBNF, "characters")
     try:
         rules = gbnf.GrammarParser().parse(_WIDE_ESCAPE.sub(_narrow, text) + "\n")
     except (gbnf.GbnfToLarkError, IndexError, ValueError) as error:
@@ -26,12 +29,10 @@ def gbnf_to_lark(text: str) -> str:
         raise InputError("a GBNF grammar needs a rule named root")
     uses = {name: _references(rule.alternatives) for name, rule in rules.items()}
     for name, used in uses.items():
-        if undefined := used - rules.keys():
+        if undefined := [each for each in used if each not in rules]:
             raise InputError(f"the rule {name} uses {min(undefined)}, which is not defined")
-    regular: set[str] = set()
-    while grown := {name for name, used in uses.items() if used <= regular} - regular:
-        regular |= grown
-    names = {name: f"R{index}" if regular == rules.keys() else f"r{index}" for index, name in enumerate(rules)}
+    kind = "r" if has_cycle(uses) else "R"
+    names = {name: f"{kind}{index}" for index, name in enumerate(rules)}
     lines = [f"start: {names['root']}"]
     for name, rule in rules.items():
         try:
@@ -39,6 +40,14 @@ def gbnf_to_lark(text: str) -> str:
         except InputError as error:
             raise InputError(f"the rule {name} has {error}") from None
     return "\n".join(lines)
+
+
+def has_cycle(uses: Mapping[str, set[str]]) -> bool:
+    try:
+        TopologicalSorter(uses).prepare()
+    except CycleError:
+        return True
+    return False
 
 
 def _narrow(escape: re.Match[str]) -> str:
@@ -79,13 +88,13 @@ def _write(node: Any, names: Mapping[str, str]) -> str:
 def _character_class(text: str) -> str:
     """Every character as its code, because Rust's classes give `&&`, `--` and `~~` a meaning."""
     negated = text.startswith("[^")
-    characters, parts = _CHARACTER.findall(text[1 + negated : -1]), []
-    while characters:
-        taken = 3 if len(characters) > 2 and characters[1] == "-" else 1
-        if _point(characters[0]) > _point(characters[taken - 1]):
+    characters, parts, at = _CHARACTER.findall(text[1 + negated : -1]), [], 0
+    while ahead := characters[at : at + 3]:
+        taken = 3 if len(ahead) == 3 and ahead[1] == "-" else 1
+        if _point(ahead[0]) > _point(ahead[taken - 1]):
             raise InputError(f"a backwards range in {text}")
-        parts.append("-".join(map(_code, characters[:taken:2])))
-        del characters[:taken]
+        parts.append("-".join(map(_code, ahead[:taken:2])))
+        at += taken
     return f"[{'^' * negated}{''.join(parts)}]"
 
 

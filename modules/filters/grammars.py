@@ -3,12 +3,14 @@
 import json
 import re
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any, Final
 
 from llguidance import LLMatcher
 
 from modules.errors import InputError
 from modules.filters.gbnf import gbnf_to_lark
+from modules.filters.trial import HARMLESS, require_survivable
 
 # With free whitespace a small model can pad for ever. And `oneOf` is enforced as `anyOf`, or else it would be refused.
 JSON_OPTIONS: Final[Any] = {
@@ -17,16 +19,18 @@ JSON_OPTIONS: Final[Any] = {
     "key_separator": ": ",
     "coerce_one_of": True,
 }
+_LONGEST_MESSAGE: Final = 2000  # llguidance quotes whole lines
+_PARTS_TRIED: Final = 2000
 
 
 def compile_grammar(setting: str, value: Any, lead: str | None = None) -> str:
     """Raises InputError with the place of a mistake. `lead` is a regular expression for what comes first."""
     try:
-        grammar = _translate(setting, value)
+        require_survivable(grammar := _translate(setting, value))
         if problem := LLMatcher.validate_grammar(grammar).strip():
             raise InputError(_locate(value, problem) if setting == "json_schema" else problem)
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{setting}: {error}") from None
+        raise InputError(f"{setting}: {str(error)[:_LONGEST_MESSAGE]}") from None
     if lead is None:
         return grammar
     [inner] = json.loads(grammar)["grammars"] if grammar.startswith("{") else [{"lark_grammar": grammar}]
@@ -55,8 +59,9 @@ def _literal(text: str) -> str:
 def _locate(schema: dict[str, Any], problem: str) -> str:
     """llguidance names no place in a schema, so find the innermost part that has the same fault by itself."""
     cause = problem.partition("\n")[0]
-    for path, part in _parts(schema, "#"):
-        if LLMatcher.validate_grammar(_translate("json_schema", part)).partition("\n")[0] == cause:
+    for path, part in islice(_parts(schema, "#"), _PARTS_TRIED):
+        grammar = _translate("json_schema", part)
+        if len(grammar) <= HARMLESS and LLMatcher.validate_grammar(grammar).partition("\n")[0] == cause:
             return f"{problem} (at {path})"
     return problem
 

@@ -13,10 +13,11 @@ from pydantic import ValidationError
 from modules.chat.options import ChatOptions
 from modules.chat.rows import BEFORE_GREETING, ROLES
 from modules.errors import InputError
-from modules.files import File, as_list, as_mapping, as_text
+from modules.files import File, as_flag, as_list, as_mapping, as_text, as_whole, lower_keys
 from modules.importing.transcript import FORMAT, Line, Transcript
 from modules.library.characters import DEFAULT_CHARACTER, DEFAULT_USER
 from modules.library.macros import Macros
+from modules.limits import MOST_FILE_VALUES, json_values, require_at_most
 from modules.messages import END_THINK, THINK
 from modules.store import Attachment
 
@@ -35,7 +36,7 @@ def read_history(file: File, notes: list[str], character: str = "", otherwise: s
     """
     if file.suffix == ".jsonl":
         transcript = _read_tavern(file, character, notes)
-    elif not is_history(values := file.mapping()):
+    elif not is_history(values := lower_keys(file.mapping())):
         raise InputError(f"{file.name} is not a chat: it has no `internal` or `data` rows.")
     elif values.get("format") == FORMAT:
         transcript = _read_ours(file, values)
@@ -101,12 +102,13 @@ def _read_tavern(file: File, character: str, notes: list[str]) -> Transcript:
 
     def name(is_user: bool, key: str) -> str:
         """Newer files say "unused" in the header."""
-        spoken = (record.get("name") for record in records if bool(record.get("is_user")) == is_user)
+        spoken = (record.get("name") for record in records if as_flag(record.get("is_user")) == is_user)
         return next((text for each in (header.get(key), *spoken) if (text := as_text(each)) not in ("", "unused")), "")
 
     macros = Macros(name(False, "character_name") or DEFAULT_CHARACTER, name(True, "user_name") or DEFAULT_USER)
     about = as_mapping(header.get("chat_metadata"))
-    depth = {"note_depth": about["note_depth"]} if as_text(about.get("note_depth")).isdecimal() else {}
+    given = as_whole(about.get("note_depth"))
+    depth: dict[str, Any] = {} if given is None or given < 0 else {"note_depth": given}
     books = list(filter(None, [as_text(about.get("world_info"))]))
     options = ChatOptions(user=macros.user, note=as_text(about.get("note_prompt")), lorebooks=books, **depth)
     title = "" if _TAVERN_STAMP.search(file.stem) else file.stem
@@ -119,13 +121,13 @@ def _read_tavern(file: File, character: str, notes: list[str]) -> Transcript:
         versions = [as_mapping(info) | {"mes": swipe} for swipe, info in zip(swipes, [*infos, *swipes], strict=False)]
         chosen = _place(swipes, text, record.get("swipe_id"))
         versions[chosen : chosen + 1] = [record]
-        is_user = bool(record.get("is_user"))
+        is_user = as_flag(record.get("is_user"))
         lines = [
             Line(
                 role="user" if is_user else "assistant",
                 speaker=as_text(record.get("name")) or (macros.user if is_user else macros.character),
                 text=_with_reasoning(each, macros if not transcript.messages and not is_user else None),
-                hidden=bool(record.get("is_system")),
+                hidden=as_flag(record.get("is_system")),
                 created=_moment(each.get("send_date")),
                 details=_model(as_mapping(each.get("extra")).get("model")),
             )
@@ -137,10 +139,11 @@ def _read_tavern(file: File, character: str, notes: list[str]) -> Transcript:
 
 def _records(file: File, notes: list[str]) -> list[dict[str, Any]]:
     """A crash can cut a line short, which must not cost the others."""
+    require_at_most(file.name, json_values(file.data), MOST_FILE_VALUES, "values")
     records, broken = [], []
     for number, line in enumerate(file.text().split("\n"), 1):
         try:
-            records += [as_mapping(json.loads(line))] if line.strip() else []
+            records += [lower_keys(as_mapping(json.loads(line)))] if line.strip() else []
         except (ValueError, RecursionError):
             broken.append(number)
     if broken and not any("mes" in record for record in records):
@@ -151,8 +154,8 @@ def _records(file: File, notes: list[str]) -> list[dict[str, Any]]:
 
 def _place(texts: list[Any], current: str, claimed: object) -> int:
     """Where the current text is among its versions. If it was edited since, it comes after them."""
-    if isinstance(claimed, int) and 0 <= claimed < len(texts) and texts[claimed] == current:
-        return claimed
+    if (place := as_whole(claimed)) is not None and 0 <= place < len(texts) and texts[place] == current:
+        return place
     return texts.index(current) if current in texts else len(texts)
 
 

@@ -2,6 +2,7 @@
 
 from typing import Any, Final
 
+from modules.files import as_whole
 from modules.settings import PRESET_TOPICS, UNSUPPORTED, controls
 
 _OUR_NAMES: Final = {
@@ -33,4 +34,4 @@ def translate_preset(values: dict[str, Any]) -> dict[str, Any]:
     samplers = {name for name, control in controls().items() if control.topic in PRESET_TOPICS}
     wanted = {*samplers, *UNSUPPORTED, "max_new_tokens"} - {"negative_prompt"}
     named = {ours: value for name, value in values.items() if (ours := _OUR_NAMES.get(name, name)) in wanted}
-    return named | {name: 0 for name in _OFF_BELOW_ZERO if named.get(name) == -1}
+    return named | {name: 0 for name in _OFF_BELOW_ZERO if as_whole(named.get(name)) == -1}

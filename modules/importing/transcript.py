@@ -53,7 +53,7 @@ class _Details(BaseModel):
 
 class Transcript(BaseModel):
     format: Literal["tokenloom-chat"] = FORMAT
-    version: Literal[1] = 1
+    version: int = Field(default=1, ge=1, le=1)
     title: Text = ""
     character: Text
     pinned: bool = False

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any, Final
 
 from modules.errors import InputError
-from modules.files import File, TextLoader, as_list, as_mapping, as_text, json_bytes, require_size
+from modules.files import File, TextLoader, as_list, as_mapping, as_text, json_bytes
 from modules.library import png
 from modules.library.cards import V2, V3, Card, parse_card
 from modules.library.pictures import as_png, picture_beside
+from modules.limits import LARGEST_CARD, require_size
 
-_LARGEST_CARD: Final = 32 * 2**20  # its text alone
 _KEYWORDS: Final = ("ccv3", "chara")
 _EMBEDDED: Final = "embeded://"  # as the V3 specification spells it
 _ICON: Final = "assets/icon/images/main.png"
@@ -32,7 +32,7 @@ def read_card(file: File) -> Card:
         return replace(_parse(file, _embedded_json(file)), picture=file.data)
     if file.suffix in (".png", ".jpg", ".jpeg", ".webp"):
         raise InputError(f"{file.name} holds no character card: it is not a PNG. Download the original file.")
-    require_size(file.name, len(file.data), _LARGEST_CARD)
+    require_size(file.name, len(file.data), LARGEST_CARD)
     return parse_card(file.mapping(TextLoader), file.name, file.stem)
 
 
@@ -54,7 +54,7 @@ def write_card(card: Card, suffix: str) -> bytes:
 
 def _parse(file: File, data: bytes) -> Card:
     source = f"The card in {file.name}"
-    require_size(source, len(data), _LARGEST_CARD)
+    require_size(source, len(data), LARGEST_CARD)
     try:
         values = File("card.json", data).mapping()
     except InputError as error:

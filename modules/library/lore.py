@@ -9,11 +9,11 @@ import regex
 from modules.errors import InputError
 from modules.library.lorebooks import Entry, Lorebook
 from modules.library.macros import Macros
+from modules.limits import LORE_SECONDS
 
 LORE_SHARE: Final = 0.25  # of the context, at most
 _SLASHED: Final = regex.compile(r"/(.+)/([dgimsuy]*)", regex.DOTALL)
 _DECORATOR: Final = regex.compile(r"^@@.*\n?", regex.MULTILINE)
-_SCAN_SECONDS: Final = 2.0
 
 
 def recall(
@@ -40,7 +40,7 @@ def _within(entries: Iterable[Entry], size: Callable[[str], int], budget: float)
 class _Scan:
     def __init__(self, texts: Sequence[str], macros: Macros) -> None:
         self._texts, self._macros = texts, macros
-        self._deadline = time.monotonic() + _SCAN_SECONDS
+        self._deadline, self._work_deadline = time.monotonic() + LORE_SECONDS, time.thread_time() + LORE_SECONDS
 
     def entries(self, book: Lorebook) -> list[Entry]:
         waiting = {index: entry for index, entry in enumerate(book.entries) if entry.enabled and self._is_lucky(entry)}
@@ -61,6 +61,8 @@ class _Scan:
     def _is_called(self, entry: Entry, book: Lorebook, recalled: list[str]) -> bool:
         if entry.constant:
             return True
+        if recalled and time.thread_time() > self._work_deadline:
+            raise InputError("A lorebook's entries call each other for too long. Turn its recursive scanning off.")
         depth = book.scan_depth if entry.scan_depth is None else entry.scan_depth
         texts = [*self._texts[max(len(self._texts) - depth, 0) :], *(() if entry.exclude_recursion else recalled)]
         text = "\n".join(texts)

@@ -18,10 +18,10 @@ from pydantic import (
 
 from modules.content import Content
 from modules.errors import InputError
-from modules.files import File, as_list, as_mapping, as_text
+from modules.files import File, as_flag, as_list, as_mapping, as_text, lower_keys
+from modules.limits import MOST_LORE_ENTRIES, require_at_most
 
 BEFORE, AFTER, AT_DEPTH = 0, 1, 4  # SillyTavern's numbers. Its other places count as AFTER.
-_MOST_ENTRIES: Final = 20_000
 _WORLD_NAMES: Final = {"keys": "key", "secondary_keys": "keysecondary", "insertion_order": "order"}
 
 
@@ -113,8 +113,7 @@ def open_lorebooks(content: Content, names: Sequence[str], owner: str, warnings:
 
 def parse_lorebook(values: object, source: str) -> Lorebook:
     book = _book(as_mapping(values))
-    if len(entries := _raw_entries(book)) > _MOST_ENTRIES:
-        raise InputError(f"{source} has more than {_MOST_ENTRIES:,} lorebook entries.")
+    require_at_most(source, len(entries := _raw_entries(book)), MOST_LORE_ENTRIES, "lorebook entries")
     return Lorebook.model_validate(book | {"entries": list(map(_parse_entry, entries))})
 
 
@@ -138,10 +137,11 @@ def _raw_entries(book: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def _parse_entry(raw: dict[str, Any]) -> Entry:
+    raw = raw | lower_keys(raw)  # the keys that people type themselves are all in lower case
     meant: dict[str, Any] = {}
-    if raw.get("disable") in (True, "true"):
+    if as_flag(raw.get("disable")):
         meant["enabled"] = False
-    if raw.get("position") == "before_char":
+    if as_text(raw.get("position")).lower() == "before_char":
         meant["position"] = BEFORE
     if "selectiveLogic" in as_mapping(raw.get("extensions")):  # SillyTavern sets it on every entry that it exports
         meant["use_regex"] = False

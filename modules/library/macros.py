@@ -1,10 +1,13 @@
 """The placeholders of cards and lorebooks, such as `{{char}}` and `{{roll:d6}}`. An unknown one stays as it is."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime
 from random import Random
 from typing import Final
+
+from modules.limits import LONGEST_PROMPT, require_at_most
 
 _NAME: Final = re.compile(r"\{\{\s*(char|user)\s*\}\}|<(bot|char|user)>", re.IGNORECASE)
 _MACRO: Final = re.compile(r"\{\{\s*(//|[a-z_]+\b)(?:::|[: ])?((?:[^{}]|\{\{[^{}]*\}\})*)\}\}", re.IGNORECASE)
@@ -28,7 +31,7 @@ class Macros:
         return self.fill_names(self._expand(text, original)).strip()
 
     def fill_names(self, text: str) -> str:
-        return _NAME.sub(lambda name: self.user if "user" in name[0].lower() else self.character, text)
+        return _substitute(_NAME, lambda name: self.user if "user" in name[0].lower() else self.character, text)
 
     def chance(self, purpose: object) -> Random:
         return Random(f"{self.chat} {self.turn} {purpose}")
@@ -51,4 +54,17 @@ class Macros:
             blank = dict.fromkeys(("//", "comment", "hidden_key", "trim", "noop"), "")
             return (blank | {"newline": "\n", "original": original}).get(name, macro[0])
 
-        return _MACRO.sub(value, text)
+        return _substitute(_MACRO, value, text)
+
+
+def _substitute(pattern: re.Pattern[str], value: Callable[[re.Match[str]], str], text: str) -> str:
+    """Many placeholders, each for a long text, could fill the memory."""
+    added = 0
+
+    def counted(found: re.Match[str]) -> str:
+        nonlocal added
+        added += len(filled := value(found))
+        require_at_most("A text with its placeholders filled in", added, LONGEST_PROMPT, "characters")
+        return filled
+
+    return pattern.sub(counted, text)

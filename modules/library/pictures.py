@@ -9,10 +9,10 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from modules.errors import InputError, describe
 from modules.library.png import SIGNATURE, read_texts
+from modules.limits import MOST_PIXELS
 
 _SUFFIXES: Final = (".png", ".jpg", ".jpeg", ".webp")
 _FORMATS: Final = ("PNG", "JPEG", "WEBP", "GIF", "AVIF", "BMP")
-_MOST_PIXELS: Final = 80_000_000
 _THUMBNAIL: Final = (400, 400)
 
 
@@ -38,8 +38,8 @@ def thumbnail(picture: bytes) -> bytes:
 def _open(picture: bytes) -> Image.Image:
     try:
         image = Image.open(BytesIO(picture), formats=_FORMATS)
-        if image.width * image.height > _MOST_PIXELS:
-            raise ValueError(f"it has more than {_MOST_PIXELS:,} pixels")
+        if image.width * image.height > MOST_PIXELS:
+            raise ValueError(f"it has more than {MOST_PIXELS:,} pixels")
         return ImageOps.exif_transpose(image).convert("RGBA")
     except UnidentifiedImageError:
         raise InputError(f"The picture should be one of {', '.join(_FORMATS)}.") from None

@@ -1,20 +1,36 @@
 """Chat templates in Jinja. Other tools' lists of prefixes and suffixes are read as such a template."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from datetime import datetime
 from functools import lru_cache
+from math import prod
 from typing import Any, Final, NoReturn
 
 import jinja2
+from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from modules.errors import InputError, describe
-from modules.files import File, TextLoader, as_text, lower_keys
+from modules.files import File, TextLoader, as_flag, as_text, lower_keys
+from modules.library.template_budget import require_writable, within_budget
 
 _Around = tuple[str, str]
 _FIRST_TURN: Final = r"<|user|> <|user-message|>\n<|bot|> <|bot-message|>\n"
 _SAMPLE: Final = "Your message"
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    """These two operators can fill the memory in one step, which a budget would notice too late."""
+
+    intercepted_binops = frozenset({"*", "**"})
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        if operator == "**":
+            require_writable(right * left.bit_length() if isinstance(left, int) else 0)
+        elif isinstance(left, Sized) or isinstance(right, Sized):
+            require_writable(prod(len(side) if isinstance(side, Sized) else side for side in (left, right)))
+        return super().call_binop(context, operator, left, right)
 
 
 def read_template(file: File) -> str:
@@ -26,7 +42,9 @@ def read_template(file: File) -> str:
 def sample_prompt(source: str, name: str) -> str:
     """What a template makes of one message. One that cannot write it is refused by its `name`."""
     try:
-        text = render_template(source, [{"role": "user", "content": _SAMPLE}], add_generation_prompt=True)
+        text = within_budget(
+            render_template, source, [{"role": "user", "content": _SAMPLE}], add_generation_prompt=True
+        )
     except jinja2.TemplateSyntaxError as error:
         raise InputError(f"{name} has a mistake on line {error.lineno}: {error.message}") from None
     except Exception as error:  # a template raises whatever it likes
@@ -50,9 +68,7 @@ def _compile(source: str) -> jinja2.Template:
     def raise_exception(message: str) -> NoReturn:
         raise jinja2.TemplateError(message)
 
-    sandbox = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
+    sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
     functions = {"raise_exception": raise_exception, "strftime_now": lambda form: datetime.now().strftime(form)}
     return sandbox.from_string(source, functions)
 
@@ -62,7 +78,7 @@ def _convert(values: dict[str, Any], source: str) -> str:
     if text.get("instruction_template"):
         return text["instruction_template"]
     if "input_sequence" in text:
-        return _from_sequences(text, wrap=str(values.get("wrap")).lower() == "true")
+        return _from_sequences(text, wrap=as_flag(values.get("wrap")))
     user, bot = text.get("user", text.get("your_name")), text.get("bot", text.get("name"))
     if user is None or bot is None:
         raise InputError(f"{source} is not a chat template: it has no `instruction_template`, or `user` and `bot`.")

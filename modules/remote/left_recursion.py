@@ -1,10 +1,11 @@
 """Find what llama.cpp cannot run in a GBNF grammar. It would only log that, and write with no grammar at all."""
 
 from collections.abc import Mapping
-from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
 from llguidance import gbnf_to_lark as gbnf
+
+from modules.filters.gbnf import has_cycle
 
 
 def is_left_recursive(grammar: str) -> bool:
@@ -13,11 +14,7 @@ def is_left_recursive(grammar: str) -> bool:
     empty = dict.fromkeys(rules, False)
     while (grown := {name: _start(node, empty)[1] for name, node in rules.items()}) != empty:
         empty = grown
-    try:
-        TopologicalSorter({name: _start(node, empty)[0] for name, node in rules.items()}).prepare()
-    except CycleError:
-        return True
-    return False
+    return has_cycle({name: _start(node, empty)[0] for name, node in rules.items()})
 
 
 def _start(node: Any, empty: Mapping[str, bool]) -> tuple[set[str], bool]:

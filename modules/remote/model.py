@@ -1,10 +1,15 @@
 """A model on another server."""
 
+import asyncio
+import math
+import time
 from collections.abc import Callable, Sequence
-from typing import cast
+from concurrent.futures import CancelledError
+from typing import Final, cast
 
 from modules.backends.contract import LoadOptions
 from modules.engine.job import Task, Update
+from modules.errors import BusyError, TokenloomError
 from modules.loaded import Loaded
 from modules.remote.address import Address
 from modules.remote.connection import Connection
@@ -16,6 +21,9 @@ from modules.remote.request import Prompt, build_request
 from modules.remote.runner import Runner
 from modules.settings import Settings
 
+_PROBE_SECONDS: Final = 2  # between two probes
+_PATIENCE_SECONDS: Final = 3
+
 
 class RemoteModel(Loaded):
     """A `child` is the server at `address`, and ends with the model."""
@@ -25,6 +33,7 @@ class RemoteModel(Loaded):
             address, "llama-server" if child else f"The server at {address.base}"
         )
         self._runner = Runner(connection, child)
+        self._is_reachable, self._next_probe = True, math.inf if child else 0
         super().__init__(name, self._runner.close)
         try:
             if child:
@@ -40,6 +49,21 @@ class RemoteModel(Loaded):
     @property
     def dialect(self) -> Dialect:
         return self._served.dialect
+
+    def is_reachable(self) -> bool:
+        """A child is not asked: if it has died, the next job starts it again."""
+        if time.monotonic() >= self._next_probe:
+            self._next_probe = time.monotonic() + _PROBE_SECONDS
+            try:
+                self._runner.wait_for(self._probe())
+                self._is_reachable = True
+            except (TokenloomError, TimeoutError, CancelledError) as error:
+                self._is_reachable = isinstance(error, BusyError)
+        return self._is_reachable
+
+    async def _probe(self) -> None:
+        async with asyncio.timeout(_PATIENCE_SECONDS):
+            await self._connection.get(f"{self._connection.address.base}/models")
 
     def encode(self, text: str) -> list[int] | None:
         """With its BOS. None if the server does not tell."""

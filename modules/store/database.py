@@ -4,12 +4,13 @@ import json
 import sqlite3
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from modules.errors import TokenloomError
 from modules.store.schema import STEPS
+from modules.store.soundness import DAMAGE, damaged, objection
 
 
 class StorageError(TokenloomError):
@@ -22,13 +23,14 @@ class Database:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._lock = threading.RLock()
+        self._damage: str | None = None
         self._latest: tuple[object, list[Any]] = None, []
         with self._explained():
             path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            if problem := objection(path):
+                raise StorageError(f"{path} {problem}.")
             self._connection = sqlite3.connect(path, check_same_thread=False, isolation_level=None)
             [(version,)] = self.query("PRAGMA user_version")
-            if version > len(STEPS):
-                raise StorageError(f"{path} was written by a newer Tokenloom. Update, or pass another --user-data-dir.")
             self._connection.executescript("PRAGMA journal_mode = WAL; PRAGMA foreign_keys = ON;")
             for reached, step in enumerate(STEPS[version:], version + 1):
                 self._connection.executescript(f"BEGIN IMMEDIATE; {step} PRAGMA user_version = {reached}; COMMIT;")
@@ -78,4 +80,8 @@ class Database:
         try:
             yield
         except (sqlite3.Error, OSError, UnicodeError) as error:
-            raise StorageError(f"Cannot use {self._path}: {error}.") from error
+            if getattr(error, "sqlite_errorcode", 0) & 0xFF in DAMAGE:
+                self._damage = f"{self._path} {damaged(str(error))}."
+                with suppress(sqlite3.Error):
+                    self._connection.execute("PRAGMA query_only = ON")  # writing would spread it
+            raise StorageError(self._damage or f"Cannot use {self._path}: {error}.") from error

@@ -2,15 +2,20 @@
 
 import os
 import sys
+from typing import Final
 
 import gradio as gr
 from fastapi import FastAPI
 
 from modules.api.gradio_cancel import add_cancel_route
+from modules.api.gradio_fence import GradioRoutes
 from modules.api.textgen import add_textgen
+from modules.limits import MOST_JOBS
 from modules.ui.page import build_page, page_options
 from modules.ui.transfers import transfer_routes
 from modules.workspace import Workspace
+
+_SESSIONS_KEPT: Final = 100  # each call of /textgen makes one, with a copy of the page and the prompt
 
 
 def mount_page(app: FastAPI, workspace: Workspace, tab: str) -> None:
@@ -20,9 +25,12 @@ def mount_page(app: FastAPI, workspace: Workspace, tab: str) -> None:
     blocks = build_page(workspace, tab)
     with blocks:
         add_textgen(workspace)
+    blocks.queue(max_size=MOST_JOBS)
+    blocks.state_session_capacity = _SESSIONS_KEPT
     # Gradio's idle queue wakes a thousand times a second, which costs a tenth of the decoding speed on two cores.
     blocks._queue.sleep_when_free, blocks._queue.progress_update_sleep_when_free = 0.03, 0.1
     add_cancel_route(app, blocks)
+    app.add_middleware(GradioRoutes, with_files=any(extension.has("ui") for extension in workspace.extensions))
     app.include_router(transfer_routes(workspace))
     gr.mount_gradio_app(
         app,

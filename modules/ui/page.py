@@ -7,6 +7,7 @@ from typing import Any, Final
 
 import gradio as gr
 
+from modules.api.gradio_fence import FencedBlocks
 from modules.errors import ExtensionError
 from modules.extensions import Extension
 from modules.ui.chat_list import build_chat_list
@@ -31,7 +32,7 @@ _STYLES: Final = (
 
 def build_page(workspace: Workspace, tab: str) -> gr.Blocks:
     with_ui = [extension for extension in workspace.extensions if extension.has("ui")]
-    with gr.Blocks(title="Tokenloom", analytics_enabled=False, fill_width=True) as page:
+    with FencedBlocks(title="Tokenloom", analytics_enabled=False, fill_width=True) as page:
         build_header(workspace)
         with gr.Tabs(selected=tab, elem_id="modes"):
             with gr.Tab("Chat", id="chat"):

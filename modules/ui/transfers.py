@@ -8,17 +8,18 @@ from urllib.parse import quote, urlencode
 
 from fastapi import APIRouter, Request, Response
 
-from modules.chat.attachments import LARGEST_ATTACHMENT, read_attachment
+from modules.chat.attachments import read_attachment
 from modules.content import Content, file_name
-from modules.documents.documents import LARGEST_DOCUMENT, Kind, import_document
+from modules.documents.documents import Kind, import_document
 from modules.errors import InputError
-from modules.files import LARGEST_FILE, File, require_size
+from modules.files import File
 from modules.importing.importer import Importer
 from modules.importing.transcript import export_json, export_markdown
 from modules.library.card_files import load_card, write_card
 from modules.library.characters import DEFAULT_CHARACTER
 from modules.library.forms import set_picture
 from modules.library.pictures import picture_beside, thumbnail
+from modules.limits import LARGEST_ATTACHMENT, LARGEST_DOCUMENT, LARGEST_FILE, require_size
 from modules.workspace import Workspace
 
 _PREFIX: Final = "/page"

@@ -9,6 +9,7 @@ from pydantic import AliasChoices, ConfigDict, Field, StrictInt
 from modules.api.bodies import Body
 from modules.content import Content
 from modules.errors import InputError
+from modules.limits import MOST_LOGPROBS, MOST_MESSAGES, MOST_REPLIES, MOST_TOOLS
 from modules.presets import request_settings
 from modules.settings import Settings
 
@@ -80,8 +81,8 @@ def _other_dialects(given: Mapping[str, Any]) -> dict[str, Any]:
     return values
 
 
-Some = Field(min_length=1, max_length=2048)
-TokenIds = Annotated[list[StrictInt], Field(min_length=1)]
+Some = Field(min_length=1, max_length=MOST_REPLIES, fail_fast=True)
+TokenIds = Annotated[list[StrictInt], Field(min_length=1, fail_fast=True)]
 
 
 class CompletionRequest(Common):
@@ -111,8 +112,8 @@ class ToolCall(Body):
 
 class Message(Body):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[Part] | None = None
-    tool_calls: list[ToolCall] | None = None
+    content: str | Annotated[list[Part], Field(fail_fast=True)] | None = None
+    tool_calls: Annotated[list[ToolCall], Field(fail_fast=True)] | None = None
 
 
 class Function(Body):
@@ -129,12 +130,12 @@ class Tool(Body):
 class ChatRequest(Common):
     model_config = ConfigDict(json_schema_extra={"examples": [{"messages": [{"role": "user", "content": "Hello!"}]}]})
 
-    messages: Annotated[list[Message], Field(min_length=1)]
-    tools: list[Tool] = Field([])
+    messages: Annotated[list[Message], Field(min_length=1, max_length=MOST_MESSAGES, fail_fast=True)]
+    tools: list[Tool] = Field([], max_length=MOST_TOOLS, fail_fast=True)
     tool_choice: Literal["auto", "none", "required"] | Tool = "auto"
     parallel_tool_calls: bool = True
     logprobs: bool = False
-    top_logprobs: Annotated[int, Field(ge=0, le=100)] = 0
+    top_logprobs: Annotated[int, Field(ge=0, le=MOST_LOGPROBS)] = 0
     character: str | None = None
     """A character whose text and greeting come first."""
     name1: str = ""
@@ -150,4 +151,4 @@ class ChatRequest(Common):
     chat_template_kwargs: dict[str, Any] = Field({})
     functions: Annotated[list[Any], Field(max_length=0)] = Field([])
     """Replaced by `tools`."""
-    modalities: list[Literal["text"]] = Field([])
+    modalities: list[Literal["text"]] = Field([], fail_fast=True)

@@ -1,0 +1,74 @@
+"""A file as people and their editors save it gives the same result as a clean one."""
+
+import json
+import re
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from modules.content import Content
+from modules.errors import InputError
+from modules.files import File
+from modules.flags import parser
+from modules.importing.importer import Importer
+from modules.importing.transcript import export_json
+from modules.library.forms import read_form
+from modules.presets import load_preset
+from modules.store import Store
+from modules.workspace import open_workspace
+from tests.saved_files import SAMPLES
+
+# Where a key starts a line, or a JSON object: at the top of a file, and in what people write themselves.
+_KEY = r'(?m)^(?:  ?")?\w+(?=["=:])|(?<=")(?:description|first_mes|keys?|mes|is_user)(?=":)'
+HABITS = {
+    "BOM": lambda text: f"\ufeff{text}",
+    "CRLF": lambda text: text.replace("\n", "\r\n"),
+    "CR": lambda text: text.replace("\n", "\r"),
+    "blank lines": lambda text: f"\n \n{text}\n\n \n",
+    "letter case": lambda text: re.sub(
+        _KEY, lambda key: key[0] if re.search("spec|data", key[0]) else key[0].upper(), text
+    ),
+    "numbers as text": lambda text: re.sub(r"(?m)(?<=: )(-?[\d.]+|true|false)(?=[,}]|$)", r'"\1"', text),
+    "whole numbers with a point": lambda text: re.sub(r"(?m)(?<=: )(-?\d+)(?=[,}]|$)", r"\1.0", text),
+}
+LITERAL = ("prompt.txt", "template.jinja")  # in these, a blank line or a capital is part of what they say
+
+
+def result(file, folder):
+    content = Content(folder)
+    with closing(Store(Path(":memory:"))) as store:
+        taken = Importer(store, content).anything(file)
+        if taken.chat:
+            chat = json.loads(export_json(store, taken.chat))
+            return chat | {"messages": [line | {"created": None} for line in chat["messages"]]}
+    return load_preset(taken.name, content) if taken.kind == "preset" else read_form(content, taken.kind, taken.name)
+
+
+@pytest.mark.parametrize("file", SAMPLES, ids=lambda file: file.name)
+def test_every_kind_of_file(file, tmp_path):
+    clean, name = result(file, tmp_path / "clean"), file.stem + file.suffix.upper()
+    for habit in list(HABITS)[: 3 if file.name in LITERAL else None]:
+        assert result(File(name, HABITS[habit](file.text()).encode()), tmp_path / habit) == clean, habit
+
+
+def params_from(settings, folder):
+    (script := folder / "extensions" / "mine" / "script.py").parent.mkdir(parents=True)
+    script.write_text("params = {'count': 1, 'rate': 0.5, 'is_on': True, 'label': 'a', 'Names': []}")
+    (folder / "settings.yaml").write_bytes(settings.encode())
+    flags = parser().parse_args(["--user-data-dir", str(folder), "--extensions", "mine"])
+    with closing(open_workspace(flags)) as workspace:
+        return workspace.extensions[0].params
+
+
+@pytest.mark.parametrize("habit", HABITS)
+def test_a_settings_file(habit, tmp_path):
+    settings = HABITS[habit]("mine-count: 3\nmine-rate: 0.25\nmine-is_on: false\nmine-label: b\nmine-names: [c]\n")
+    params = params_from(settings.upper() if habit == "letter case" else settings, tmp_path)
+    assert json.dumps(params).lower() == '{"count": 3, "rate": 0.25, "is_on": false, "label": "b", "names": ["c"]}'
+
+
+@pytest.mark.parametrize(("line", "cause"), [("mine-count: few", "a number"), ("mine-label: no", "text in quotes")])
+def test_a_setting_of_the_wrong_kind_is_named(line, cause, tmp_path):
+    with pytest.raises(InputError, match=f"{line.partition(':')[0]} should be {cause}"):
+        params_from(line, tmp_path)
