@@ -27,6 +27,7 @@ function period({ pinned, updated }) {
 
 async function mark(chat, marks) {
   const { error } = await call("mark", { chat: chat.id, ...marks });
+  if (marks.title) announce("renamed");
   await refresh();
   say(find(".problem"), error);
   return !error;

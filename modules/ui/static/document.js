@@ -201,6 +201,7 @@ box.addEventListener("input", () => (find(".undo").disabled = wantsCaret = false
 box.addEventListener("click", (event) => (event.ctrlKey || event.metaKey) && !output && alternativesAtCaret());
 takeDrops(root, importFiles);
 otherTabs.onmessage = ({ data }) => data.document === opened && String(data.shape) !== String(shape) && refresh();
+hear("renamed", refresh);
 window.addEventListener("focus", refresh);
 new ResizeObserver(() => {
   tellPage();
