@@ -6,7 +6,9 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from copy import copy
 from dataclasses import dataclass
+from functools import partial
 from io import BytesIO, TextIOWrapper
 from pathlib import Path, PurePath
 from typing import Any, Final, Self
@@ -17,6 +19,7 @@ from modules.errors import InputError
 from modules.limits import (
     DEEPEST_NESTING,
     LARGEST_YAML,
+    MB,
     MOST_ARCHIVE_MEMBERS,
     MOST_FILE_VALUES,
     MOST_YAML_ALIASES,
@@ -88,13 +91,16 @@ class File:
 
     @contextmanager
     def archive(self) -> Iterator[zipfile.ZipFile]:
-        """zipfile gives no more of a member than the size that is checked here."""
         try:
             with zipfile.ZipFile(BytesIO(self.data)) as archive:
                 require_at_most(self.name, len(members := archive.infolist()), MOST_ARCHIVE_MEMBERS, "files")
                 require_size(f"{self.name}, unpacked,", sum(member.file_size for member in members))
+                for member in members:
+                    _verify(archive, member)
                 yield archive
-        except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, OSError) as error:
+        except InputError:
+            raise
+        except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, OSError, ValueError, OverflowError) as error:
             raise InputError(f"{self.name} is a damaged archive: {error}.") from None
 
 
@@ -136,6 +142,17 @@ def json_bytes(value: object, indent: int | None = 2) -> bytes:
 
 def yaml_bytes(value: object) -> bytes:
     return yaml.safe_dump(value, allow_unicode=True, sort_keys=False, encoding="utf-8")
+
+
+def _verify(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> None:
+    """zipfile unpacks a member whole, and only then cuts it to the size that it claims."""
+    if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        raise zipfile.BadZipFile(f"{member.filename} is not packed with Deflate")
+    longer = copy(member)
+    longer.file_size += 1
+    with archive.open(longer) as stream:
+        if sum(map(len, iter(partial(stream.read, MB), b""))) > member.file_size:
+            raise zipfile.BadZipFile(f"{member.filename} is larger than it claims")
 
 
 def _load_yaml(name: str, text: str, loader: type[yaml.SafeLoader]) -> Any:

@@ -68,8 +68,8 @@ class Interrupted(Exception):
 
 
 class Soak:
-    def __init__(self, server, cases, expected):
-        self.server, self.cases, self.expected = server, cases, expected
+    def __init__(self, server, cases, expected, pause):
+        self.server, self.cases, self.expected, self.pause = server, cases, expected, pause
         self.http = httpx.Client(base_url=server.url, timeout=120, headers={"Connection": "close"})
         self.chat_tab, self.panel = widget_caller(self.http, "chat"), PageSettings(server).values()
         self.done, self.chat_replies = Counter(), {}
@@ -86,6 +86,7 @@ class Soak:
             while True:
                 for action in chance.sample(actions + [self.switch] * (number == 0), len(actions) + (number == 0)):
                     self.attempt(action, chance)
+                    time.sleep(self.pause)
                 if time.monotonic() > deadline:
                     return
 
@@ -240,7 +241,7 @@ def tracebacks():
             logger.removeHandler(handler)
 
 
-def soak(folder, seconds, seed, rounds=3, report=print):
+def soak(folder, seconds, seed, rounds=3, pause=0):
     """The first third warms the caches up. After it, memory must stay level. Returns how often each thing was done."""
     models, chance = folder / "models", Random(seed)
     paths = [random_transformer(models / name, name) for name in ("llama", "gpt2")]
@@ -253,13 +254,16 @@ def soak(folder, seconds, seed, rounds=3, report=print):
             ]
     with serving_flags(folder, "--chat", "--model", "llama") as server, tracebacks() as logged:
         eventually(lambda: server.host.model, 120)
-        clients, memory = Soak(server, cases, expected), []
+        clients, memory = Soak(server, cases, expected, pause), []
         with closing(clients.http):
             for number in range(rounds):
                 clients.run(f"{seed} {number}", seconds / rounds)
                 memory.append(clients.settle())
                 held = f"{len(gc.get_objects()):,} objects, {threading.active_count()} threads"
-                report(f"round {number + 1}: {clients.done.total():,} actions, {memory[-1] / MB:.1f} MB, {held}")
+                print(
+                    f"round {number + 1}: {clients.done.total():,} actions, {memory[-1] / MB:.1f} MB, {held}",
+                    flush=True,
+                )
                 assert not logged, logged[0]
     assert memory[-1] - max(memory[: rounds // 3]) < ALLOWED_GROWTH, [round(each / MB) for each in memory]
     return clients.done
@@ -271,6 +275,7 @@ if __name__ == "__main__":
     parser.add_argument("--seconds", type=float, default=1800)
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--rounds", type=int, default=15, help="memory is measured after each")
+    parser.add_argument("--pause", type=float, default=0, help="seconds that a client rests after each action")
     logging.getLogger("modules").addHandler(logging.NullHandler())  # each refusal would be a line
     with tempfile.TemporaryDirectory() as temporary:
         print(dict(soak(Path(temporary), **vars(parser.parse_args()))))

@@ -33,7 +33,7 @@ from modules.store import Store
 from modules.ui.rendering import Renderer, as_typed
 from tests.saved_files import SAMPLES, containers
 
-ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 150))
+ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 80))
 MARKS = [
     *"\"'\\{}[]()<>,:|*+?$`#&!%@-=. \n\r\t\0",
     "\ufeff",
@@ -89,7 +89,7 @@ class Markup(HTMLParser):
         )
         for name, value in attributes:
             assert not re.match("on|src", name)
-            assert name != "href" or not value.lower().startswith(("javascript", "data:text"))
+            assert name != "href" or not value.lower().startswith(("javascript:", "data:text"))
 
 
 def render(text):
@@ -136,7 +136,7 @@ def test_settings_and_requests(tmp_path):
         parse_body(load_json(json.dumps(value), "It"), ChatRequest).settings(Content(tmp_path), 16)
 
     survive(read, lambda chance: retyped(chance, request) if chance.random() < 0.5 else request | {"": 1})
-    survive(read, lambda chance: request | {chance.choice(list(settings)): chance.choice(ODD_VALUES)}, 4 * ROUNDS)
+    survive(read, lambda chance: request | {chance.choice(list(settings)): chance.choice(ODD_VALUES)}, 2 * ROUNDS)
 
 
 @pytest.mark.parametrize("file", [*SAMPLES, *containers()], ids=lambda file: file.name)

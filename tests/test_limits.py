@@ -4,6 +4,10 @@ import json
 import re
 import socket
 import sys
+import tracemalloc
+import zipfile
+import zlib
+from io import BytesIO
 from urllib.parse import urlsplit
 
 import httpx
@@ -14,6 +18,7 @@ from modules.chat.formats import Layout
 from modules.chat.prompt import write_prompt
 from modules.errors import ContextError, InputError
 from modules.files import File
+from modules.library.card_files import read_card
 from modules.library.lore import recall
 from modules.library.lorebooks import parse_lorebook
 from modules.library.macros import Macros
@@ -68,9 +73,9 @@ def test_a_setting_at_and_past_its_limit(name, make, limit):
 
 
 def test_the_deepest_schema_is_enforced():
-    with scripted("[", "]") as model:
+    with scripted(*"[[]]") as model:
         schema = {"type": "array"} | nested(limits.DEEPEST_NESTING)
-        assert generate_reply(model, "a", json_schema=schema).result().text == "[]"
+        assert generate_reply(model, "a", json_schema=schema).result().text == "[[]]"
 
 
 @pytest.mark.parametrize(
@@ -212,6 +217,20 @@ def test_a_template_reaches_no_private_attribute(smol):
 def test_a_file_past_a_limit(name, data, cause):
     with pytest.raises(InputError, match=rf"^{name}.* {cause}"):
         File(name, data).mapping()
+
+
+def test_an_archive_that_lies_about_its_size_is_not_unpacked():
+    with zipfile.ZipFile(packed := BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("card.json", bytes(40 * limits.MB))
+        [member] = archive.infolist()
+        member.file_size, member.CRC = 10, zlib.crc32(bytes(10))
+    tracemalloc.start()
+    try:
+        with pytest.raises(InputError, match="damaged archive"):
+            read_card(File("a.charx", packed.getvalue()))
+        assert tracemalloc.get_traced_memory()[1] < 10 * limits.MB
+    finally:
+        tracemalloc.stop()
 
 
 def test_placeholders_cannot_multiply_a_cards_text():

@@ -9,6 +9,7 @@ from typing import Any, Final, NamedTuple
 
 from modules.chat.formats import Turn
 from modules.errors import InputError
+from modules.files import as_mapping
 from modules.filters.grammars import JSON_OPTIONS
 from modules.messages import CALL, END_CALL, Messages
 
@@ -146,7 +147,7 @@ def _json_calls(text: str) -> Iterator[Call]:
             yield Call(names[position], value)
         elif isinstance(value.get("name"), str):
             arguments = value.get("arguments", value.get("parameters", {}))
-            with suppress(TypeError, ValueError):  # some models write them as a string
+            with suppress(TypeError, ValueError, RecursionError):  # some models write them as a string
                 arguments = json.loads(arguments)
             if isinstance(arguments, dict):
                 yield Call(value["name"], arguments)
@@ -157,7 +158,7 @@ def _tagged_call(name: str, body: str, schema: Mapping[str, Any]) -> Call:
     """Qwen's coding models write each argument as bare text, so its type comes from the schema."""
     arguments: dict[str, Any] = dict(_TAGGED_ARGUMENT.findall(body))
     for key, value in arguments.items():
-        if schema.get("properties", {}).get(key, {}).get("type") != "string":
-            with suppress(ValueError):
+        if as_mapping(as_mapping(schema.get("properties")).get(key)).get("type") != "string":
+            with suppress(ValueError, RecursionError):
                 arguments[key] = json.loads(value)
     return Call(name, arguments)

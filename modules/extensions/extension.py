@@ -9,9 +9,9 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
-from typing import Any, Final
+from typing import Annotated, Any, Final
 
-from pydantic import ConfigDict, TypeAdapter, ValidationError
+from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
 
 from modules.content import Content
 from modules.errors import ExtensionError, InputError, describe
@@ -69,9 +69,7 @@ def load_extension(name: str, content: Content | None = None, params: Mapping[st
         extension = Extension(_import_script(folder), folder.name)
     spellings = {str(key).casefold(): key for key in extension.params}
     for given, value in (params or {}).items():
-        if (
-            key := given if given in extension.params else spellings.get(given.casefold(), given)
-        ) not in extension.params:
+        if (key := spellings.get(given.casefold(), given)) not in extension.params:
             logger.warning("The extension %s has no param named %s.", extension.name, key)
         extension.params[key] = _like(extension.params.get(key), value, f"{extension.name}-{key}")
     for hook in filter(extension.has, _UNSUPPORTED_HOOKS):
@@ -85,7 +83,9 @@ def _like(default: object, value: object, name: str) -> object:
     """In a settings file, `"5"` may stand for a number, and `"false"` for a switch."""
     if value is None or type(default) not in _KINDS:
         return value
-    kind = int | float if type(default) is int else type(default)
+    kind: Any = type(default)
+    if kind is int:  # a script may write 1 for a default that can have a fraction
+        kind = Annotated[int | float, Field(union_mode="left_to_right")]
     try:
         return TypeAdapter(kind, config=ConfigDict(coerce_numbers_to_str=True)).validate_python(value)
     except ValidationError:

@@ -91,7 +91,7 @@ class Lorebook(_Lenient):
 
 
 def is_lorebook(values: dict[str, Any]) -> bool:
-    return isinstance(_book(values).get("entries"), dict | list)
+    return isinstance(_listed(_book(values)), dict | list)
 
 
 def read_lorebook(file: File) -> Lorebook:
@@ -120,7 +120,7 @@ def parse_lorebook(values: object, source: str) -> Lorebook:
 def with_entries(values: dict[str, Any], edited: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     """Each edited entry has the fields that changed and, unless it is new, the `index` that it had."""
     book = _book(values)
-    earlier, is_world = dict(enumerate(_raw_entries(book))), isinstance(book.get("entries"), dict)
+    earlier, is_world = dict(enumerate(_raw_entries(book))), isinstance(_listed(book), dict)
     entries = [_edited(earlier.get(each.get("index", -1)), each, is_world) for each in edited]
     numbered = {str(uid): entry | {"uid": uid} for uid, entry in enumerate(entries)}
     changed = book | {"entries": numbered if is_world else entries}
@@ -131,8 +131,12 @@ def _book(values: dict[str, Any]) -> dict[str, Any]:
     return as_mapping(values.get("data")) if values.get("spec") == "lorebook_v3" else values
 
 
+def _listed(book: dict[str, Any]) -> object:
+    return lower_keys(book).get("entries")
+
+
 def _raw_entries(book: dict[str, Any]) -> list[dict[str, Any]]:
-    entries = book.get("entries")
+    entries = _listed(book)
     return [entry for entry in as_list(entries) or as_mapping(entries).values() if isinstance(entry, dict)]
 
 
