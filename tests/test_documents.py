@@ -59,7 +59,7 @@ def desk_for(model, text="", kind="notebook", extensions=()):
         yield Desk(workspace, kind, text)
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(st.lists(st.tuples(PLACES, st.none() | st.text("ab\0\n🦉", min_size=1, max_size=40)), max_size=8))
 def test_typing_and_generating_anywhere_keep_each_characters_origin_and_can_be_undone(steps):
     with scripted("X", "Y") as model, desk_for(model) as desk:

@@ -45,7 +45,9 @@ class Fork(NamedTuple):
 
 def alternatives_for(model: AnyModel) -> int | None:
     """A server that we do not know may refuse the whole request for them."""
-    return _ALTERNATIVES if isinstance(model, Model) or model.dialect.tokenizer else None
+    return (
+        _ALTERNATIVES if isinstance(model, Model) or model.dialect.tokenizer or model.dialect.scores_prompts else None
+    )
 
 
 def place_tokens(reply: Reply, ends: Set[int]) -> Iterator[Token]:
