@@ -18,11 +18,12 @@ def browser():
 
 @pytest.fixture
 def page(browser):
-    """Every test also checks that no script fails, and that the page calls no other host."""
+    """Every test also checks that no script fails or breaks the content policy, and that no other host is called."""
     page = browser.new_page(viewport={"width": 1366, "height": 900}, permissions=["clipboard-read", "clipboard-write"])
     page.set_default_timeout(15_000)
     problems = []
     page.on("pageerror", lambda error: problems.append(error))
+    page.on("console", lambda line: "Content Security Policy" in line.text and problems.append(line.text))
     page.on("request", lambda sent: urlsplit(sent.url).hostname in ("127.0.0.1", None) or problems.append(sent.url))
     yield page
     page.close()

@@ -97,7 +97,8 @@ def _running(workspace, tab, port, access):
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # as the program does
         ready = threading.Event()
         workspace.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-        server = Server(build_app(workspace, tab, Access(**access)), ready.set)
+        workspace.app = build_app(workspace, tab, Access(**access))
+        server = Server(workspace.app, ready.set)
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()
         assert ready.wait(60)

@@ -2,6 +2,7 @@
 
 import shutil
 import sqlite3
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from itertools import product
 from random import Random
@@ -13,6 +14,7 @@ from modules.loader import load_model
 from modules.settings import Settings
 from modules.store import StorageError, Store, open_store
 from modules.writer import KEPT_WRITINGS
+from tests.clients import call_textgen
 from tests.mock_server import mock_server
 from tests.scripted import eventually, scripted
 from tests.servers import serving, workspace_for
@@ -116,6 +118,22 @@ def test_finished_replies_are_not_kept_in_memory(tmp_path):
         assert workspace.store.branch(chats[0])[-1].text == "ok"
 
 
-def test_a_short_soak(tmp_path):
+def test_calls_of_textgen_are_not_kept_in_memory(tmp_path, monkeypatch):
+    monkeypatch.setattr("modules.ui.mounting._SESSIONS_KEPT", 2)
+    with scripted("ok") as model, serving(model, tmp_path) as server:
+        assert [call_textgen(server.url, "a") for _ in range(4)] == [["ok"]] * 4
+        assert len(server.app.routes[-1].app.state_holder.session_data) == 2
+
+
+def test_a_call_of_textgen_that_an_unload_cuts_off_is_an_error(tmp_path):
+    with scripted(*"x" * 5000, delay=0.01) as model, serving(model, tmp_path) as server, ThreadPoolExecutor() as pool:
+        call = pool.submit(call_textgen, server.url, "a", {"max_new_tokens": 5000})
+        eventually(lambda: model.backend.passes > 3)
+        server.host.switch(None)
+        assert "unloaded" in call.result()["error"]
+
+
+def test_a_short_soak(tmp_path, monkeypatch):
+    monkeypatch.setattr("modules.ui.mounting._SESSIONS_KEPT", 5)  # so that they fill up within the first round
     done = soak(tmp_path, seconds=6, seed=1)
     assert len(done.keys() - {"interrupted"}) == 10

@@ -14,7 +14,6 @@ import pytest
 from gradio_client import Client, handle_file
 from playwright.sync_api import expect
 
-from modules.app import Access, build_app
 from modules.store import open_store
 from tests.browsing import browser, last_reply, page, send, tab, visit  # noqa: F401
 from tests.clients import call_textgen
@@ -95,7 +94,7 @@ def test_markup_that_got_into_the_page_could_load_nothing(browser, tmp_path):  #
 
 def test_every_route_checks_host_origin_and_login(tmp_path):
     with scripted() as model, serving(model, tmp_path, key="secret") as server:
-        paths = set(every_path(build_app(server, "chat", Access()).routes))
+        paths = set(every_path(server.app.routes))
         assert {"/v1/completions", "/page/import", "/config", "/gradio_api/upload", "/gradio_api/file=x"} <= paths
         key = {"Authorization": "Bearer secret"}
         with httpx.Client(base_url=server.url) as http:

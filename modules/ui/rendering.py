@@ -16,7 +16,8 @@ from pygments.util import ClassNotFound
 from modules.ui.maths import add_maths
 
 _LONGEST_HIGHLIGHTED: Final = 30_000
-_FENCED: Final = re.compile(r"^```([^`\n]*)\n(.*?)^```[ \t]*$\n?", re.MULTILINE | re.DOTALL)
+_CLOSER: Final = re.compile(r"^```[ \t]*$\n?", re.MULTILINE)
+_FENCED: Final = re.compile(rf"^```([^`\n]*)\n(.*?){_CLOSER.pattern}", re.MULTILINE | re.DOTALL)
 _ACTION: Final = re.compile(r"(?<!\S)\*[^\s*][^*\n]*(?<!\s)\*(?![\w*])")
 _FENCE: Final = re.compile(r"\s*(`{3,}(?=[^`]*$)|~{3,})(.*)", re.DOTALL)
 _MAY_CONTINUE: Final = re.compile(r"[\s*+-]|\d")  # a list goes on after a blank line
@@ -44,7 +45,9 @@ def as_typed(text: str) -> str:
         marked = _ACTION.sub(r"<em>\g<0></em>", escape(part))
         return f"<p>{marked}</p>" if part else ""
 
-    before, *rest = _FENCED.split(text)
+    end = max((closer.end() for closer in _CLOSER.finditer(text)), default=0)  # each open fence would search the rest
+    parts = _FENCED.split(text[:end])
+    before, *rest = *parts[:-1], parts[-1] + text[end:]
     blocks = zip(rest[::3], rest[1::3], rest[2::3], strict=True)
     return prose(before) + "".join(_code_block(code, language) + prose(after) for language, code, after in blocks)
 
