@@ -73,9 +73,9 @@ def test_a_setting_at_and_past_its_limit(name, make, limit):
 
 
 def test_the_deepest_schema_is_enforced():
-    with scripted(*"[[]]") as model:
+    with scripted("]") as model:
         schema = {"type": "array"} | nested(limits.DEEPEST_NESTING)
-        assert generate_reply(model, "a", json_schema=schema).result().text == "[[]]"
+        assert generate_reply(model, "a", json_schema=schema).result().text == "[]"
 
 
 @pytest.mark.parametrize(

@@ -38,7 +38,7 @@ class Guard:
         app = SizeLimit(app)
         if logins or key:
             app = Login(app, logins, key)
-        self._app = CORSMiddleware(app, origins, allow_methods=["*"], allow_headers=["*"]) if origins else app
+        self._app: ASGIApp = CORSMiddleware(app, origins, allow_methods=["*"], allow_headers=["*"]) if origins else app
         self._names = {name.lower() for name in names}
         self._any_address, self._origins = any_address, set(origins)
 

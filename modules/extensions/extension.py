@@ -81,7 +81,7 @@ def load_extension(name: str, content: Content | None = None, params: Mapping[st
 
 def _like(default: object, value: object, name: str) -> object:
     """In a settings file, `"5"` may stand for a number, and `"false"` for a switch."""
-    if value is None or type(default) not in _KINDS:
+    if type(value) not in _KINDS or type(default) not in _KINDS:
         return value
     kind: Any = type(default)
     if kind is int:  # a script may write 1 for a default that can have a fraction

@@ -46,7 +46,7 @@ class _Budget:
     def enter(self, frame: FrameType, *_: object) -> Any:
         if frame.f_code.co_filename == "<template>":
             return self._step()
-        if "jinja2" in frame.f_code.co_filename:  # a filter may loop too
+        if (caller := frame.f_back) and "jinja2" in caller.f_code.co_filename:  # a filter may loop too
             self._step()
         return None
 
