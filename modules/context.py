@@ -87,6 +87,8 @@ def heal_prompt(model: Model, prompt: Fitted, settings: Settings) -> Fitted:
 
 def fit_remote(model: RemoteModel, prompt: Prompt, settings: Settings) -> tuple[Prompt, Settings, int]:
     """Also how many tokens were dropped. A server that will tokenize for us can have its prompt cut here."""
+    if isinstance(prompt, str):
+        require_chance_to_fit(model, prompt, None)
     tokens = model.encode(require_text(prompt)) if settings.truncation_length and isinstance(prompt, str) else None
     if not tokens:
         return prompt, settings, 0

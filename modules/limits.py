@@ -8,7 +8,7 @@ MB: Final = 2**20
 
 # Requests
 LARGEST_REQUEST: Final = 64 * MB  # images for a remote model come inline
-MOST_REQUEST_VALUES: Final = 4_000_000  # parsed, each takes twenty times its bytes
+MOST_REQUEST_VALUES: Final = 2_000_000  # parsed, each takes twenty times its bytes
 DEEPEST_NESTING: Final = 100
 MOST_JOBS: Final = 256
 MOST_REPLIES: Final = 2048

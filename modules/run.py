@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable
 from typing import Final
 
-from modules.errors import TokenloomError, describe
+from modules.errors import ModelError, TokenloomError, UnavailableError, describe
 from modules.host import ModelHost
 from modules.model import AnyModel
 from modules.reply import Reply
@@ -66,7 +66,12 @@ class Run:
     def _generate(self, host: ModelHost, begin: Callable[[AnyModel], Generation]) -> None:
         if (model := host.wait(self._cancelled)) is None:
             return
-        self._generation = begin(model)
+        try:
+            self._generation = begin(model)
+        except ModelError:
+            if host.model is model:
+                raise
+            raise UnavailableError("The model was unloaded.") from None
         self.version += 1
         if self._cancelled.is_set():
             self._generation.cancel()

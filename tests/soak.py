@@ -193,9 +193,8 @@ class Soak:
         return answer["choices"][0]["text"], answer["model"]
 
     def streamed(self, request):
-        *events, end, _ = accepted(self.http.post("/v1/completions", json=request | {"stream": True})).text.split(
-            "\n\n"
-        )
+        response = accepted(self.http.post("/v1/completions", json=request | {"stream": True}))
+        *events, end, _ = response.text.split("\n\n")
         chunks = [json.loads(event.removeprefix("data: ")) for event in events]
         assert end == "data: [DONE]"
         if "error" in chunks[-1]:

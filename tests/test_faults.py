@@ -133,6 +133,12 @@ def test_a_call_of_textgen_that_an_unload_cuts_off_is_an_error(tmp_path):
         assert "unloaded" in call.result()["error"]
 
 
+def test_a_request_whose_model_goes_while_its_prompt_is_read_may_try_again(tmp_path, monkeypatch):
+    with scripted("ok") as model, serving(model, tmp_path, tab=None) as server:
+        monkeypatch.setattr(model.tokenizer, "encode", lambda text: server.host.switch(None) or [97])
+        assert httpx.post(f"{server.url}/v1/completions", json={"prompt": "a"}).status_code == 503
+
+
 def test_a_short_soak(tmp_path, monkeypatch):
     monkeypatch.setattr("modules.ui.mounting._SESSIONS_KEPT", 5)  # so that they fill up within the first round
     done = soak(tmp_path, seconds=6, seed=1)

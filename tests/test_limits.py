@@ -88,7 +88,7 @@ def test_a_body_that_is_announced_too_large_is_refused_unsent(server, path):
         assert connection.recv(12) == b"HTTP/1.1 413"
 
 
-@pytest.mark.parametrize(("filler", "cause"), [(b" ", "64 MB"), (b"[", "4,000,000 values")])
+@pytest.mark.parametrize(("filler", "cause"), [(b" ", "64 MB"), (b"[", "2,000,000 values")])
 def test_a_body_of_unknown_length_is_cut_off(server, filler, cause):
     response = httpx.post(f"{server.url}/gradio_api/call/textgen", content=iter([filler * limits.MB] * 65))
     assert response.status_code == 413
