@@ -69,4 +69,5 @@ def real_model(request):
 def smol_server(tmp_path_factory):
     with ServerProcess(tmp_path_factory.mktemp("data"), "--chat", "--model", SMOL) as server:
         server.wait_until_up()
+        server.wait_for("is ready")
         yield server
