@@ -126,6 +126,16 @@ def test_one_slow_pass_does_not_end_speculation(tmp_path, machine, delay):
     assert len(model.batches) < 60
 
 
+def test_a_draft_that_starts_slowly_is_soon_tried_again(tmp_path, machine):
+    def warm_up(feeds):
+        machine.draft = 5 if len(model.batches) < 3 else 0.1
+
+    with guessing(tmp_path, "llama", "junior") as model:
+        model.before, machine.draft = warm_up, 5
+        write(model, tokens(9), **LONG)
+    assert len(model.batches) < 70
+
+
 def test_a_draft_that_is_always_wrong_is_soon_left_alone(tmp_path, machine):
     generator = np.random.default_rng(0)
     with guessing(tmp_path, "llama", "junior") as model:

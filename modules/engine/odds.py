@@ -6,25 +6,28 @@ from typing import Final
 
 import numpy as np
 
-_FRESH_PASSES: Final = 200  # an older time is measured again, because the machine's load changes
 _SURPRISE: Final = 1.1  # how far above the trend one time alone is believed
 _HOPE: Final = 0.05  # what a row more is taken to cost, until that is measured
 
 
 class Costs:
-    """Seconds of a pass, by its rows and roughly by the tokens that they attend to."""
+    """Seconds of a pass, by its rows and roughly by the tokens that they attend to.
 
-    def __init__(self) -> None:
+    The last `kept` times count, for `lifetime` passes. Then they are measured again, as the load changes.
+    """
+
+    def __init__(self, kept: int, lifetime: int) -> None:
+        self._kept, self._lifetime = kept, lifetime
         self._times: dict[int, dict[int, deque[tuple[int, float]]]] = {}
 
     def record(self, now: int, context: int, rows: int, seconds: float) -> None:
-        self._times.setdefault(_band(context), {}).setdefault(rows, deque(maxlen=3)).append((now, seconds))
+        self._times.setdefault(_band(context), {}).setdefault(rows, deque(maxlen=self._kept)).append((now, seconds))
 
     def curve(self, now: int, context: int) -> "Curve":
         """A busy moment only ever adds time, and must not scare it off measuring again."""
         curve = Curve({})
         for rows, times in sorted(self._times.get(_band(context), {}).items()):
-            if fresh := [time for at, time in times if at > now - _FRESH_PASSES]:
+            if fresh := [time for at, time in times if at > now - self._lifetime]:
                 is_unconfirmed = curve.known and len(fresh) == 1
                 curve.known[rows] = min(*fresh, _SURPRISE * curve(rows)) if is_unconfirmed else min(fresh)
         return curve
