@@ -36,6 +36,11 @@ def messages(count: int) -> list[dict[str, str]]:
     return [{"role": ("user", "assistant")[at % 2], "content": f"{at} {SENTENCE * 3}"} for at in range(count + 1)]
 
 
+def rules(count: int) -> str:
+    choice = " | ".join(f"r{at}" for at in range(count))
+    return "\n".join([f"root ::= {choice}", *(f'r{at} ::= "{at}" [a-z]+' for at in range(count))])
+
+
 def stopping(stops: list[str]) -> Work:
     matcher = Stops(stops)
     return lambda: [matcher.cut(word) for word in SENTENCE.split() * 70]
@@ -69,12 +74,7 @@ def cases(model: Model) -> dict[str, tuple[int, Callable[[int], Work]]]:
         "Characters of a stop": (400, lambda n: stopping(["x" * n])),
         "Properties of a schema": (100, lambda n: partial(schema, {"properties": {f"p{at}": {} for at in range(n)}})),
         "Levels of a schema": (10, lambda n: partial(schema, json.loads('{"items":' * (n - 1) + "{" + "}" * n))),
-        "Rules of a grammar": (
-            100,
-            lambda n: partial(
-                grammar, "\n".join(["root ::= r0", *(f'r{at} ::= "a" r{at + 1}?' for at in range(n)), f'r{n} ::= "b"'])
-            ),
-        ),
+        "Rules of a grammar": (100, lambda n: partial(grammar, rules(n))),
         "Choices": (500, lambda n: partial(compile_grammar, "choices", [f"label {at}" for at in range(n)])),
         "Lorebook entries": (500, lore),
         "Placeholders in a card": (500, lambda n: partial(Macros("Odo", "Pip").fill, "{{char}} {{roll:d6}} {{a " * n)),
