@@ -1,2 +1,2 @@
 # Always the likeliest token, so the same prompt gives the same reply.
-do_sample: false
+temperature: 0

@@ -92,6 +92,11 @@ def test_an_edit_from_a_stale_tab_never_takes_what_the_other_tab_typed(base, fir
     assert (text.count("1"), text.count("2")) == (1, 1)
 
 
+def test_a_word_that_was_rewritten_twice_keeps_both_wordings_in_its_place():
+    seen = "The cat sat on the mat. It was a cold night, and nobody came."
+    assert find_place(edit_of(seen, 4, 7, "cow"), seen.replace("cat", "elephant")) == (12, 12)
+
+
 def test_stale_edits_find_their_places_and_count_once():
     base = "The ferry left at dawn. " + "Nobody spoke of it for years. " * 3 + "The end."
     with scripted() as model, desk_for(model, base) as desk:

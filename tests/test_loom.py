@@ -13,7 +13,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from modules.engine.logprobs import describe_token
+from modules.engine.logprobs import TokenLogprob, describe_token
 from modules.errors import InputError
 from modules.loader import load_model
 from modules.loom.receipts import load_receipt, load_tokens
@@ -194,3 +194,10 @@ def test_a_stored_receipt_and_its_tokens_still_open(tmp_path):
         assert workspace.documents.text(document) == "Tell:Once more"
         assert [token.chosen.text for token in load_tokens(workspace.store, reply.id)][:2] == ["Once", " more"]
         assert replay(workspace, load_receipt(workspace.store, reply.id)).compare().now == ""
+
+
+def test_the_last_byte_of_a_character_has_whole_characters_as_alternatives():
+    first, last, other = (TokenLogprob(0, piece, -1) for piece in (b"\xe5\xae", b"\x89", b"\xb6"))
+    reply = SimpleNamespace(raw_text="安", healed="", logprobs=[first, last._replace(top=(last, other))])
+    [token] = place_tokens(reply, set())
+    assert [(choice.text, choice.kind) for choice in token.top] == [("安", "text"), ("家", "text")]

@@ -213,6 +213,11 @@ def test_two_tabs_keep_each_others_typing(page, browser, server):
         page.keyboard.press("Control+End")
         page.keyboard.type(" Mine.")
         holds(page, f"{start} Theirs. Mine.")
+        for typist, word in [(box(page, "Notebook"), "Worst"), (box(other, "Notebook"), "Fist")]:
+            typist.evaluate("box => { box.focus(); box.setSelectionRange(0, 5) }")
+            typist.page.keyboard.insert_text(word)
+            eventually(lambda word=word: word in stored_text(server))
+        assert stored_text(server).startswith("WorstFist good line.")
 
 
 def test_any_typing_during_a_reply_is_kept_where_it_was_typed(page, tmp_path):
@@ -251,6 +256,7 @@ def test_a_notebook_survives_a_killed_server_and_a_closed_page(page, smol, tmp_p
         killed.wait_for("is ready")
         visit(page, killed.url)
         choose(page, "Preset", "Greedy")
+        expect(page.locator("#temperature input[type=number]")).to_have_value("0")
         box(page, "Notebook").fill(COUNTING)
         page.keyboard.press("Shift+Enter")
         expect(box(page, "Notebook")).to_have_value(re.compile(" 5,"), timeout=120_000)

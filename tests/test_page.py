@@ -18,7 +18,7 @@ from tests.servers import serving, stored_text
 def test_a_real_model_writes_and_stops_in_all_three_modes(page, smol_server):
     visit(page, smol_server.url)
     choose(page, "Preset", "Greedy")
-    expect(page.locator("#temperature input[type=number]")).to_have_value("1")
+    expect(page.locator("#temperature input[type=number]")).to_have_value("0")
     box(page, "Stopping strings").fill('"aris", " 5"')
     send(page, "What is the capital of France?")
     expect(last_reply(page).locator(".ending")).to_contain_text('Stopped at "aris"')

@@ -43,7 +43,7 @@ def test_the_workbench_shows_stops_mistakes_and_cuts(page, server):
 
     box(page, "Stopping strings").fill("")
     choose(page, "Preset", "Greedy")
-    expect(slider(page, "temperature")).to_have_value("1")
+    expect(slider(page, "temperature")).to_have_value("0")
     expect(chips.locator(".template", has_text="<|im_end|>")).to_be_visible()
     answered(page, QUESTION)
     box(page, "Stopping strings").fill('"Paris", "E\\n", "never"')

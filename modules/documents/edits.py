@@ -33,11 +33,12 @@ def find_place(edit: Edit, text: str) -> Place:
     before = _EDGE * (len(edit.before) < CONTEXT) + edit.before
     after = edit.after + _EDGE * (len(edit.after) < CONTEXT)
     surroundings = [(before, after), ("", after), (before, ""), *[("", "")] * (len(edit.removed) >= CONTEXT)]
-    for left, right in surroundings:
-        wanted, expected = left + edit.removed + right, max(edit.start + 1 - len(left), 0)
+    attempts = [(left, edit.removed, right) for left, right in surroundings] + [("", "", after), (before, "", "")]
+    for left, removed, right in attempts:
+        wanted, expected = left + removed + right, max(edit.start + 1 - len(left), 0)
         found = {marked.find(wanted, expected), marked.rfind(wanted, 0, expected + len(wanted))} - {-1}
         if found:
             start = min(found, key=lambda at: abs(at - expected)) + len(left) - 1
-            return Place(start, start + len(edit.removed))
+            return Place(start, start + len(removed))
     line_end = f"{text}\n".find("\n", min(edit.start, len(text)))
     return Place(line_end, line_end)

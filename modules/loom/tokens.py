@@ -59,8 +59,9 @@ def place_tokens(reply: Reply, ends: Set[int]) -> Iterator[Token]:
             typed = typed.removeprefix(entry.piece)
             continue
         possible = (each for each in entry.top if not typed or (each.piece.startswith(typed) and each.piece != typed))
-        top = [_choice(each, typed, ends) for each in possible]
-        chosen, piece, typed = _choice(entry, typed, ends), decoder.decode(entry.piece.removeprefix(typed)), b""
+        begun = decoder.getstate()[0]
+        chosen, *top = (_choice(each, typed, begun, ends) for each in (entry, *possible))
+        piece, typed = decoder.decode(entry.piece.removeprefix(typed)), b""
         if position == len(text):
             if reply.finish_reason == "stop":
                 yield Token(position, position, chosen, top)
@@ -113,8 +114,9 @@ def fork(tokens: Sequence[Token], index: int, rank: int | None) -> Fork:
     return Fork(token.start, lead, [*tokens[:index], picked], is_over=choice.kind == "end")
 
 
-def _choice(entry: TokenLogprob, typed: bytes, ends: Set[int]) -> Choice:
-    piece = entry.piece.removeprefix(typed)
+def _choice(entry: TokenLogprob, typed: bytes, begun: bytes, ends: Set[int]) -> Choice:
+    """`begun` is what earlier tokens wrote of the character that this one is in."""
+    piece = begun + entry.piece.removeprefix(typed)
     try:
         return Choice(entry.id, piece.decode(), entry.logprob, "end" if entry.id in ends or not piece else "text")
     except UnicodeError:

@@ -82,14 +82,6 @@ class Store(Database):
     def set_hidden(self, message: int, hidden: bool) -> None:
         self.query("UPDATE messages SET hidden = ? WHERE id = ?", hidden, message)
 
-    def remove_leaf(self, message: int) -> bool:
-        """Delete a message for good, unless something follows it."""
-        with self.transaction():
-            if self.query("SELECT 1 FROM messages WHERE parent = ?", message):
-                return False
-            self.query("DELETE FROM messages WHERE id = ?", message)
-            return True
-
     def message(self, conversation: int, message: int) -> Message:
         select = f"SELECT {_MESSAGE} FROM messages WHERE id = ? AND conversation = ? AND deleted IS NULL"
         for row in self.query(select, message, conversation):

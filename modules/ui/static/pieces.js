@@ -1,5 +1,6 @@
 // The text box, and which of its pieces were generated. The tints are drawn on a copy of the text that lies behind it.
 const SLOW_LINE = 4000; // characters. Laying out a longer line twice would hold up the keystroke
+const A_PHRASE = 200; // characters
 const box = find(".text");
 const backdrop = find(".backdrop");
 const paper = find(".paper");
@@ -8,6 +9,7 @@ let shownText = "";
 let cut = 0; // where the model's view begins
 let drawnLines = [];
 let isComposing = false;
+let selected = [0, 0]; // before the input that is under way
 
 const isTyped = (piece) => piece.replaced !== undefined;
 const isLowSurrogate = (text, at) => (text.charCodeAt(at) & 0xfc00) === 0xdc00;
@@ -140,9 +142,20 @@ function reveal(position) {
   if (top < frame.top || bottom > frame.bottom) paper.scrollTop += top - frame.top - frame.height / 2;
 }
 
+// Words that are written over count whole, whatever letters the new ones share: another tab may have changed them too.
+function typedChange(text) {
+  const [start, end] = selected;
+  const [head, tail] = [shownText.slice(0, start), shownText.slice(end)];
+  const isOverwritten = start < end && end - start <= A_PHRASE && text.startsWith(head) && text.slice(start).endsWith(tail);
+  if (isOverwritten) return { start, end, text: text.slice(start, text.length - tail.length) };
+  return difference(shownText, text, text.length - box.selectionEnd);
+}
+
+box.addEventListener("beforeinput", () => (selected = [box.selectionStart, box.selectionEnd]));
 box.addEventListener("input", () => {
   const text = box.value;
-  const change = difference(shownText, text, text.length - box.selectionEnd);
+  const change = typedChange(text);
+  selected = [0, 0];
   noteTyping(change);
   shownText = text;
   const lineLength = `${text}\n`.indexOf("\n", change.start) - text.lastIndexOf("\n", change.start - 1);
