@@ -44,6 +44,8 @@ def test_a_whole_run_asks_no_other_host_and_ctrl_c_saves_the_reply(page, smol, t
     """The environment has none of the switches that the tests set, so the program must set its own."""
     env = {name: value for name, value in os.environ.items() if not re.search("OFFLINE|TELEMETRY|ANALYTICS", name)}
     env["PYTHONPATH"] = os.pathsep.join([str(ROOT / "tests" / "auditing"), env.get("PYTHONPATH", "")])
+    with closing(open_store(tmp_path / "data")) as store:  # so that the reply is still being written at the end
+        store.prefer("settings.Balanced.ban_eos_token", True)
     with ServerProcess(tmp_path / "data", "--chat", "--model", SMOL, env=env) as server:
         server.wait_until_up()
         page.goto(f"{server.url}/docs")
