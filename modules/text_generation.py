@@ -4,7 +4,7 @@ import logging
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from queue import SimpleQueue
-from typing import Any, NamedTuple, Self, cast
+from typing import Any, Final, NamedTuple, Self, cast
 
 from modules.context import Fitted, Prompt, fit_prompt, fit_remote, heal_prompt
 from modules.engine.beam_job import BeamJob
@@ -30,6 +30,8 @@ from modules.settings import Settings
 from modules.stopping import Stops
 
 logger = logging.getLogger(__name__)
+
+_SHOWN: Final = "The prompt:\n%s\n"
 
 
 class Request(NamedTuple):
@@ -81,7 +83,6 @@ def _start(
     with claiming() as claim:
         for prompt, chosen, own in zip(request.prompts, settings, filters, strict=True):
             copies = [[filter.copy() for filter in own] for _ in range(chosen.n - 1)]
-            logger.debug("The prompt:\n%s\n", prompt)
             first, healed = len(assemblies), ""
             is_filtered = own or hooks.having("logits_processor_modifier")
             jobs: list[Task]
@@ -89,9 +90,12 @@ def _start(
                 if is_filtered:
                     raise InputError("A remote model cannot run filters or logits_processor_modifier.")
                 sent, fitting, dropped = fit_remote(model, prompt, chosen)
+                logger.debug(_SHOWN, sent)
                 jobs = [model.make_job(first + n, n, sent, fitting, updates.put) for n in range(chosen.n)]
             else:
                 fitted = fit_prompt(model, prompt, chosen)
+                if logger.isEnabledFor(logging.DEBUG):
+                    logger.debug(_SHOWN, decode(model, fitted.tokens))
                 fitted = fitted if is_filtered else heal_prompt(model, fitted, chosen)
                 claimed = ([*map(claim, (*mine, *hooks.filters(fitted.tokens)))] for mine in (own, *copies))
                 jobs = [

@@ -47,7 +47,7 @@ class Speculator:
         elif backend.rough:
             self._drafter = RoughCopy(backend.rough)
         # A drafter that looks slow is not used, and so not measured: its times must not count for long.
-        self._checking, self._drafting = Costs(kept=3, lifetime=200), Costs(kept=16, lifetime=24)
+        self._checking, self._drafting = Costs(kept=3, lifetime=200), Costs(kept=16, lifetime=48)
         self._any_draft = Chance(0.85, _SHORT_MEMORY)
         self._by_lead = [Chance(0.55 + 0.07 * index, _LONG_MEMORY) for index in range(len(_LEADS) + 1)]
         self._by_match = [Chance(length / (length + 4), _LONG_MEMORY) for length in range(LONGEST_MATCH + 1)]
