@@ -12,7 +12,8 @@ from llvmlite.binding import get_host_cpu_features
 
 from benchmarks.common import MODELS, Side, print_header, print_row
 from modules.bench import processor, prose
-from modules.hub import fetch_model, weight_files
+from modules.checkpoints.hub import fetch_model
+from modules.checkpoints.local import weight_files
 
 ROUNDS = 3
 WORK = {"135M": (1200, 64), "360M": (1200, 48), "1.7B": (600, 24)}  # characters of prompt, tokens of reply

@@ -24,9 +24,9 @@ from modules.bench import processor, prose
 from modules.content import SHIPPED, Content
 from modules.documents.documents import import_document
 from modules.files import File
-from modules.host import ModelHost
 from modules.loader import load_model
 from modules.loom.tokens import alternatives_for
+from modules.management.host import ModelHost
 from modules.model import AnyModel
 from modules.settings import Settings
 from modules.store import Store, open_store

@@ -14,8 +14,9 @@ from typing import Final
 
 from modules.chat.formats import Layout
 from modules.chat.prompt import write_prompt
-from modules.drafts import advice
-from modules.loader import load_model, load_options
+from modules.load_options import load_options
+from modules.loader import load_model
+from modules.management.drafts import advice
 from modules.messages import Messages
 from modules.model import AnyModel, Model
 from modules.settings import Settings

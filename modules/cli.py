@@ -87,7 +87,7 @@ def _bind(options: Namespace) -> socket.socket:
 
 
 def _serve(options: Namespace, listener: socket.socket) -> None:
-    from modules.hub import keep_private
+    from modules.checkpoints.hub import keep_private
 
     keep_private()
     os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"

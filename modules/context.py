@@ -6,15 +6,13 @@ from dataclasses import dataclass, replace
 from typing import Final
 
 from modules.backends.contract import Tokenizer
+from modules.engine.healing import open_tail
 from modules.errors import ContextError, InputError
-from modules.healing import open_tail
 from modules.limits import LONGEST_PROMPT, require_at_most
-from modules.messages import Messages
+from modules.messages import Prompt
 from modules.model import AnyModel, Model
 from modules.remote.model import RemoteModel
 from modules.settings import Settings
-
-Prompt = str | Sequence[int] | Messages
 
 _STRETCH: Final = 100_000  # characters, which a tokenizer reads in a moment
 

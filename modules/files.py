@@ -164,3 +164,8 @@ def _load_yaml(name: str, text: str, loader: type[yaml.SafeLoader]) -> Any:
         require_at_most(name, aliases, MOST_YAML_ALIASES, "aliases")
         require_at_most(name, depth, DEEPEST_NESTING, "levels")
     return yaml.load(text, loader)
+
+
+def as_pasted(text: str) -> str:
+    """A field's text without the BOM and CRLF of the file that it came from."""
+    return text.removeprefix("\ufeff").replace("\r\n", "\n")

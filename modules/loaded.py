@@ -19,6 +19,11 @@ class Loaded:
         self.name = name
         self._release = weakref.finalize(self, release)  # also at exit, when no thread may be in the middle of a step
 
+    @property
+    def path(self) -> str:
+        """How it runs: "tuned", "general" or "remote"."""
+        return self.description.partition(" ")[0]
+
     def close(self) -> None:
         """Cancel the jobs that are still running, and unload."""
         self._release()

@@ -30,6 +30,9 @@ class Messages:
         return () if self.tool_choice == "none" else self.tools
 
 
+Prompt = str | Sequence[int] | Messages
+
+
 def text_of(message: Mapping[str, Any]) -> str:
     content = message.get("content") or ""
     if isinstance(content, str):

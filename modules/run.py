@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Final
 
 from modules.errors import ModelError, TokenloomError, UnavailableError, describe
-from modules.host import ModelHost
+from modules.management.host import ModelHost
 from modules.model import AnyModel
 from modules.reply import Reply
 from modules.text_generation import Generation

@@ -38,7 +38,7 @@ CONSTRAINTS = "Constraints"
 PRESET_TOPICS: Final = (SAMPLING, MORE, REPETITION, BEAMS)
 
 
-_CONSTRAINTS: Final = ("json_schema", "regex", "grammar_string", "choices")
+CONSTRAINT_NAMES: Final = ("json_schema", "regex", "grammar_string", "choices")
 _QUOTED: Final = ("custom_stopping_strings", "banned_strings", "dry_sequence_breakers")
 
 # Other tools' settings that would change the reply, with the value at which each does nothing.
@@ -194,6 +194,10 @@ class Settings(BaseModel):
     def adding_stops(self, *stops: str) -> Self:
         return self.model_copy(update={"stop": (*self.stop, *stops)})
 
+    def is_on(self, name: str) -> bool:
+        """Whether it differs from its default, which is neutral."""
+        return bool(getattr(self, name) != Settings.model_fields[name].default)
+
     def draw_seed(self) -> int:
         """A drawn seed is small enough to pass through JavaScript and be typed back in."""
         return secrets.randbits(31) if self.seed == -1 else self.seed
@@ -201,7 +205,7 @@ class Settings(BaseModel):
     @property
     def constraints(self) -> dict[str, Any]:
         """Those that are set, by name. An empty schema is one: it allows any JSON."""
-        return {name: value for name in _CONSTRAINTS if (value := getattr(self, name)) not in (None, "")}
+        return {name: value for name in CONSTRAINT_NAMES if (value := getattr(self, name)) not in (None, "")}
 
     @property
     def stops(self) -> tuple[str, ...]:

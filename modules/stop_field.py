@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import Final
 
 from modules.errors import InputError
+from modules.files import as_pasted
 
 # Phones and word processors curl quotes either way round, so any of a kind closes a curly one.
 _CLOSERS: Final = {'"': '"', "'": "'"} | dict.fromkeys("“”„", "“”") | dict.fromkeys("‘’", "‘’")
@@ -30,7 +31,7 @@ class StopFieldError(InputError):
 
 def parse_stop_field(field: str) -> list[str]:
     """The stops in a field. Raises StopFieldError with the place of a mistake."""
-    field = field.removeprefix("\ufeff").replace("\r\n", "\n")
+    field = as_pasted(field)
     start, end = _skip(_SPACE, field, 0), len(field.rstrip())
     closer = _BRACKETS.get(field[start : start + 1])
     first = _skip(_SEPARATORS, field, start + bool(closer))

@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterable, Sequence
 from queue import SimpleQueue
 from typing import Any, Final, NamedTuple, Self, cast
 
-from modules.context import Fitted, Prompt, fit_prompt, fit_remote, heal_prompt
+from modules.context import Fitted, fit_prompt, fit_remote, heal_prompt
 from modules.engine.beam_job import BeamJob
 from modules.engine.draft import Draft
+from modules.engine.healing import HealedDraft, HealedText, Healing
 from modules.engine.job import Job, Task, Update
 from modules.engine.lane import Lane
 from modules.engine.logprobs import PromptScorer
@@ -22,7 +23,7 @@ from modules.filters import Filter
 from modules.filters.constraints import open_gates
 from modules.filters.filter import claiming
 from modules.filters.gate import Gate
-from modules.healing import HealedDraft, HealedText, Healing
+from modules.messages import Prompt
 from modules.model import AnyModel, Model, decode
 from modules.remote.model import RemoteModel
 from modules.reply import Assembly, Reply

@@ -11,16 +11,16 @@ from modules.chat.editing import Editor
 from modules.chat.previews import Previews
 from modules.chat.scene import Scenes
 from modules.content import Content
-from modules.context import Prompt
 from modules.documents.continuations import Continuations
 from modules.documents.documents import Documents
 from modules.extensions import Extension, load_extension
 from modules.files import read_mapping
 from modules.flags import DEFAULT_MODEL
-from modules.host import ModelHost
-from modules.loader import load_options
+from modules.load_options import load_options
 from modules.management.catalogue import Catalogue
+from modules.management.host import ModelHost
 from modules.management.launcher import Launcher
+from modules.messages import Prompt
 from modules.model import AnyModel
 from modules.settings import Settings
 from modules.store import Message, StorageError, Store, open_store

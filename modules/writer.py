@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from typing import Any, Final
 
 from modules.errors import InputError
-from modules.host import ModelHost
 from modules.loom.receipts import Receipt, save_receipt
 from modules.loom.tokens import Token, place_tokens, retyped_tokens, within
+from modules.management.host import ModelHost
 from modules.model import AnyModel, Model
 from modules.run import Run
 from modules.store import Store

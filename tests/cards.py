@@ -10,6 +10,8 @@ from io import BytesIO
 from PIL import Image
 
 from modules.files import File
+from modules.library.card_files import load_card
+from modules.library.characters import card_macros, meet
 
 
 def picture(colour="red", form="PNG", size=(1, 1)):
@@ -73,3 +75,8 @@ def pdf(text):
     page.replace_contents(stream)
     writer.write(output := BytesIO())
     return output.getvalue()
+
+
+def load_character(name, content):
+    card = load_card(content.find("character", name))
+    return meet(card, card_macros(card, ""))

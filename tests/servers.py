@@ -12,7 +12,7 @@ from pathlib import Path
 from modules.content import Content
 from modules.extensions import Extension
 from modules.flags import parser
-from modules.host import ModelHost
+from modules.management.host import ModelHost
 from modules.store import open_store
 from modules.workspace import Workspace, open_workspace
 from tests.scripted import eventually

@@ -11,12 +11,12 @@ from PIL import Image
 from modules.content import Content
 from modules.errors import InputError
 from modules.library.card_files import load_card, read_card, write_card
-from modules.library.characters import card_macros, load_character, meet
+from modules.library.characters import card_macros, meet
 from modules.library.forms import read_form, save_form, set_picture
 from modules.library.lore import recall
 from modules.library.lorebooks import parse_lorebook
 from modules.library.macros import Macros
-from tests.cards import file, lay_out, picture, png_card, v2, v3, zipped
+from tests.cards import file, lay_out, load_character, picture, png_card, v2, v3, zipped
 
 RICH = v3(
     name="Odo",

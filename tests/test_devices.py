@@ -7,12 +7,12 @@ import pytest
 import torch
 
 from modules.backends import devices
-from modules.backends.contract import LoadOptions
 from modules.backends.transformers_loading import load_transformers
 from modules.errors import InputError, ModelError
 from modules.flags import parser
 from modules.kernels.cpu import CpuOps
-from modules.loader import load_model, load_options
+from modules.load_options import LoadOptions, load_options
+from modules.loader import load_model
 from modules.memory import parse_amount
 from modules.text_generation import generate_reply
 from tests.small_models import random_transformer

@@ -2,13 +2,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from modules.checkpoints.hub import cache_folder, hub_name
+from modules.checkpoints.sizes import size_on_disk
 from modules.errors import InputError
-from modules.host import ModelHost
-from modules.hub import cache_folder, hub_name
 from modules.loader import load_model
 from modules.management.catalogue import Catalogue
 from modules.management.downloads import Downloads
-from modules.sizes import size_on_disk
+from modules.management.host import ModelHost
 from modules.store import open_store
 from tests.mock_hub import hub  # noqa: F401
 from tests.scripted import eventually

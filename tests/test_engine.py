@@ -7,12 +7,12 @@ from contextlib import contextmanager
 import pytest
 import torch
 
-from modules.backends.contract import LoadOptions
 from modules.backends.rwkv_loading import load_rwkv
 from modules.backends.transformers_loading import load_transformers
 from modules.backends.transformers_tokenizer import TransformersTokenizer
 from modules.engine.prefixes import WARM_SEQUENCES
 from modules.errors import ModelError
+from modules.load_options import LoadOptions
 from modules.model import Model
 from modules.settings import Settings
 from modules.text_generation import generate_reply

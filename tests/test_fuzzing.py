@@ -22,7 +22,6 @@ from modules.files import File, json_bytes
 from modules.filters.grammars import compile_grammar
 from modules.importing.importer import Importer
 from modules.importing.transcript import export_json, export_markdown
-from modules.library.characters import load_character
 from modules.library.forms import read_form
 from modules.library.macros import Macros
 from modules.presets import load_preset
@@ -31,6 +30,7 @@ from modules.settings import Settings
 from modules.stop_field import parse_stop_field
 from modules.store import Store
 from modules.ui.rendering import Renderer, as_typed
+from tests.cards import load_character
 from tests.saved_files import SAMPLES, containers
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 80))

@@ -9,9 +9,9 @@ import httpx
 import psutil
 import pytest
 
-from modules import hub
+from modules.checkpoints import hub
+from modules.checkpoints.hub import fetch_model
 from modules.errors import ContextError, InputError, ModelError
-from modules.hub import fetch_model
 from modules.loader import load_model
 from modules.messages import Messages
 from modules.text_generation import generate_reply

@@ -14,7 +14,7 @@ from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from modules.backends import devices
-from modules.backends.contract import Feed, LoadOptions
+from modules.backends.contract import Feed
 from modules.backends.rwkv_loading import load_rwkv
 from modules.backends.transformers_loading import load_transformers
 from modules.backends.transformers_tokenizer import TransformersTokenizer
@@ -24,6 +24,7 @@ from modules.kernels.cpu import CpuOps
 from modules.kernels.draw import FAILED
 from modules.kernels.ops import Batch, Extent, Rotary, Run
 from modules.kernels.plans import plan_runs
+from modules.load_options import LoadOptions
 from modules.loader import load_model
 from modules.settings import Settings
 from modules.text_generation import generate_reply

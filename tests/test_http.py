@@ -10,9 +10,9 @@ import pytest
 from gradio_client import Client
 from websockets.exceptions import InvalidStatus
 
-from modules.host import ModelHost
 from modules.limits import MOST_JOBS
 from modules.loader import load_model
+from modules.management.host import ModelHost
 from modules.text_generation import generate_reply
 from tests.clients import april_stream, posting
 from tests.scripted import eventually, job_count, scripted

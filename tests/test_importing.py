@@ -214,6 +214,7 @@ def test_a_whole_text_generation_webui(tmp_path, store, capsys, inside):
         "logs/chat/Assistant/20260503-14-05-00.json": NEW,
         "logs/instruct/cut\x1b[2J.json": "{",
         "models/big.gguf": "",
+        "loras/tone/adapter_config.json": "{}",
     }
     lay_out(tmp_path / "theirs" / inside, files)
     report, content = bring(tmp_path / "theirs", tmp_path, capsys)
@@ -225,6 +226,7 @@ def test_a_whole_text_generation_webui(tmp_path, store, capsys, inside):
         "Owl.png cannot be read",
         "cut?[2J",
         "--model-dir",
+        "--lora-dir",
     ):
         assert told in report
     assert {chat.character for chat in store.conversations("chat")} == {"Owl", "Assistant (2)"}

@@ -15,11 +15,11 @@ from hypothesis import strategies as st
 
 from modules.engine.logprobs import TokenLogprob, describe_token
 from modules.errors import InputError
+from modules.inspection.replay import Replay
 from modules.loader import load_model
 from modules.loom.receipts import load_receipt, load_tokens
 from modules.loom.snippets import snippets
 from modules.loom.tokens import place_tokens
-from modules.replay import Replay
 from modules.settings import Settings
 from modules.text_generation import generate_reply
 from tests.scripted import oracle, scripted

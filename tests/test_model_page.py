@@ -3,10 +3,12 @@ import re
 
 from playwright.sync_api import expect
 
-from modules import drafts
+from modules.loader import load_model
+from modules.management import drafts
 from modules.ui import model_list
 from tests.browsing import box, browser, button, last_reply, page, pick, send, tab, visit  # noqa: F401
 from tests.mock_hub import hub  # noqa: F401
+from tests.mock_server import mock_server
 from tests.servers import serving, serving_flags
 from tests.small_models import SMOL, random_adapter, random_rwkv, random_transformer
 
@@ -19,6 +21,15 @@ def shows(page, text):
 
 def row(page, name):
     return page.locator("#models .rows li", has=page.get_by_text(name, exact=True)).first
+
+
+def test_the_header_tells_when_a_remote_server_has_died(page, tmp_path):
+    with mock_server() as remote, load_model(remote.url) as model, serving(model, tmp_path) as server:
+        visit(page, server.url)
+        expect(page.locator("#header .state")).to_have_text("ready")
+        remote.shutdown()
+        remote.server_close()
+        expect(page.locator("#header .state")).to_have_text("unreachable", timeout=15_000)
 
 
 def test_download_cancel_resume_load_and_delete(page, hub, tmp_path):

@@ -210,6 +210,20 @@ def test_a_chat_is_never_cut_unless_asked_and_then_it_says_so(tmp_path):
         assert usage["prompt_tokens"] + usage["completion_tokens"] == 128
 
 
+def test_a_character_brings_the_lore_that_the_messages_call_up(tmp_path):
+    entries = [
+        {"keys": ["weir"], "content": "The weir is broken.", "position": "before_char"},
+        {"keys": ["weir"], "content": "Mind the eels.", "extensions": {"position": 4, "depth": 1}},
+        {"keys": ["mill"], "content": "The mill is shut."},
+    ]
+    card = {"name": "Odo", "description": "A keeper.", "first_mes": "Yes?", "character_book": {"entries": entries}}
+    (tmp_path / "characters").mkdir()
+    (tmp_path / "characters" / "Odo.json").write_text(json.dumps({"data": card}))
+    with chatting(model := scripted("Aye."), tmp_path) as chat:
+        chat([{"role": "user", "content": "And the weir?"}], character="Odo", name1="Pip")
+    assert last_prompt(model) == "The weir is broken.\n\nA keeper.\nOdo: Yes?\nMind the eels.\nPip: And the weir?\nOdo:"
+
+
 def test_a_character_brings_its_text_greeting_and_stops(tmp_path):
     with chatting(model := scripted("Hop in.", "\nPip:", " no"), tmp_path) as chat:
         assert chat(character="Ferrywoman", name1="Pip")["content"] == "Hop in."

@@ -6,9 +6,9 @@ import gradio as gr
 import pytest
 from playwright.sync_api import expect
 
+from modules.checkpoints.hub import Progress
 from modules.errors import ModelError
 from modules.extensions import Extension, load_extension
-from modules.hub import Progress
 from modules.importing.transcript import export_json
 from tests.browsing import box, browser, button, choose, last_reply, page, send, tab, visit  # noqa: F401
 from tests.scripted import eventually, scripted

@@ -6,14 +6,15 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from modules.backends.contract import Feed, LoadOptions
+from modules.backends.contract import Feed
 from modules.backends.rwkv_loading import load_rwkv
 from modules.backends.transformers_loading import load_transformers
 from modules.backends.weights import Weights
+from modules.checkpoints.hub import fetch_model
 from modules.engine.logprobs import log_softmax
 from modules.errors import InputError, ModelError
-from modules.hub import fetch_model
 from modules.kernels.matmul import Matrix
+from modules.load_options import LoadOptions
 from modules.loader import load_model
 from tests.small_models import SMOL, random_rwkv, random_transformer
 from tests.test_transformers import TOKENS

@@ -3,7 +3,7 @@ import math
 import pytest
 
 from modules.errors import InputError
-from modules.sampler_trace import trace_samplers
+from modules.inspection.sampler_trace import trace_samplers
 from modules.settings import Settings
 from modules.text_generation import generate_reply
 

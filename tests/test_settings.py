@@ -2,9 +2,9 @@ import pytest
 
 from modules.content import Content
 from modules.errors import InputError
-from modules.library.characters import load_character
 from modules.presets import load_preset, request_settings
 from modules.settings import Settings
+from tests.cards import load_character
 
 
 @pytest.fixture

@@ -8,13 +8,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from modules.drafts import advice
 from modules.engine import scheduler
 from modules.engine.drafters import LONGEST_MATCH, find_repeat
 from modules.engine.speculation import Speculator
 from modules.errors import ModelError
 from modules.filters import Filter
 from modules.loader import load_model
+from modules.management.drafts import advice
 from modules.text_generation import generate_reply
 from tests.scripted import eventually
 from tests.small_models import SMOL, random_transformer, sentencepiece_tokenizer

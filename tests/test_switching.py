@@ -6,7 +6,7 @@ import httpx
 import psutil
 import pytest
 
-from modules import sizes
+from modules.checkpoints import sizes
 from modules.errors import ModelError
 from modules.loader import load_model
 from modules.management.catalogue import Catalogue

@@ -7,10 +7,11 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from modules.backends.contract import Feed, LoadOptions
+from modules.backends.contract import Feed
 from modules.backends.packed import PackedLinear, PackedWeight
 from modules.backends.transformers_loading import load_transformers
-from modules.hub import fetch_model
+from modules.checkpoints.hub import fetch_model
+from modules.load_options import LoadOptions
 from modules.loader import load_model
 from modules.text_generation import generate_reply
 from tests.small_models import ARCHITECTURES, GPT2, SMOL, random_transformer

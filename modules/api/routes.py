@@ -11,7 +11,6 @@ from modules.api.openai.chat import complete_chat
 from modules.api.openai.completions import complete
 from modules.api.openai.requests import ChatRequest, CompletionRequest
 from modules.api.traffic import Traffic
-from modules.remote.model import RemoteModel
 from modules.settings import Settings
 from modules.workspace import Workspace
 
@@ -46,9 +45,9 @@ def main_routes(workspace: Workspace, traffic: Traffic) -> APIRouter:
     @router.get("/health", tags=["Server"])
     @router.get("/v1/internal/health", tags=["Internal"])
     async def health() -> dict[str, str]:
-        if isinstance(model := host.model, RemoteModel) and not await asyncio.to_thread(model.is_reachable):
+        if await asyncio.to_thread(lambda: host.is_unreachable):
             return {"status": "ok", "model": "unreachable"}
-        return {"status": "ok", "model": "ready" if model else "absent" if host.error else "loading"}
+        return {"status": "ok", "model": "ready" if host.model else "absent" if host.error else "loading"}
 
     @router.get("/metrics", tags=["Server"])
     async def metrics() -> Response:

@@ -12,8 +12,8 @@ from starlette.requests import HTTPConnection, Request
 
 from modules.api.metrics import Metrics
 from modules.errors import BusyError, ModelError, UnavailableError
-from modules.host import ModelHost
 from modules.limits import MOST_JOBS, MOST_REPLIES, require_at_most
+from modules.management.host import ModelHost
 from modules.model import AnyModel
 from modules.reply import Reply
 from modules.run import Run

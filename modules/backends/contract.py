@@ -1,10 +1,8 @@
 """What the engine needs from a back end and from its tokenizer."""
 
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, Final, Literal, NamedTuple, Protocol
+from typing import Any, Final, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,34 +12,6 @@ from modules.kernels.draw import Draw
 Logits = NDArray[np.float32]
 
 MOST_GUESSES: Final = 7  # that one pass checks for one sequence
-
-
-@dataclass(frozen=True)
-class LoadOptions:
-    """How to load a model. These are the keywords of `load_model`, and the command-line flags of the same names."""
-
-    cpu: bool = False
-    threads: int | None = None
-    ctx_size: int | None = None
-    cache_size: float | None = None
-    cache_type: Literal["float32", "float16"] | None = None
-    weights: Literal["exact", "int8", "int4"] = "exact"
-    draft_model: str | os.PathLike[str] | None = None
-    lora: Sequence[str | os.PathLike[str]] = ()
-    no_speculation: bool = False
-    general_path: bool = False
-    tuned_gpu: bool = False
-    auto_devices: bool = False
-    gpu_memory: Sequence[str | float] = ()
-    cpu_memory: str | float | None = None
-    rwkv_strategy: str | None = None
-    rwkv_state: str | os.PathLike[str] | None = None
-    state_cache_size: float = 2
-    trust_remote_code: bool = False
-    gpu_layers: int | None = None
-    extra_flags: str | None = None
-    remote_key: str | None = None
-    remote_model: str | None = None
 
 
 class Feed(NamedTuple):

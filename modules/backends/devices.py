@@ -6,9 +6,9 @@ from typing import Final
 
 import torch
 
-from modules.backends.contract import LoadOptions
 from modules.kernels.cpu import CpuOps
 from modules.kernels.ops import Ops
+from modules.load_options import LoadOptions
 from modules.memory import free_memory
 
 CPU: Final = torch.device("cpu")

@@ -9,7 +9,7 @@ from typing import Any, Final
 import torch
 from safetensors.torch import load_file
 
-from modules.adapters import Adapter
+from modules.checkpoints.adapters import Adapter
 from modules.errors import ModelError
 
 _KEY: Final = re.compile(

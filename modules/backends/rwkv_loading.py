@@ -7,7 +7,7 @@ from typing import Final
 import torch
 
 from modules.backends import devices
-from modules.backends.contract import Backend, LoadOptions, Tokenizer
+from modules.backends.contract import Backend, Tokenizer
 from modules.backends.packer import Packer, fingerprint
 from modules.backends.rwkv import VERSIONS, Rwkv
 from modules.backends.rwkv_checkpoint import RwkvCheckpoint, inspect_checkpoint
@@ -15,8 +15,9 @@ from modules.backends.rwkv_package import PackageBackend
 from modules.backends.rwkv_tokenizer import rwkv_tokenizer
 from modules.backends.slotted import SlottedBackend
 from modules.backends.weights import type_name
+from modules.checkpoints.sizes import size_in_memory
 from modules.errors import ModelError
-from modules.sizes import size_in_memory
+from modules.load_options import LoadOptions
 
 _ON_CPU: Final = "cpu fp32"
 

@@ -13,11 +13,12 @@ from typing import Any, Final
 import numpy as np
 import torch
 
-from modules.backends.contract import Feed, LoadOptions, Logits
+from modules.backends.contract import Feed, Logits
 from modules.backends.devices import cache_budget
 from modules.backends.recurrent import RecurrentBackend
 from modules.backends.rwkv_checkpoint import RwkvCheckpoint
 from modules.errors import ModelError
+from modules.load_options import LoadOptions
 
 _DEVICE_AND_TYPE: Final = r"(cuda(:\d+)?|cpu|mps) (fp32|fp16|bf16)"
 _STAGE: Final = rf"{_DEVICE_AND_TYPE}(i8)?( \*\d+\+?)?"

@@ -10,8 +10,8 @@ from typing import Final
 import numpy as np
 
 from modules.backends.contract import Tokenizer
+from modules.checkpoints.hub import fetch_file
 from modules.errors import InputError, ModelError, describe
-from modules.hub import fetch_file
 
 _PILE_FILE: Final = "20B_tokenizer.json"
 _PILE_REPOSITORY: Final = "EleutherAI/gpt-neox-20b"

@@ -11,11 +11,12 @@ import numpy as np
 import torch
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
-from modules.backends.contract import Backend, Feed, LoadOptions, Logits
+from modules.backends.contract import Backend, Feed, Logits
 from modules.backends.devices import CPU, cache_budget
 from modules.backends.packer import Packer
 from modules.backends.transformers_network import load_network
 from modules.backends.weights import Weights
+from modules.load_options import LoadOptions
 
 _CACHE_NAMES: Final = ("cache", "past_key_values", "cache_params", "state")
 _ATTENTION_LAYERS: Final = (DynamicLayer, DynamicSlidingWindowLayer)

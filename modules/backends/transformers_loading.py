@@ -8,17 +8,18 @@ from typing import Any
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedTokenizerFast
 from transformers.utils import logging as transformers_logging
 
-from modules.adapters import Adapter
 from modules.backends import devices, llama
-from modules.backends.contract import Backend, LoadOptions, Tokenizer
+from modules.backends.contract import Backend, Tokenizer
 from modules.backends.packer import Packer
 from modules.backends.paged import PagedBackend
 from modules.backends.transformers_tokenizer import TransformersTokenizer
 from modules.backends.weights import AdaptedWeights, Weights, type_name
+from modules.checkpoints.adapters import Adapter
+from modules.checkpoints.local import weight_files
+from modules.checkpoints.sizes import size_in_memory
 from modules.errors import ModelError
-from modules.hub import weight_files
 from modules.kernels.cpu import CpuOps
-from modules.sizes import size_in_memory
+from modules.load_options import LoadOptions
 
 
 def load_transformers(

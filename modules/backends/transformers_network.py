@@ -12,7 +12,6 @@ from accelerate.utils import get_max_memory
 from platformdirs import user_cache_path
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, GgufConfig
 
-from modules.backends.contract import LoadOptions
 from modules.backends.devices import is_on_cpu
 from modules.backends.lora import merge_lora
 from modules.backends.packed import pack_model
@@ -20,6 +19,7 @@ from modules.backends.packer import Packer
 from modules.backends.weights import Weights, type_name
 from modules.errors import ModelError
 from modules.kernels.matmul import CARRIERS
+from modules.load_options import LoadOptions
 from modules.memory import free_memory, parse_amount
 
 

@@ -9,10 +9,11 @@ from typing import Any, Final, Generic, TypeVar
 
 import numpy as np
 
-from modules.backends.contract import Backend, Feed, LoadOptions, Logits
+from modules.backends.contract import Backend, Feed, Logits
 from modules.backends.devices import cache_budget, free_on
 from modules.backends.network import Network
 from modules.kernels.ops import Batch
+from modules.load_options import LoadOptions
 
 logger = logging.getLogger(__name__)
 

@@ -9,10 +9,10 @@ from typing import Final
 import torch
 from safetensors import safe_open
 
-from modules.adapters import Adapter
 from modules.backends.lora import Merger
+from modules.checkpoints.adapters import Adapter
+from modules.checkpoints.local import weight_files
 from modules.errors import ModelError
-from modules.hub import weight_files
 
 _FLOAT_TYPES: Final = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"

@@ -16,8 +16,8 @@ from modules.errors import ContextError
 from modules.extensions import Hooks
 from modules.files import as_mapping, as_text
 from modules.library.characters import paragraphs
-from modules.library.lore import LORE_SHARE, recall
-from modules.library.lorebooks import AT_DEPTH, BEFORE, Entry
+from modules.library.lore import at_depths, lore_budget, recall, surround
+from modules.library.lorebooks import Entry
 from modules.messages import THINK, Messages
 from modules.model import AnyModel, Model
 from modules.settings import Settings
@@ -46,9 +46,7 @@ class Composer:
         self.lore = self._recall([*(turn["content"] for turn in self._turns), *filter(None, [asked])], settings)
         context = paragraphs(
             character.system_prompt,
-            *(entry.content for entry in self.lore if entry.position == BEFORE),
-            character.description,
-            *(entry.content for entry in self.lore if entry.position not in (BEFORE, AT_DEPTH)),
+            surround(character.description, self.lore),
             scene.persona and f"About {character.user}: {scene.persona}",
         )
         self.hooks = Hooks.in_chat(
@@ -126,7 +124,7 @@ class Composer:
 
     def _messages(self, turns: list[Turn], opening: str, for_user: bool) -> Messages:
         options, messages = self.scene.options, list(turns)
-        inserted = [*((entry.depth, entry.content) for entry in self.lore if entry.position == AT_DEPTH), *self.notes]
+        inserted = [*at_depths(self.lore), *self.notes]
         examples = self.examples and f"Examples of how {self.scene.character.name} talks:\n{self.examples}"
         system = {0: paragraphs(str(self.hooks.state["context"]), examples)}  # by place among the turns
         for depth, text in inserted:
@@ -143,5 +141,5 @@ class Composer:
         )
 
     def _recall(self, texts: list[str], settings: Settings) -> list[Entry]:
-        budget = (context_limit(self._model, settings) or float("inf")) * LORE_SHARE
+        budget = lore_budget(context_limit(self._model, settings))
         return recall(self.scene.books, texts, self.scene.macros, partial(count_tokens, self._model), budget)

@@ -116,7 +116,7 @@ class TemplateFormat:
         prompt: Any
         if self._for_user:  # all that comes before the user's first letter, whichever that is
             asked = ([*turns, {"role": "user", "content": letter}] for letter in "A7")
-            prompt = commonprefix([self._write_turns(each, options) for each in asked])  # noqa: RUF071
+            prompt = commonprefix([self._write_turns(each, options) for each in asked])
         else:
             prompt = self._write_turns(turns, options)
         # The opening is added by us, because templates trim a last message and drop its thinking.

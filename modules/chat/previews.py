@@ -12,8 +12,8 @@ from modules.chat.composing import Composer, Question
 from modules.chat.prompt import count_tokens
 from modules.context import context_limit, encode_prompt
 from modules.errors import TokenloomError, UnavailableError
-from modules.host import ModelHost
 from modules.loom.receipts import prompt_as_text
+from modules.management.host import ModelHost
 from modules.model import AnyModel, Model
 from modules.settings import Settings
 from modules.store import Store
@@ -58,7 +58,7 @@ class Previews:
             cached = model.cached_tokens(prompt)
         whole, size = prompt_as_text(model, prompt), count_tokens(model, prompt)
         warm = prompt_as_text(model, prompt[:cached]) if cached and isinstance(prompt, list) else ""
-        start = commonprefix([whole, warm])  # noqa: RUF071
+        start = commonprefix([whole, warm])
         kept = [message for message in earlier if not message.hidden][written.dropped_messages :]
         files = [*(each for message in kept for each in message.attachments), *question.attachments]
         parts = _parts(model, composer, with_attachments("", files))
@@ -86,7 +86,7 @@ class Previews:
             prompts: list[Any] = [encode_prompt(model.tokenizer, each.prompt, settings) for each in endings]
         except TokenloomError:
             return None
-        tokens: Sequence[int] = commonprefix(prompts)  # noqa: RUF071
+        tokens: Sequence[int] = commonprefix(prompts)
         if model.decoder_start or model.cached_tokens(tokens) >= len(tokens) - 1:
             return None
         with self._lock:

@@ -11,10 +11,10 @@ from modules.chat.fitting import fit_chat
 from modules.chat.formats import ChatFormat, Layout, Turn, Written, chat_format, ends_in_thinking
 from modules.chat.thinking import ThinkingBudget
 from modules.chat.tools import BARE, PLAIN, CallFormat, call_format, call_schema, forced_functions, in_plain_text
-from modules.context import Prompt, context_limit, require_chance_to_fit, require_text, with_bos
+from modules.context import context_limit, require_chance_to_fit, require_text, with_bos
 from modules.errors import ContextError, InputError
 from modules.filters import Filter
-from modules.messages import END_THINK, THINK, Messages, guess_tokens, text_of
+from modules.messages import END_THINK, THINK, Messages, Prompt, guess_tokens, text_of
 from modules.model import AnyModel, Model
 from modules.remote.model import RemoteModel
 from modules.settings import Settings

@@ -10,7 +10,6 @@ from modules.content import Content
 from modules.errors import InputError
 from modules.extensions import Extension
 from modules.files import File, as_mapping, as_text
-from modules.host import ModelHost
 from modules.library.card_files import load_card
 from modules.library.cards import Card, blank_card
 from modules.library.characters import Character, card_macros, meet
@@ -18,6 +17,7 @@ from modules.library.lorebooks import Lorebook, open_lorebooks, parse_lorebook
 from modules.library.macros import Macros
 from modules.library.personas import Persona, read_persona
 from modules.library.templates import read_template
+from modules.management.host import ModelHost
 from modules.store import StorageError, Store
 
 

@@ -54,6 +54,6 @@ def outline(changes: Sequence[Change], head: int | None) -> list[Row]:
 def _excerpt(change: Change, siblings: Sequence[Change]) -> str:
     """Versions that begin alike are told apart by where they part."""
     others = (each.text for each in siblings if each is not change and each.role == change.role == "assistant")
-    shared = max((len(commonprefix([change.text, other])) for other in others), default=0)  # noqa: RUF071
+    shared = max((len(commonprefix([change.text, other])) for other in others), default=0)
     start = change.text.rfind(" ", 0, shared - 4) + 1 if 16 < shared < len(change.text) else 0
     return "…" * bool(start) + change.text[start : start + _EXCERPT]

@@ -14,9 +14,8 @@ from modules.chat.prompt import count_tokens
 from modules.context import context_limit, prompt_room
 from modules.documents.options import StoryOptions
 from modules.errors import ContextError
-from modules.library.characters import paragraphs
-from modules.library.lore import LORE_SHARE, recall
-from modules.library.lorebooks import AT_DEPTH, BEFORE, Entry, Lorebook
+from modules.library.lore import at_depths, lore_budget, recall, surround
+from modules.library.lorebooks import Entry, Lorebook
 from modules.library.macros import Macros
 from modules.messages import guess_tokens
 from modules.model import AnyModel, Model
@@ -46,16 +45,9 @@ class Story:
 def tell(model: AnyModel, text: str, options: StoryOptions, books: Sequence[Lorebook], settings: Settings) -> Story:
     count, limit = partial(count_tokens, model), context_limit(model, settings)
     latest = _AS_MESSAGES.findall(text[-_SCANNED:])[::-1] if books else []
-    lore = recall(books, latest, Macros("{{char}}", "{{user}}"), count, (limit or float("inf")) * LORE_SHARE)
-    opening = paragraphs(
-        *(entry.content for entry in lore if entry.position == BEFORE),
-        options.memory.strip(),
-        *(entry.content for entry in lore if entry.position not in (BEFORE, AT_DEPTH)),
-    )
-    notes = [
-        (options.note_depth, options.note.strip()),
-        *((e.depth, e.content) for e in lore if e.position == AT_DEPTH),
-    ]
+    lore = recall(books, latest, Macros("{{char}}", "{{user}}"), count, lore_budget(limit))
+    opening = surround(options.memory, lore)
+    notes = [(options.note_depth, options.note.strip()), *at_depths(lore)]
 
     def prompt_from(cut: int) -> str:
         return f"{opening}\n\n" * bool(opening) + _with_notes(text[cut:], notes)

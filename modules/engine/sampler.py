@@ -133,4 +133,4 @@ def _stages(settings: Settings) -> list[Stage]:
     if settings.temperature_last:
         names.sort(key=lambda name: name in _TEMPERATURES)
     stages = (STAGES[name] for name in names if STAGES[name].when_greedy or not settings.greedy)
-    return [stage for stage in stages if getattr(settings, stage.switch) != Settings.model_fields[stage.switch].default]
+    return [stage for stage in stages if settings.is_on(stage.switch)]

@@ -61,4 +61,4 @@ class ModifiedText:
 
 
 def _common_ending(first: str, second: str) -> str:
-    return commonprefix([first[::-1], second[::-1]])[::-1]  # noqa: RUF071
+    return commonprefix([first[::-1], second[::-1]])[::-1]

@@ -9,6 +9,7 @@ from typing import Any, Final
 from llguidance import LLMatcher
 
 from modules.errors import InputError
+from modules.files import as_pasted
 from modules.filters.gbnf import gbnf_to_lark
 from modules.filters.trial import HARMLESS, require_survivable
 
@@ -48,7 +49,7 @@ def _translate(setting: str, value: Any) -> str:
         return LLMatcher.grammar_from_regex(value)
     if setting == "json_schema":
         return LLMatcher.grammar_from_json_schema(json.dumps(value), defaults=JSON_OPTIONS)
-    text = value.removeprefix("\ufeff").replace("\r\n", "\n")
+    text = as_pasted(value)
     return LLMatcher.grammar_from_lark(gbnf_to_lark(text) if is_gbnf(text) else text)
 
 

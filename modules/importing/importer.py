@@ -17,7 +17,7 @@ from modules.library.cards import is_card
 from modules.library.characters import DEFAULT_CHARACTER
 from modules.library.lorebooks import is_lorebook, read_lorebook
 from modules.library.personas import Persona, read_persona
-from modules.library.pictures import as_png
+from modules.library.pictures import PICTURE_SUFFIXES, as_png
 from modules.library.templates import is_template, read_template
 from modules.presets import checked_preset, preset_values
 from modules.settings import is_setting
@@ -115,7 +115,7 @@ class Importer:
             return by_suffix[file.suffix]
         if file.suffix == ".txt":
             return self.preset if any(map(is_setting, _keys_of_lines(file))) else self.prompt
-        if file.suffix in (".png", ".charx", ".jpg", ".jpeg", ".webp"):
+        if file.suffix in (".charx", *PICTURE_SUFFIXES):
             return self.character
         if file.suffix in DATA_SUFFIXES:
             values = lower_keys(file.mapping())

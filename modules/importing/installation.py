@@ -12,14 +12,13 @@ from modules.files import File, as_mapping, as_text
 from modules.importing.importer import Imported, Importer
 from modules.library.characters import DEFAULT_CHARACTER
 from modules.library.personas import Persona
-from modules.library.pictures import picture_beside
+from modules.library.pictures import PICTURE_SUFFIXES, picture_beside
 
-_PICTURES: Final = (".png", ".jpg", ".jpeg", ".webp")
 _SIGNS: Final = ("characters", "chats", "logs", "presets", "worlds")
 _PRESETS: Final = ("presets", "TextGen Settings", "KoboldAI Settings", "OpenAI Settings", "NovelAI Settings")
 _LEFT_BEHIND: Final = {
     "models": "models stay where they are: start Tokenloom with --model-dir to use them",
-    "loras": "LoRA adapters are not supported",
+    "loras": "adapters stay where they are: start Tokenloom with --lora-dir to use them",
     "grammars": "a grammar is given with each request, as grammar_string",
     "extensions": "extensions are programs: copy those that you trust into the data folder yourself",
     "groups": "a group's chats come across with their speakers, but go on with one character",
@@ -77,7 +76,7 @@ def _steps(root: Path, importer: Importer) -> Iterator[_Step]:
     characters = files("characters/*")
     described = {path.stem for path in characters if path.suffix.lower() in DATA_SUFFIXES}
     for path in characters:
-        if path.suffix.lower() not in _PICTURES or path.stem not in described:
+        if path.suffix.lower() not in PICTURE_SUFFIXES or path.stem not in described:
             yield path, partial(character, path)
     for take, patterns in (
         (importer.lorebook, ["worlds/*"]),

@@ -11,7 +11,7 @@ from modules.errors import InputError
 from modules.files import File, TextLoader, as_list, as_mapping, as_text, json_bytes
 from modules.library import png
 from modules.library.cards import V2, V3, Card, parse_card
-from modules.library.pictures import as_png, picture_beside
+from modules.library.pictures import PICTURE_SUFFIXES, as_png, picture_beside
 from modules.limits import LARGEST_CARD, require_size
 
 _KEYWORDS: Final = ("ccv3", "chara")
@@ -30,7 +30,7 @@ def read_card(file: File) -> Card:
         return _read_charx(file)
     if file.data.startswith(png.SIGNATURE):
         return replace(_parse(file, _embedded_json(file)), picture=file.data)
-    if file.suffix in (".png", ".jpg", ".jpeg", ".webp"):
+    if file.suffix in PICTURE_SUFFIXES:
         raise InputError(f"{file.name} holds no character card: it is not a PNG. Download the original file.")
     require_size(file.name, len(file.data), LARGEST_CARD)
     return parse_card(file.mapping(TextLoader), file.name, file.stem)

@@ -4,8 +4,6 @@ import re
 from dataclasses import dataclass
 from typing import Final
 
-from modules.content import Content
-from modules.library.card_files import load_card
 from modules.library.cards import Card
 from modules.library.macros import Macros
 
@@ -29,11 +27,6 @@ class Character:
     @property
     def context(self) -> str:
         return paragraphs(self.system_prompt, self.description, self.examples)
-
-
-def load_character(name: str, content: Content, user: str = "") -> Character:
-    card = load_card(content.find("character", name))
-    return meet(card, card_macros(card, user))
 
 
 def card_macros(card: Card, user: str, chat: int = 0, turn: int = 0) -> Macros:

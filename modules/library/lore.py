@@ -7,13 +7,18 @@ from typing import Final
 import regex
 
 from modules.errors import InputError
-from modules.library.lorebooks import Entry, Lorebook
+from modules.library.characters import paragraphs
+from modules.library.lorebooks import AT_DEPTH, BEFORE, Entry, Lorebook
 from modules.library.macros import Macros
 from modules.limits import LORE_SECONDS
 
-LORE_SHARE: Final = 0.25  # of the context, at most
+_SHARE: Final = 0.25  # of the context, at most
 _SLASHED: Final = regex.compile(r"/(.+)/([dgimsuy]*)", regex.DOTALL)
 _DECORATOR: Final = regex.compile(r"^@@.*\n?", regex.MULTILINE)
+
+
+def lore_budget(context: int | None) -> float:
+    return (context or float("inf")) * _SHARE
 
 
 def recall(
@@ -23,6 +28,16 @@ def recall(
     scan = _Scan(texts, macros)
     found = [entry for book in books for entry in _within(scan.entries(book), size, book.token_budget or budget)]
     return sorted(_within(found, size, budget), key=lambda entry: entry.insertion_order)
+
+
+def surround(text: str, lore: Sequence[Entry]) -> str:
+    """With the entries that stand before and after it. Those with a depth are left for the messages."""
+    before = (entry.content for entry in lore if entry.position == BEFORE)
+    return paragraphs(*before, text, *(entry.content for entry in lore if entry.position not in (BEFORE, AT_DEPTH)))
+
+
+def at_depths(lore: Sequence[Entry]) -> list[tuple[int, str]]:
+    return [(entry.depth, entry.content) for entry in lore if entry.position == AT_DEPTH]
 
 
 def _within(entries: Iterable[Entry], size: Callable[[str], int], budget: float) -> Iterator[Entry]:

@@ -11,13 +11,13 @@ from modules.errors import InputError, describe
 from modules.library.png import SIGNATURE, read_texts
 from modules.limits import MOST_PIXELS
 
-_SUFFIXES: Final = (".png", ".jpg", ".jpeg", ".webp")
+PICTURE_SUFFIXES: Final = (".png", ".jpg", ".jpeg", ".webp")
 _FORMATS: Final = ("PNG", "JPEG", "WEBP", "GIF", "AVIF", "BMP")
 _THUMBNAIL: Final = (400, 400)
 
 
 def picture_beside(path: Path) -> Path | None:
-    candidates = (path.with_suffix(spelling) for suffix in _SUFFIXES for spelling in (suffix, suffix.upper()))
+    candidates = (path.with_suffix(spelling) for suffix in PICTURE_SUFFIXES for spelling in (suffix, suffix.upper()))
     return next((other for other in candidates if other != path and other.is_file()), None)
 
 

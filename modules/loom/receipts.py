@@ -6,11 +6,10 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Final, Self
 
-from modules.context import Prompt
 from modules.errors import InputError
 from modules.files import json_bytes
 from modules.loom.tokens import Choice, Token
-from modules.messages import Messages
+from modules.messages import Messages, Prompt
 from modules.model import AnyModel, decode
 from modules.reply import Reply
 from modules.store import Store

@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Final, NamedTuple, Self
 
-from modules.adapters import Adapter, adapter_weights
+from modules.checkpoints.adapters import Adapter, adapter_weights
+from modules.checkpoints.hub import cache_folder
+from modules.checkpoints.local import find_local, is_complete, parts_of
 from modules.errors import InputError, TokenloomError
-from modules.hub import cache_folder, is_complete, parts_of
-from modules.loader import find_local
 from modules.management.options import Kind
 from modules.remote.address import is_url, public_name
 

@@ -11,11 +11,12 @@ from pathlib import Path, PurePosixPath
 from typing import Literal
 from urllib.parse import unquote, urlsplit
 
+from modules.checkpoints.hub import NoModelError, Progress, Report, fetch, hub_name, repository_folder, require_disk
+from modules.checkpoints.local import CHECKPOINTS
+from modules.checkpoints.resuming import UNFINISHED, download
 from modules.content import file_name
 from modules.errors import InputError, ModelError, TokenloomError, describe
-from modules.hub import CHECKPOINTS, NoModelError, Progress, Report, fetch, hub_name, repository_folder, require_disk
 from modules.remote.address import is_url, public_name
-from modules.resuming import UNFINISHED, download
 from modules.store import StorageError, Store
 
 logger = logging.getLogger(__name__)

@@ -6,10 +6,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Final
 
-from modules.drafts import advice
-from modules.hub import Report
-from modules.loader import DraftError, load_model
+from modules.backends.loading import DraftError
+from modules.checkpoints.hub import Report
+from modules.loader import load_model
 from modules.management.catalogue import Catalogue
+from modules.management.drafts import advice
 from modules.management.options import OFFERED, ModelOptions
 from modules.model import AnyModel
 from modules.store import StorageError, Store

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Final
 
+from modules.files import as_pasted
 from modules.filters.grammars import compile_grammar, is_gbnf
 from modules.messages import Messages
 from modules.remote.left_recursion import is_left_recursive
@@ -73,7 +74,7 @@ def schema_of(settings: Settings) -> Fields:
 
 def gbnf_rules(name: str, takes_left_recursion: bool = True) -> dict[str, Rule]:
     def grammar(settings: Settings) -> Fields | str:
-        text = settings.grammar_string.removeprefix("\ufeff").replace("\r\n", "\n")
+        text = as_pasted(settings.grammar_string)
         if not is_gbnf(text):
             return "grammar_string in Lark (write it in GBNF)"
         compile_grammar("grammar_string", text)  # llama.cpp goes on without a grammar that it cannot read

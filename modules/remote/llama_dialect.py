@@ -38,7 +38,7 @@ def _mirostat(settings: Settings) -> Fields | str:
     if settings.greedy or not settings.mirostat_mode:
         return {"mirostat": 0}
     switches = (STAGES[name].switch for name in _SAMPLERS if name != "temperature")
-    others = [name for name in switches if getattr(settings, name) != Settings.model_fields[name].default]
+    others = list(filter(settings.is_on, switches))
     return f"mirostat_mode together with {others[0]}" if others else {"mirostat": settings.mirostat_mode}
 
 

@@ -15,8 +15,8 @@ from http.client import HTTPConnection, HTTPException
 from pathlib import Path
 from typing import IO, Final
 
-from modules.backends.contract import LoadOptions
 from modules.errors import InputError, ModelError
+from modules.load_options import LoadOptions
 from modules.remote.address import Address
 
 logger = logging.getLogger(__name__)

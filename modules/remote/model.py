@@ -7,17 +7,18 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError
 from typing import Final, cast
 
-from modules.backends.contract import LoadOptions
 from modules.engine.job import Task, Update
 from modules.errors import BusyError, TokenloomError
+from modules.load_options import LoadOptions
 from modules.loaded import Loaded
+from modules.messages import Prompt
 from modules.remote.address import Address
 from modules.remote.connection import Connection
 from modules.remote.dialects import Dialect
 from modules.remote.discovery import discover
 from modules.remote.job import RemoteJob
 from modules.remote.llama_server import LlamaServer
-from modules.remote.request import Prompt, build_request
+from modules.remote.request import build_request
 from modules.remote.runner import Runner
 from modules.settings import Settings
 

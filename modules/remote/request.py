@@ -6,14 +6,13 @@ from dataclasses import dataclass, fields, replace
 from typing import Any, Final
 
 from modules.errors import InputError
-from modules.messages import Messages, guess_tokens
+from modules.messages import Messages, Prompt, guess_tokens
 from modules.remote.dialects import TOKENLOOM, Fields
 from modules.remote.discovery import Served
-from modules.settings import Settings
+from modules.settings import CONSTRAINT_NAMES, Settings
 
 # The same on every server, or done on this side.
 _OURS: Final = ("custom_stopping_strings", "stop", "stopping_strings", "stream", "n", "seed", "logprobs")
-_CONSTRAINTS: Final = ("json_schema", "regex", "grammar_string", "choices")
 _PENALTIES: Final = ("repetition_penalty", "presence_penalty", "frequency_penalty", "dry_multiplier")
 # Settings that do nothing unless one of some others is on.
 _SWITCHES: Final[Mapping[str, Sequence[str]]] = {
@@ -26,13 +25,11 @@ _SWITCHES: Final[Mapping[str, Sequence[str]]] = {
     "penalty_decay": ("frequency_penalty",),
     "no_repeat_ngram_reply_only": ("no_repeat_ngram_size",),
     "repetition_penalty_range": _PENALTIES,
-    "constraint_trigger": _CONSTRAINTS,
+    "constraint_trigger": CONSTRAINT_NAMES,
 }
 _CHAT_WORDS: Final = {"continues": "continuing a message", "template_options": "chat_template_kwargs"}
 _READING: Final = ("model", "logprobs", "add_bos_token", "add_special_tokens", "truncation_length")
 _SEED_STRIDE: Final = 0x9E3779B1  # so that the second choice of seed 1 is not the first of seed 2
-
-Prompt = str | Sequence[int] | Messages
 
 
 @dataclass(frozen=True)
@@ -89,7 +86,7 @@ def _translate(served: Served, settings: Settings, is_chat: bool, body: Fields) 
     rules = {**dialect.settings, **(dialect.chat_only if is_chat else dialect.text_only)}
     refused = [name for name in Settings.model_fields if name not in rules and _matters(served, settings, name)]
     for name, rule in rules.items():
-        if name in (*_OURS, "prompt_logprobs") or (name in _CONSTRAINTS and name not in settings.constraints):
+        if name in (*_OURS, "prompt_logprobs") or (name in CONSTRAINT_NAMES and name not in settings.constraints):
             continue
         result = {rule: getattr(settings, name)} if isinstance(rule, str) else rule(settings)
         if isinstance(result, str):
@@ -100,14 +97,11 @@ def _translate(served: Served, settings: Settings, is_chat: bool, body: Fields) 
 
 
 def _matters(served: Served, settings: Settings, name: str) -> bool:
-    def is_on(name: str) -> bool:
-        return bool(getattr(settings, name) != Settings.model_fields[name].default)
-
     if name in (*_OURS, "prompt_logprobs", "forced_prefix"):
         return False
     if name == "truncation_length" and served.context_size and settings.truncation_length >= served.context_size:
         return False  # what fits the server needs no cut, and it refuses the rest
-    return is_on(name) and any(map(is_on, _SWITCHES.get(name, (name,))))
+    return settings.is_on(name) and any(map(settings.is_on, _SWITCHES.get(name, (name,))))
 
 
 def _translate_chat(served: Served, chat: Messages, body: Fields) -> list[str]:

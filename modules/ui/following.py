@@ -2,7 +2,7 @@
 
 from typing import Any, Final
 
-from modules.host import ModelHost
+from modules.management.host import ModelHost
 from modules.writer import Writing
 
 Frame = dict[str, Any]

@@ -1,5 +1,6 @@
 """The header: which model, and whether it is downloading, loading, ready or writing. Also the page's notices."""
 
+import asyncio
 from collections.abc import Callable
 from pathlib import PurePath
 
@@ -11,6 +12,8 @@ from modules.workspace import Workspace
 
 def build_header(workspace: Workspace) -> None:
     async def status(_: object = None) -> Frame:
+        if await asyncio.to_thread(lambda: workspace.host.is_unreachable):
+            return model_status(workspace) | {"state": "failed", "label": "unreachable"}
         return model_status(workspace)
 
     widget(static("header.html"), ["header.js"], [status, going_back(workspace)], elem_id="header")
@@ -21,9 +24,8 @@ def model_status(workspace: Workspace) -> Frame:
     host, last = workspace.host, workspace.launcher.last
     status = {"name": short_name(host.name), "detail": host.shown_name, "loads": host.loads}
     if model := host.model:
-        path = f"{model.description.split()[0].rstrip(':,')} path"  # tuned, general or remote
         detail = f"{host.shown_name}: {model.description}"
-        return status | {"state": "ready", "label": "ready", "path": path, "detail": detail}
+        return status | {"state": "ready", "label": "ready", "path": f"{model.path} path", "detail": detail}
     if not host.name:
         return status | {"state": "absent", "label": "no model", "previous": last and short_name(last)}
     if host.error:

@@ -4,10 +4,10 @@ import json
 from collections.abc import Callable
 from typing import Any, Final
 
+from modules.inspection.replay import Replay
 from modules.loom.receipts import Receipt, load_receipt
 from modules.loom.snippets import snippets
 from modules.loom.tokens import Choice, token_at
-from modules.replay import Replay
 from modules.ui.following import Frame
 from modules.ui.token_view import TokenView, probability
 from modules.ui.widgets import answering

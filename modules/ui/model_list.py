@@ -3,11 +3,11 @@
 from contextlib import suppress
 from pathlib import Path
 
+from modules.checkpoints.sizes import size_in_memory, size_on_disk, smallest_loss
 from modules.management.catalogue import Entry, base_of
 from modules.memory import gpu_is_in_use, room_for_weights
 from modules.model import Model
 from modules.remote.address import is_url
-from modules.sizes import size_in_memory, size_on_disk, smallest_loss
 from modules.ui.following import Frame
 from modules.ui.header import short_name
 from modules.workspace import Workspace

@@ -3,11 +3,11 @@
 from dataclasses import asdict
 from functools import partial
 
-from modules.drafts import known_draft
+from modules.checkpoints.hub import hub_name
+from modules.checkpoints.local import find_local
 from modules.errors import InputError
-from modules.hub import hub_name
-from modules.loader import find_local
 from modules.management.downloads import Downloads
+from modules.management.drafts import known_draft
 from modules.management.options import OFFERED, ModelOptions, checked_options
 from modules.memory import gpu_is_in_use, gpu_memory, main_memory
 from modules.remote.address import is_url
@@ -34,7 +34,7 @@ def build_model_tab(workspace: Workspace) -> None:
         frame = model_status(workspace) | {"model": host.shown_name, "memory": main_memory()._asdict()}
         if model := host.model:
             frame |= {"description": model.description, "context": model.context_size, "lora": model.lora}
-            if model.description.startswith("tuned") and not launcher.options(host.name).get("draft_model"):
+            if model.path == "tuned" and not launcher.options(host.name).get("draft_model"):
                 frame["draft"] = known_draft(host.name)
         return frame | {
             "gpu": gpu and gpu._asdict(),

@@ -3,9 +3,9 @@
 import asyncio
 from typing import Any, Final
 
-from modules.comparison import Comparison, own_prompt
-from modules.context import Prompt
 from modules.errors import InputError
+from modules.inspection.comparison import Comparison, own_prompt
+from modules.messages import Prompt
 from modules.model import AnyModel
 from modules.settings import Settings
 from modules.ui.endings import describe_ending

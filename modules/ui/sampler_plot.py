@@ -3,8 +3,8 @@
 from typing import Final
 
 from modules.errors import InputError, UnavailableError
+from modules.inspection.sampler_trace import trace_samplers
 from modules.model import Model, decode
-from modules.sampler_trace import trace_samplers
 from modules.settings import Settings
 from modules.ui.following import Frame
 from modules.ui.page_settings import PageSettings

@@ -5,6 +5,7 @@ from contextlib import suppress
 from itertools import pairwise
 
 from modules.errors import TokenloomError
+from modules.files import as_pasted
 from modules.settings import Settings
 from modules.stop_field import StopFieldError, parse_stop_field
 from modules.stopping import Stops
@@ -28,7 +29,7 @@ def build_stop_bench(workspace: Workspace, settings: PageSettings) -> None:
 
     @answering
     def inspect(intent: Frame) -> Frame:
-        field = intent["field"].removeprefix("\ufeff").replace("\r\n", "\n")
+        field = as_pasted(intent["field"])
         try:
             own = dict.fromkeys(filter(None, parse_stop_field(field)), "field")
         except StopFieldError as error:

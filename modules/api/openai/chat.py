@@ -2,6 +2,8 @@
 
 import json
 import secrets
+from dataclasses import replace
+from functools import partial
 from typing import Any, Final
 
 from fastapi import Request, Response
@@ -11,13 +13,18 @@ from modules.api.openai.requests import ChatRequest
 from modules.api.openai.responses import Answer, Json, ReturnedTokens, finite
 from modules.api.traffic import Traffic
 from modules.chat.formats import Layout
-from modules.chat.prompt import ChatPrompt, write_prompt
+from modules.chat.prompt import ChatPrompt, count_tokens, write_prompt
 from modules.chat.splitting import Splitter
 from modules.chat.tools import Call
+from modules.content import Content
+from modules.context import context_limit
 from modules.engine.logprobs import TokenLogprob
 from modules.errors import InputError
 from modules.extensions import Hooks
-from modules.library.characters import Character, load_character
+from modules.library.card_files import load_card
+from modules.library.characters import Character, card_macros, meet
+from modules.library.lore import at_depths, lore_budget, recall, surround
+from modules.library.lorebooks import Entry, parse_lorebook
 from modules.messages import END_THINK, Messages, text_of
 from modules.model import AnyModel, hidden_tokens
 from modules.reply import Reply
@@ -65,9 +72,9 @@ def _settings(body: ChatRequest, workspace: Workspace, context_size: int | None 
 
 def prepare(model: AnyModel, body: ChatRequest, workspace: Workspace) -> tuple[ChatPrompt, Hooks]:
     settings = _settings(body, workspace, model.context_size)
-    character = Character("Assistant", body.name1 or "User")
+    character, lore = Character("Assistant", body.name1 or "User"), list[Entry]()
     if body.character:
-        character = load_character(body.character, workspace.content, body.name1)
+        character, lore = _meet(model, body, settings, workspace.content)
         settings = settings.adding_stops(f"\n{character.user}:", f"\n{character.name}:")
     hooks = Hooks.in_chat(
         workspace.extensions, settings, character.user, character.name, character.context, character.greeting
@@ -88,9 +95,22 @@ def prepare(model: AnyModel, body: ChatRequest, workspace: Workspace) -> tuple[C
     first = next((index for index, message in enumerate(messages) if message["role"] != "system"), len(messages))
     if character.greeting and not (messages[first:] and messages[first]["role"] == "assistant"):
         messages.insert(first, {"role": "assistant", "content": character.greeting})
+    places = [(max(len(messages) - max(depth, body.continue_), 0), text) for depth, text in at_depths(lore)]
+    for place, text in sorted(places, key=lambda pair: pair[0])[::-1]:
+        messages.insert(place, {"role": "system", "content": text})
     if context := str(hooks.state["context"]):
         messages.insert(0, {"role": "system", "content": context})
     return write_prompt(model, _as_messages(body, messages), settings, Layout(character.user, character.name)), hooks
+
+
+def _meet(model: AnyModel, body: ChatRequest, settings: Settings, content: Content) -> tuple[Character, list[Entry]]:
+    """With what the messages call up of the card's lorebook."""
+    card = load_card(path := content.find("character", body.character))
+    macros, book = card_macros(card, body.name1), parse_lorebook(card.data.get("character_book"), path.name)
+    texts = [text_of(message.model_dump()) for message in body.messages] if book.entries else []
+    lore = recall([book], texts, macros, partial(count_tokens, model), lore_budget(context_limit(model, settings)))
+    character = meet(card, macros)
+    return replace(character, description=surround(character.description, lore)), lore
 
 
 def _as_messages(body: ChatRequest, messages: list[Json]) -> Messages:

@@ -8,8 +8,8 @@ from typing import Final, NamedTuple
 from modules.chat.thinking import ThinkingBudget
 from modules.errors import UnavailableError
 from modules.extensions import Extension
-from modules.host import ModelHost
 from modules.loom.receipts import Receipt
+from modules.management.host import ModelHost
 from modules.model import AnyModel
 from modules.run import Run
 from modules.text_generation import Generation, generate_reply
@@ -48,7 +48,7 @@ class Replay(Run):
         """A reply that was cut short is compared as far as it goes."""
         is_over, then = self.done, self._receipt.text
         now = self.reply.raw_text if self.reply else ""
-        same = commonprefix([then, now])  # noqa: RUF071
+        same = commonprefix([then, now])
         if (same == then and not self._receipt.is_whole) or (same == now and not is_over):
             return Comparison(same, "", "")
         return Comparison(same, then[len(same) :][:_SHOWN_AFTER], now[len(same) :][:_SHOWN_AFTER])

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from modules.backends.contract import Logits
-from modules.context import Prompt, fit_prompt
+from modules.context import fit_prompt
 from modules.engine.candidates import Candidates
 from modules.engine.draft import Draft
 from modules.engine.logprobs import log_softmax
@@ -19,6 +19,7 @@ from modules.engine.samplers import Stage, Step
 from modules.errors import InputError, UnavailableError
 from modules.filters import Filter
 from modules.filters.constraints import open_gates
+from modules.messages import Prompt
 from modules.model import Model
 from modules.settings import Settings, controls
 from modules.text_generation import generate_reply

@@ -7,9 +7,8 @@ from typing import Any
 
 from modules.chat.formats import Layout
 from modules.chat.prompt import write_prompt
-from modules.context import Prompt
-from modules.host import ModelHost
-from modules.messages import Messages
+from modules.management.host import ModelHost
+from modules.messages import Messages, Prompt
 from modules.model import AnyModel
 from modules.run import Run
 from modules.settings import Settings

@@ -5,8 +5,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Final
 
+from modules.checkpoints.local import parts_of, weight_files
 from modules.errors import ModelError
-from modules.hub import parts_of, weight_files
 from modules.memory import amount, room_for_weights
 
 _BITS: Final = {"int8": 8.5, "int4": 4.8}  # a weight, with its share of the scales and of the 8-bit embedding

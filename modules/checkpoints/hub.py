@@ -1,10 +1,8 @@
 """Fetch models from the Hugging Face Hub: only the files that are needed, and no request at all once they are here."""
 
-import json
 import os
 import re
 import shutil
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,16 +11,14 @@ from pathlib import Path
 from typing import Any, Final
 from urllib.parse import unquote, urlsplit
 
-from modules import adapters
+from modules.checkpoints import adapters
+from modules.checkpoints.local import CHECKPOINTS, WEIGHTS, is_complete, parts_of
+from modules.checkpoints.resuming import download
 from modules.errors import InputError, ModelError, TokenloomError, describe
 from modules.memory import amount
-from modules.resuming import download
 
-CHECKPOINTS: Final = (".pth", ".gguf")
 _HOSTS: Final = ("huggingface.co", "www.huggingface.co", "hf.co")
 _SMALL_FILES: Final = ("*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja")
-_WEIGHTS: Final = ("model.safetensors", "pytorch_model.bin")  # in transformers' order of preference
-_TOKENIZER_FILES: Final = ("tokenizer*", "vocab*", "*.model")
 
 
 @dataclass(frozen=True)
@@ -54,32 +50,6 @@ class NoModelError(ModelError):
 def keep_private() -> None:
     """The Hub's client reads this when it is first imported."""
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-
-
-def weight_files(folder: Path) -> list[Path]:
-    """The files that transformers will read weights from, whether or not each shard is there."""
-    for name in _WEIGHTS:
-        if (folder / name).is_file():
-            return [folder / name]
-        if (index := folder / f"{name}.index.json").is_file():
-            return [folder / shard for shard in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
-    return []
-
-
-def parts_of(name: str) -> list[str]:
-    """The files that a checkpoint's name stands for. A large GGUF comes in several, and is named by the first."""
-    if not (split := re.fullmatch(r"(.*)-(\d{5})-of-(\d{5})\.gguf", name)):
-        return [name] if name.endswith(CHECKPOINTS) else []
-    count = int(split[3]) if int(split[2]) == 1 else 0
-    return [f"{split[1]}-{part:05}-of-{split[3]}.gguf" for part in range(1, count + 1)]
-
-
-def revision(path: Path) -> str:
-    """The commit of a model from the Hub, and of any other the time at which its weights last changed."""
-    if snapshot := re.search("/snapshots/([0-9a-f]{40})(/|$)", path.as_posix()):
-        return snapshot[1]
-    changed = max(file.stat().st_mtime for file in weight_files(path) or [path])
-    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(changed))
 
 
 def hub_name(text: str) -> str:
@@ -140,15 +110,6 @@ def repository_folder(repository: str) -> Path:
     return cache_folder() / f"models--{repository.replace('/', '--')}"
 
 
-def is_complete(folder: Path, with_code: bool = False) -> bool:
-    if not (config := folder / "config.json").is_file():
-        return False
-    weights = weight_files(folder)
-    has_tokenizer = any(any(folder.glob(pattern)) for pattern in _TOKENIZER_FILES)
-    lacks_code = with_code and b"auto_map" in config.read_bytes() and not any(folder.glob("*.py"))
-    return bool(weights) and all(path.is_file() for path in weights) and has_tokenizer and not lacks_code
-
-
 def require_disk(folder: Path, size: int) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     if size > (free := shutil.disk_usage(folder).free):
@@ -158,7 +119,7 @@ def require_disk(folder: Path, size: int) -> None:
 def _needed_files(repository: str, sizes: dict[str, int], with_code: bool) -> list[str]:
     """Weights come last, so that a folder with all its weights has everything else too."""
     names = [name for name in sizes if "/" not in name]
-    shards = ([name for name in names if fnmatch(name, weights.replace(".", "*."))] for weights in _WEIGHTS)
+    shards = ([name for name in names if fnmatch(name, weights.replace(".", "*."))] for weights in WEIGHTS)
     if "config.json" in names and (weights := next(filter(None, shards), [])):
         patterns = (*_SMALL_FILES, "*.py") if with_code else _SMALL_FILES
         return [name for name in names if any(fnmatch(name, pattern) for pattern in patterns)] + weights

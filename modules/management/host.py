@@ -7,12 +7,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Final
 
+from modules.checkpoints.hub import Progress, Report
 from modules.errors import BusyError, ModelError, TokenloomError, UnavailableError, describe
-from modules.hub import Progress, Report
+from modules.management.speedometer import Speedometer
 from modules.memory import give_back
 from modules.model import AnyModel
 from modules.remote.address import is_url, public_name
-from modules.speedometer import Speedometer
+from modules.remote.model import RemoteModel
 
 logger = logging.getLogger(__name__)
 
@@ -114,6 +115,11 @@ class ModelHost:
         if not progress.total or time.monotonic() > self._logged_at + _LOG_SECONDS:
             self._logged_at = time.monotonic()
             logger.info("%s: %s", self.shown_name, progress)
+
+    @property
+    def is_unreachable(self) -> bool:
+        """Whether its server has stopped answering. Finding out can take seconds."""
+        return isinstance(model := self.model, RemoteModel) and not model.is_reachable()
 
     @property
     def shown_name(self) -> str:

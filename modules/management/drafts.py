@@ -23,6 +23,6 @@ def known_draft(name: str) -> str | None:
 
 def advice(name: str, model: AnyModel) -> str | None:
     """For a model that was loaded without a draft."""
-    if model.description.startswith("tuned") and (draft := known_draft(name)):
+    if model.path == "tuned" and (draft := known_draft(name)):
         return f"A small model can guess for this one. For more speed, add --draft-model {draft}"
     return None

@@ -1,0 +1,102 @@
+"""Choose and load the back end for a checkpoint, with its draft. torch is imported only when that happens."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from pickle import UnpicklingError
+
+from safetensors import SafetensorError
+
+from modules.backends.contract import Backend, Tokenizer
+from modules.checkpoints.adapters import Adapter, adapter_weights
+from modules.checkpoints.local import CHECKPOINTS, checkpoints_in, is_gguf, weight_files
+from modules.checkpoints.sizes import require_room
+from modules.errors import ModelError, describe, is_out_of_memory
+from modules.load_options import LoadOptions
+from modules.memory import gpu_memory
+
+
+class DraftError(ModelError):
+    """The model might load without its draft."""
+
+
+@contextmanager
+def blaming_the_draft(name: object) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise DraftError(f"its draft model {name} cannot be used: {explain_failure(error)}") from error
+
+
+def explain_failure(error: Exception) -> str:
+    if is_out_of_memory(error):
+        return (
+            "there is not enough memory. Close other programs, lower --cache-size, use --weights int8 or int4, "
+            "or spread the model with --gpu-memory or --cpu-memory."
+        )
+    if isinstance(error, UnpicklingError):
+        return "it is not a plain file of tensors, and anything else in it could run code."
+    if isinstance(error, SafetensorError | EOFError) or "PytorchStreamReader" in str(error):
+        return "a file of weights is damaged or incomplete. Download it again."
+    if "trust_remote_code" in str(error):
+        return "it needs to run Python code of its own. If you trust its authors, pass --trust-remote-code."
+    return describe(error)
+
+
+def load_backend(
+    path: Path, draft: Path | None, options: LoadOptions, adapters: Sequence[Adapter]
+) -> tuple[Backend, Tokenizer]:
+    backend, tokenizer = _load(path, options, adapters)
+    if adapters:
+        backend.description += f", with the LoRA {' and '.join(Path(each.name).name for each in adapters)}"
+    if draft:
+        with blaming_the_draft(options.draft_model):
+            if not backend.speculates:
+                raise ModelError(f"the model cannot check guesses where it runs ({backend.description}).")
+            kept = {name: getattr(options, name) for name in ("threads", "trust_remote_code", "tuned_gpu")}
+            small = LoadOptions(cpu=not backend.draws_among, weights="int8", cache_size=backend.budget / 4e9, **kept)
+            backend.junior, tokens = _load(draft, small)
+            _check_draft(backend.junior, tokens, tokenizer)
+        backend.description += f", with {Path(options.draft_model or '').name} as its draft"
+    return backend, tokenizer
+
+
+def _check_draft(draft: Backend, its_tokens: Tokenizer, tokenizer: Tokenizer) -> None:
+    ordinary = (token for token in tokenizer.ids.tolist() if token not in tokenizer.specials)
+    if its_tokens.ids[-1] != tokenizer.ids[-1] or any(its_tokens.piece(at) != tokenizer.piece(at) for at in ordinary):
+        raise ModelError("it has another vocabulary. Choose a small model of the same family.")
+    if not draft.speculates:
+        raise ModelError(f"it cannot take guesses back where it runs ({draft.description}).")
+
+
+def _load(path: Path, options: LoadOptions, adapters: Sequence[Adapter] = ()) -> tuple[Backend, Tokenizer]:
+    if path.is_file() and path.suffix not in CHECKPOINTS:
+        raise ModelError("a single file must be an RWKV checkpoint (.pth) or a .gguf. Otherwise, name its folder.")
+    if path.is_dir() and not ((path / "config.json").is_file() and weight_files(path)):
+        if checkpoints := [checkpoint.name for checkpoint in checkpoints_in(path)]:
+            raise ModelError(f"name one of the checkpoints in it: {', '.join(checkpoints)}.")
+        if adapter_weights(path):
+            raise ModelError("it is a LoRA adapter. Load the model that it was made for, and apply it to that.")
+        raise ModelError("the folder needs config.json and the weights, an RWKV .pth file, or a .gguf.")
+    if adapters and path.is_file():
+        raise ModelError("--lora needs a transformers model.")
+    _use_threads(options.threads)
+    if not (options.cpu_memory or (options.auto_devices and not options.cpu and gpu_memory())):  # those use the disk
+        require_room(path, options.weights, options.cpu)
+    if path.is_file() and not is_gguf(path):
+        from modules.backends.rwkv_loading import load_rwkv
+
+        return load_rwkv(path, options)
+    if options.rwkv_state:
+        raise ModelError("--rwkv-state needs an RWKV .pth model.")
+    from modules.backends.transformers_loading import load_gguf, load_transformers
+
+    return load_gguf(path, options) if path.is_file() else load_transformers(path, options, adapters)
+
+
+def _use_threads(count: int | None) -> None:
+    import torch  # before Numba, which then finds torch's OpenMP already loaded
+
+    from modules.kernels.compiling import use_threads
+
+    torch.set_num_threads(use_threads(count or torch.get_num_threads()))

@@ -1,0 +1,1 @@
+"""Models as files: finding, fetching and sizing them. None of this imports torch."""

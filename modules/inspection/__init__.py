@@ -1,0 +1,1 @@
+"""Why a reply is as it is: replay it, compare presets on it, and watch its samplers."""
