@@ -7,15 +7,14 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from statistics import median
 from typing import NamedTuple
 
 from benchmarks.clients import complete, decode_speed, prompt_speed
-from benchmarks.common import MODELS, print_header, print_row, server, server_peaks
+from benchmarks.common import MODELS, median_ratio, print_header, print_row, server, server_peaks
 from benchmarks.peer import Peer
 from modules.bench import CODE_TASKS, PROSE_TASKS, processor, prose
 
-ROUNDS = 3
+ROUNDS = 5
 TOKENS = 96
 DRAFTING = ("--spec-draft-n-max", 2)  # faster here than 3, 4, or 6 with a threshold
 PLAIN = ("--no-speculation",)
@@ -46,16 +45,15 @@ def chat(task: str, context: str = "") -> str:
     return f"<|im_start|>user\n{context}{task}<|im_end|>\n<|im_start|>assistant\n"
 
 
-def in_turns(urls: Sequence[str], measure: Callable[[str, int], float]) -> list[float]:
-    rounds = [[measure(url, turn) for url in urls] for turn in range(ROUNDS)]
-    return [median(side) for side in zip(*rounds, strict=True)]
+def in_turns(urls: Sequence[str], measure: Callable[[str, int], float]) -> list[list[float]]:
+    return [[measure(url, turn) for url in urls] for turn in range(ROUNDS)]
 
 
-def long_prompt_speeds(urls: Sequence[str], context: str) -> list[float]:
+def long_prompt_speeds(urls: Sequence[str], context: str) -> list[list[float]]:
     """One prompt, in instalments that the sides take turns at."""
     texts = [chat("", context[: len(context) * (turn + 1) // ROUNDS]) for turn in range(ROUNDS)]
     sides = zip(*([complete(url, text, 1) for url in urls] for text in texts), strict=True)
-    return [side[-1].prompt_tokens / sum(each.last - each.start for each in side) for side in sides]
+    return [[side[-1].prompt_tokens / sum(each.last - each.start for each in side) for side in sides]]
 
 
 def compare(peer: Peer, case: Case) -> None:
@@ -82,7 +80,7 @@ def compare(peer: Peer, case: Case) -> None:
         columns = [long_prompt_speeds(urls, context) if context else in_turns(urls, read)]
         columns += [in_turns(urls, writer(tasks)) for tasks in (PROSE_TASKS, CODE_TASKS)]
         for index, (name, peak) in enumerate(zip(case.ours, server_peaks(), strict=True)):
-            cells = (f"{each[index]:.1f} / {each[-1]:.1f} = {each[index] / each[-1]:.2f}×" for each in columns)
+            cells = (median_ratio([(each[index], each[-1]) for each in rounds]) for rounds in columns)
             print_row([name, case.kind, *cells, f"{peak / 1e9:.2f} GB"])
 
 

@@ -7,10 +7,9 @@ import os
 import sys
 import time
 from pathlib import Path
-from statistics import median
 
 from benchmarks.clients import complete, decode_speed
-from benchmarks.common import Side, print_header, print_row, server, server_peaks
+from benchmarks.common import Side, median_ratio, print_header, print_row, server, server_peaks
 from benchmarks.random_models import rwkv_checkpoint
 from modules.bench import processor, prose
 
@@ -46,8 +45,7 @@ def compare(path: Path) -> None:
             rounds.append((*ours, *peer.call("speeds", [list(range(1, read.prompt_tokens + 1))], TOKENS)))
         [peak] = server_peaks()
     peer.close()
-    speeds = [median(column) for column in zip(*rounds, strict=True)]
-    cells = (f"{our:.1f} / {their:.1f} = {our / their:.2f}×" for our, their in (speeds[::2], speeds[1::2]))
+    cells = (median_ratio((each[column], each[column + 2]) for each in rounds) for column in (0, 1))
     print_row([path.stem, *cells, f"{peak / 1e9:.2f} GB"])
 
 

@@ -11,6 +11,7 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
+from statistics import median_low
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -34,6 +35,12 @@ def print_row(cells: Iterable[object]) -> None:
 def print_header(*cells: str) -> None:
     print_row(cells)
     print_row(["---"] * len(cells))
+
+
+def median_ratio(rounds: Iterable[tuple[float, float]]) -> str:
+    """A machine's speed drifts, so ours is compared with the peer's of the same round."""
+    _, ours, theirs = median_low((ours / theirs, ours, theirs) for ours, theirs in rounds)
+    return f"{ours:.1f} / {theirs:.1f} = {ours / theirs:.2f}×"
 
 
 class Side:

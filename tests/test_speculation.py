@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from modules.engine import scheduler
 from modules.engine.drafters import LONGEST_MATCH, find_repeat
+from modules.engine.odds import Costs
 from modules.engine.speculation import Speculator
 from modules.errors import ModelError
 from modules.filters import Filter
@@ -221,3 +222,10 @@ def test_a_known_small_relative_is_suggested(smol):
     assert advice("HuggingFaceTB/SmolLM2-1.7B-Instruct", smol).endswith(f"--draft-model {SMOL}")
     assert advice("/models/qwen2.5-Coder-7b", smol).endswith("Qwen/Qwen2.5-Coder-0.5B")
     assert advice(SMOL, smol) is None
+
+
+def test_a_slow_moment_does_not_hide_that_more_rows_are_cheap():
+    costs = Costs(kept=3, lifetime=200)
+    for rows, seconds in 2 * [(1, 0.050), (3, 0.052), (4, 0.094), (6, 0.060), (8, 0.088)]:
+        costs.record(0, 100, rows, seconds)
+    assert costs.curve(1, 100).known == {1: 0.050, 3: 0.052, 4: 0.060, 6: 0.060, 8: 0.088}

@@ -1,6 +1,7 @@
 """What speculation has measured here, on this model: how long passes take, and how often guesses are right."""
 
 from collections import deque
+from itertools import accumulate
 from math import log2
 from typing import Final
 
@@ -30,7 +31,9 @@ class Costs:
             if fresh := [time for at, time in times if at > now - self._lifetime]:
                 is_unconfirmed = curve.known and len(fresh) == 1
                 curve.known[rows] = min(*fresh, _SURPRISE * curve(rows)) if is_unconfirmed else min(fresh)
-        return curve
+        # More rows are never faster. A bump from a busy moment would keep it from guessing past that many.
+        floors = list(accumulate(reversed(curve.known.values()), min))
+        return Curve(dict(zip(curve.known, reversed(floors), strict=True)))
 
 
 class Curve:
