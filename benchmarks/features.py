@@ -33,7 +33,7 @@ FEATURES: dict[str, dict[str, Any]] = {
     **{f"{count} banned phrases": {"banned_strings": phrases(count)} for count in (10, 200)},
     **{f"A schema of {count} fields": {"json_schema": schema(count)} for count in (5, 200)},
     **{f"{count:,} choices": {"choices": [each * 20 for each in phrases(count)]} for count in (10, 1000)},
-    **{f"{count} log-probabilities": {"logprobs": count} for count in (1, 20)},
+    **{f"{count} log-probabilities": {"logprobs": count} for count in (2, 20)},
     **{f"{count} beams": {"num_beams": count, "do_sample": False} for count in (2, 8)},
 }
 

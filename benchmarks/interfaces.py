@@ -14,12 +14,12 @@ from typing import Any
 from gradio_client import Client
 from playwright.sync_api import sync_playwright
 
-from benchmarks.common import MODELS, print_header, print_row, server
+from benchmarks.common import MODELS, median_ratio, print_header, print_row, server
 from modules.bench import processor, prose
 from modules.loader import load_model
 from modules.text_generation import generate_reply
 
-ROUNDS = 3
+ROUNDS = 5
 TOKENS = 128
 SETTINGS: dict[str, Any] = {"temperature": 0.7, "max_new_tokens": TOKENS, "ban_eos_token": True}
 
@@ -61,21 +61,21 @@ def main(name: str) -> None:
             print_row([f"{characters:,} characters", *(f"{each:.1f} ({times[0] / each:.0%})" for each in times)])
 
         def in_chat(prompt: str) -> float:
-            page.get_by_role("button", name="New chat", exact=True).click()
-            page.locator("#chat .empty").wait_for()
             page.get_by_role("textbox", name="Message").fill(prompt)
             page.keyboard.press("Enter")
             page.wait_for_function("document.querySelector('article.assistant:not(.live)')", polling=200)
-            return float(re.findall(r"([\d.]+) tokens/s", page.locator("article.assistant").inner_text())[-1])
+            speed = float(re.findall(r"([\d.]+) tokens/s", page.locator("article.assistant").inner_text())[-1])
+            page.get_by_role("button", name="New chat", exact=True).click()
+            page.locator("#chat .empty").wait_for()
+            time.sleep(1)  # the new chat is read ahead
+            return speed
 
-        print()
-        print_header("Tokens a second", "Python", "Chat")
+        page.get_by_role("tab", name="Chat", exact=True).click()
         prompts = [prose(next(starts), 100) for _ in range(ROUNDS)]
         pairs = [
             (generate_reply(model, each, **SETTINGS).result().tokens_per_second, in_chat(each)) for each in prompts
         ]
-        python, chat = map(median, zip(*pairs, strict=True))
-        print_row(["Decoding", f"{python:.1f}", f"{chat:.1f} ({chat / python:.0%})"])
+        print(f"\nTokens a second in Chat, over Python's: {median_ratio(pair[::-1] for pair in pairs)}")
 
 
 if __name__ == "__main__":

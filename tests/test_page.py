@@ -298,3 +298,14 @@ def test_a_phone_shows_the_text_and_folds_the_sidebars(page, tmp_path):
             button(page, name).click()
             expect(button(page, reached)).to_be_visible()
         expect(page.locator("#chat .empty")).to_contain_text("Assistant")
+
+
+def test_an_idle_page_draws_no_frames(page, tmp_path):
+    asked_in_a_moment = """async () => {
+        const first = requestAnimationFrame(() => {});
+        await new Promise((resolve) => setTimeout(resolve, 300));
+        return requestAnimationFrame(() => {}) - first - 1;
+    }"""
+    with scripted("Hi") as model, serving(model, tmp_path) as server:
+        visit(page, server.url)
+        eventually(lambda: page.evaluate(asked_in_a_moment) == 0)

@@ -16,7 +16,7 @@ def build_header(workspace: Workspace) -> None:
             return model_status(workspace) | {"state": "failed", "label": "unreachable"}
         return model_status(workspace)
 
-    widget(static("header.html"), ["header.js"], [status, going_back(workspace)], elem_id="header")
+    widget(static("header.html"), ["header.js", "idling.js"], [status, going_back(workspace)], elem_id="header")
     widget(static("notices.html"), ["notices.js"], [], elem_id="notices")
 
 
