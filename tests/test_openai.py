@@ -91,8 +91,10 @@ def test_logprobs_cover_exactly_the_tokens_returned(client):
 def test_logit_bias_and_settings_by_their_own_names(client, smol_server):
     assert client.completions.create(**COUNTING, max_tokens=2, logit_bias={"17": 100}).choices[0].text == "!!"
     extra = {"custom_stopping_strings": '"5"', "preset": "Greedy", "top_k": -1, "for_vllm": 1}
-    for _ in range(2):
-        assert client.completions.create(**COUNTING | {"temperature": 5}, extra_body=extra).choices[0].text == " 3, 4, "
+    assert client.completions.create(**COUNTING, extra_body=extra).choices[0].text == " 3, 4, "
+    story = {"model": "any", "prompt": "Once upon a time", "seed": 1, "extra_body": extra}
+    preset, cold, hot = (client.completions.create(**story, temperature=t).choices[0].text for t in (None, 0, 5))
+    assert preset == cold != hot
     assert smol_server.log.count("for_vllm") == 1
 
 

@@ -51,7 +51,14 @@ const refresh = oneAtATime(async () => {
   if (hadFocus && !document.activeElement.matches(".step-back:enabled")) find(".candidates button").focus();
 });
 
-const restart = debounced(() => document.querySelector(".mode.busy") || step([]), 300);
+const refreshWhenIdle = debounced(() => document.querySelector(".mode.busy") || refresh(), 300);
+
+// The steps go at once, so that one taken during the wait stays.
+function restart() {
+  written = [];
+  refreshWhenIdle();
+}
+
 hear("settings", debounced(refresh, 60));
 for (const change of ["conversation", "busy", "model", "options", "saved"]) hear(change, restart);
 fold.addEventListener("toggle", () => step([]));
