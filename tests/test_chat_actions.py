@@ -225,7 +225,7 @@ def test_an_attachment_that_cannot_be_read_says_why():
         ("a.png", picture(), "is not text"),
         ("a.txt", "é".encode("utf-16"), "not UTF-8"),
         ("a.pdf", pdf(""), "may be a scan"),
-        ("a.pdf", b"%PDF-1.4 cut", "cannot be read"),
+        ("a.pdf", b"%PDF-1.4 cut", "is damaged, or is not a .pdf file"),
         ("a.docx", b"old", "damaged archive"),
         ("a.txt", "x" * 4_000_001, "more than 4,000,000 characters"),
     ]:

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from modules.documents.documents import import_document
-from modules.documents.edits import edit_of, find_place
+from modules.documents.edits import CONTEXT, Edit, find_place
 from modules.documents.options import StoryOptions
 from modules.documents.outline import outline
 from modules.documents.story import tell
@@ -227,3 +227,8 @@ def test_a_switch_ends_a_reply_and_keeps_its_text():
         writing.join()
         stored = desk.workspace.last_reply(desk.id)
         assert stored.text.startswith("xx") and stored.details["unloaded"]
+
+
+def edit_of(text, start, end, new="", ticket=""):
+    """As the browser sends it."""
+    return Edit(start, text[max(start - CONTEXT, 0) : start], text[start:end], text[end : end + CONTEXT], new, ticket)

@@ -112,7 +112,7 @@ def test_a_constraint_waits_for_its_trigger():
 @pytest.mark.parametrize(
     ("settings", "place"),
     [
-        ({"regex": "ab(c"}, r"(?s)^regex: .*ab\(c\n +\^.*unclosed group"),
+        ({"regex": "ab(c"}, r"^regex: unclosed group, at `\(c`\.$"),
         ({"grammar_string": 'root ::= "a"\nb ::= ("x"'}, "^grammar_string: .*line [23]"),
         ({"grammar_string": "root ::= missing"}, "the rule root uses missing"),
         ({"grammar_string": 'start: "a" b\nb: ('}, r"^grammar_string: 2\(5\)"),

@@ -49,7 +49,7 @@ def test_the_workbench_shows_stops_mistakes_and_cuts(page, server):
     box(page, "Stopping strings").fill('"Paris", "E\\n", "never"')
     page.get_by_text("Stops in the last reply").click()
     expect(page.locator("#stop-bench figcaption")).to_have_text(
-        ['Raw text: ends at "Paris"', r'After extensions: ends at "E\n"']
+        ['Raw text: would end at "Paris"', r'After extensions: would end at "E\n"']
     )
     expect(page.get_by_label("Raw text").locator("mark")).to_have_text(["Paris"])
     expect(page.get_by_label("After extensions").locator("mark")).to_have_text(["E↵", "Paris"])

@@ -19,7 +19,7 @@ def read_attachment(file: File) -> Attachment:
     except InputError:
         raise
     except Exception as error:  # both readers raise many kinds on a damaged file
-        raise InputError(f"{file.name} cannot be read: {describe(error)}.") from None
+        raise InputError(f"{file.name} is damaged, or is not a {file.suffix} file ({describe(error)}).") from None
     if not text:
         raise InputError(f"{file.name} has no text.{' It may be a scan.' * (file.suffix == '.pdf')}")
     return Attachment(file.name, text)

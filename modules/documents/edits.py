@@ -23,10 +23,6 @@ class Place(NamedTuple):
     end: int
 
 
-def edit_of(text: str, start: int, end: int, new: str = "", ticket: str = "") -> Edit:
-    return Edit(start, text[max(start - CONTEXT, 0) : start], text[start:end], text[end : end + CONTEXT], new, ticket)
-
-
 def find_place(edit: Edit, text: str) -> Place:
     """Only what the typist saw is ever removed. Where both added text in one place, the edit's comes second."""
     marked = f"{_EDGE}{text}{_EDGE}"

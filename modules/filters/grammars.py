@@ -29,6 +29,8 @@ def compile_grammar(setting: str, value: Any, lead: str | None = None) -> str:
     try:
         require_survivable(grammar := _translate(setting, value))
         if problem := LLMatcher.validate_grammar(grammar).strip():
+            if setting == "regex":
+                raise InputError(_in_brief(problem))
             raise InputError(_locate(value, problem) if setting == "json_schema" else problem)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{setting}: {str(error)[:_LONGEST_MESSAGE]}") from None
@@ -55,6 +57,12 @@ def _translate(setting: str, value: Any) -> str:
 
 def _literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
+
+
+def _in_brief(problem: str) -> str:
+    """llguidance points at the mistake with carets, within a grammar that the user never wrote."""
+    found = re.search(r"regex parse error:\n    (.*)\n    ( *)\^.*\nerror: (.*)", problem)
+    return f"{found[3]}, at `{found[1][len(found[2]) :][:20]}`." if found else problem
 
 
 def _locate(schema: dict[str, Any], problem: str) -> str:

@@ -20,7 +20,7 @@ function drawText({ pieces, winner }, title, hues) {
     return mark;
   });
   nodes[pieces.findIndex((piece) => !piece.kept)]?.classList.add("cut");
-  const caption = make("figcaption", { className: "note", textContent: `${title}: ${winner === null ? "no stop matches" : `ends at ${quoted(winner)}`}` });
+  const caption = make("figcaption", { className: "note", textContent: `${title}: ${winner === null ? "no stop would cut it now" : `would end at ${quoted(winner)}`}` });
   return withChildren("figure", {}, [caption, withChildren("pre", { tabIndex: 0, ariaLabel: title }, nodes)]);
 }
 
@@ -43,7 +43,7 @@ const inspect = oneAtATime(async () => {
   const titles = texts.length > 1 ? ["Raw text", "After extensions"] : ["Reply"];
   find(".texts").replaceChildren(...texts.map((text, index) => drawText(text, titles[index], hues)));
   const lacking = mistake ? "Correct the field first." : "There is no reply here yet.";
-  say(find(".verdict"), error ?? (texts.length ? ended_at && `It has already ended at ${quoted(ended_at)}, which is not part of it.` : lacking));
+  say(find(".verdict"), error ?? (texts.length ? ended_at && `It ended at ${quoted(ended_at)}, which was left out.` : lacking));
   scrollToCuts();
 });
 
