@@ -168,6 +168,8 @@ class Settings(BaseModel):
     """The constraint waits for this text, such as `</think>`, and applies to what follows."""
     forced_prefix: Annotated[str, Control("Forced prefix", CONSTRAINTS, example="Answer:")] = ""
     """The reply begins with this."""
+    reply_so_far: str = ""
+    """If the prompt ends with the start of the reply, that text. The constraint and the forced prefix go on from it."""
 
     truncation_length: Annotated[int, Field(ge=0), Control("Truncation length", PROMPT)] = 0
     """Fit prompt and reply into this many tokens by dropping the prompt's start. At 0, a prompt that is too long is
@@ -193,6 +195,19 @@ class Settings(BaseModel):
 
     def adding_stops(self, *stops: str) -> Self:
         return self.model_copy(update={"stop": (*self.stop, *stops)})
+
+    def going_on(self, text: str) -> Self:
+        """For the rest of a reply that has this text. Only a constraint needs to be told, so any server can do it."""
+        told = self.model_copy(update={"reply_so_far": text})
+        return told if self.constraints else self.model_copy(update={"forced_prefix": told.unwritten_prefix})
+
+    def without(self, *names: str) -> Self:
+        return self.model_copy(update={name: Settings.model_fields[name].default for name in names})
+
+    @property
+    def unwritten_prefix(self) -> str:
+        is_begun_alike = self.forced_prefix.startswith(self.reply_so_far)
+        return self.forced_prefix.removeprefix(self.reply_so_far) if is_begun_alike else ""
 
     def is_on(self, name: str) -> bool:
         """Whether it differs from its default, which is neutral."""

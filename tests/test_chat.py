@@ -132,7 +132,7 @@ def test_old_turns_go_together_and_the_system_text_stays(folder):
 
         assert say(workspace, chat, "x" * 220).details["finish_reason"] == "stop"
         stored = len(workspace.store.branch(chat))
-        assert "Shorten the message" in say(workspace, chat, "x" * 500)
+        assert "Shorten them" in say(workspace, chat, "x" * 500)
         assert len(workspace.store.branch(chat)) == stored
 
 

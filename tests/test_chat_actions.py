@@ -1,5 +1,6 @@
 """What reaches the model, and what is stored, for each thing that a user can do in a chat."""
 
+import re
 import threading
 from functools import partial
 from io import BytesIO
@@ -278,3 +279,17 @@ def test_estimating_the_cut_never_overflows_and_is_exact_for_a_regular_template(
     (kept, size), exact = fit(lambda text: scale * len(text)), fit()
     assert size <= max(exact[1], limit // 2 + 1) and (kept[0], kept[-1]) == (turns[0], turns[-1])
     assert scale != 1 or (kept, size) == exact
+
+
+def test_continue_and_a_branch_keep_to_the_constraint_and_impersonate_is_free_of_it(smol, folder):
+    shape = {"regex": "Arr, [0-9]{12} owls", "forced_prefix": "Arr, ", "temperature": 0}
+    with workspace_for(smol, folder) as workspace:
+        chats, chat = workspace.chats, workspace.chats.create("Owl")
+        cut = say(workspace, chat, "Hi", max_new_tokens=6, **shape)
+        assert cut.details["finish_reason"] == "length"
+        assert re.fullmatch(shape["regex"], finished(chats.go_on(chat, Settings(**shape))).shown)
+        assert re.fullmatch(shape["regex"], finished(chats.branch(chat, cut.id, 7, None, Settings(**shape))).shown)
+        assert "Arr" not in finished(chats.impersonate(chat, "", Settings(max_new_tokens=4, **shape))).shown
+        brief = Settings(forced_prefix="Arr, ", max_new_tokens=5, temperature=0)
+        finished(chats.regenerate(chat, "", brief))
+        assert finished(chats.go_on(chat, brief)).shown.count("Arr") == 1

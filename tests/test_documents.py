@@ -232,3 +232,16 @@ def test_a_switch_ends_a_reply_and_keeps_its_text():
 def edit_of(text, start, end, new="", ticket=""):
     """As the browser sends it."""
     return Edit(start, text[max(start - CONTEXT, 0) : start], text[start:end], text[end : end + CONTEXT], new, ticket)
+
+
+@pytest.mark.parametrize("kind", ["notebook", "default"])
+def test_continuing_regenerating_and_branching_keep_to_the_constraint(smol, kind):
+    shape = {"regex": "=[0-9]{12};", "temperature": 0}
+    with desk_for(smol, "Pi", kind) as desk:
+        first = desk.ask("generate", None, max_new_tokens=4, **shape).message
+        desk.ask("go_on", max_new_tokens=4, **shape)
+        last = desk.ask("go_on", **shape).message
+        assert re.fullmatch("Pi" + shape["regex"], whole := desk.text)
+        for action in (("branch", last, 2, None), ("regenerate",), ("branch", first, 2, None)):
+            desk.ask(*action, **shape)
+            assert desk.text == whole

@@ -1,6 +1,8 @@
 import asyncio
+import gc
 import json
 import re
+import weakref
 from itertools import product
 from types import SimpleNamespace
 
@@ -290,3 +292,31 @@ def test_extensions_add_filters_and_logits_processors_to_each_job():
         assert [reply.text for reply in replies] == ["11", "11"]
         with pytest.raises(ExtensionError, match="its logits processor: ZeroDivisionError"):
             write(model, extensions=[broken])
+
+
+@pytest.mark.parametrize(
+    ("so_far", "chosen", "rest"),
+    [
+        ("ab", {"regex": "abc[0-9]"}, "c[0-9]"),
+        ("abc1", {"regex": "abc[0-9]"}, ""),
+        ("Well: ", {"regex": "abc[0-9]"}, "abc[0-9]"),
+        ("A: ab", {"regex": "abc[0-9]", "forced_prefix": "A: "}, "c[0-9]"),
+        ("A", {"regex": "abc[0-9]", "forced_prefix": "A: "}, ": abc[0-9]"),
+        ("a", {"regex": "abc[0-9]", "forced_prefix": "ab"}, "bc[0-9]"),
+        ("<think>x</think>\n\nab", {"regex": "abc[0-9]"}, "c[0-9]"),
+        ("x=>\nab", {"regex": "abc[0-9]", "constraint_trigger": "=>"}, "c[0-9]"),
+        ("Ar", {"forced_prefix": "Arr!"}, "(?s)r!.*"),
+    ],
+)
+def test_a_reply_that_goes_on_resumes_its_constraint_and_its_prefix(smol, so_far, chosen, rest):
+    reply = generate_reply(smol, f"Say: {so_far}", reply_so_far=so_far, max_new_tokens=9, seed=0, **chosen).result()
+    assert re.fullmatch(rest, reply.text)
+
+
+def test_a_constraint_does_not_keep_a_closed_models_vocabulary():
+    with scripted("a") as model:
+        generate_reply(model, "x", regex="[ab]").result()
+        vocabulary = weakref.ref(model.vocabulary)
+    del model
+    gc.collect()
+    assert vocabulary() is None

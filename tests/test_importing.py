@@ -274,3 +274,9 @@ def test_the_command_refuses_a_folder_that_it_cannot_use(tmp_path):
         with pytest.raises(InputError, match=cause):
             main([str(tmp_path / folder), "--user-data-dir", str(tmp_path / data)])
         assert not (tmp_path / data).exists()
+
+
+def test_a_downloaded_card_goes_by_its_characters_name_and_so_its_chat_finds_it(store, importer):
+    assert importer.anything(file("main_odo_spec_v2.json", v2(name="Odo / Keeper"))).name == "Odo Keeper"
+    chat = importer.anything(File("talk.jsonl", b'{"character_name": "Odo / Keeper"}\n{"mes": "Yes?"}')).chat
+    assert store.conversation(chat).character == "Odo Keeper"

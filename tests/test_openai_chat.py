@@ -230,3 +230,9 @@ def test_a_character_brings_its_text_greeting_and_stops(tmp_path):
         assert "no character named" in chat(character="../x")["message"]
     assert last_prompt(model).startswith("This is a story. You are the Ferrywoman")
     assert last_prompt(model).endswith("Where are you bound?\nPip: hi\nFerrywoman:")
+
+
+def test_continue_resumes_a_constraint(tmp_path):
+    with chatting(scripted("x"), tmp_path) as chat:
+        begun = [*HI, {"role": "assistant", "content": "ab"}]
+        assert chat(begun, continue_=True, regex="abcd")["content"] == "cd"

@@ -16,11 +16,12 @@ _EARLIEST: Final = 0.02
 _LATEST: Final = 0.25  # Gradio notices that a client has left only when we yield, so a quiet run repeats itself
 
 
-def add_textgen(workspace: Workspace) -> None:
-    """Call inside a `gr.Blocks`."""
+def add_textgen(workspace: Workspace, blocks: gr.Blocks) -> None:
+    """Call inside the `blocks`."""
 
     async def textgen(prompt: str, params: dict[str, Any] | None = None) -> AsyncIterator[str]:
         """Continue the prompt, and yield the reply so far. `params` takes any generation setting, and `preset`."""
+        _forget_old_clients(blocks._queue)
         if not isinstance(prompt, str) or not isinstance(params, dict | None):
             raise refusal("/textgen takes a prompt as text, and params as an object of settings.")
         try:
@@ -48,3 +49,9 @@ def add_textgen(workspace: Workspace) -> None:
             run.cancel()
 
     gr.api(textgen, api_name="textgen", concurrency_limit=None)
+
+
+def _forget_old_clients(queue: Any) -> None:
+    """Gradio lets a client's messages go, but would keep the set of its calls for ever."""
+    for client in queue.pending_event_ids_session.keys() - queue.pending_messages_per_session.keys():
+        del queue.pending_event_ids_session[client]

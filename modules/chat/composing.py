@@ -81,7 +81,9 @@ class Composer:
     def write(self, question: Question | None, opening: str = "", for_user: bool = False) -> ChatPrompt:
         """`opening` is what the reply has so far."""
         layout = self._layout(for_user)
-        settings = self._settings.adding_stops(f"\n{layout.user}:", f"\n{layout.character}:")
+        settings = self._settings.adding_stops(f"\n{layout.user}:", f"\n{layout.character}:").going_on(opening)
+        if for_user:  # they are about the model's own replies
+            settings = settings.without("forced_prefix", *settings.constraints)
         turns = list(self._turns)
         if question:
             content = with_attachments(question.text, question.attachments)

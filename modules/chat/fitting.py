@@ -40,10 +40,10 @@ def fit_chat(
 
     tokens = cache(lambda exchanges: size(keeping(exchanges)))
     if tokens(1) >= limit:
-        advice = "Raise truncation_length" if limit == settings.truncation_length else "Shorten the message"
+        advice = "Raise truncation_length" if limit == settings.truncation_length else "Shorten them"
         raise ContextError(
-            f"The newest message and the system text come to {tokens(1):,} tokens, and the context of {limit:,} must "
-            f"also hold the reply. {advice}."
+            f"The newest message, any reply so far and the system text come to {tokens(1):,} tokens, and the context "
+            f"of {limit:,} must also hold what is to be written. {advice}."
         )
     if weigh and len(starts) > 2:
 

@@ -46,8 +46,7 @@ def write_prompt(model: AnyModel, chat: Messages, settings: Settings, layout: La
     require_chance_to_fit(model, "".join(said), limit or model.context_size)
     if _is_forced(chat):  # the call is then the whole answer, and nothing else may shape or cut it
         forced_functions(chat)
-        unset = ("stop", "stopping_strings", "custom_stopping_strings", *settings.constraints)
-        settings = settings.model_copy(update={name: Settings.model_fields[name].default for name in unset})
+        settings = settings.without("stop", "stopping_strings", "custom_stopping_strings", *settings.constraints)
     if (form := chat_format(model, layout)) is None:
         return _write_messages(cast(RemoteModel, model), chat, settings, layout, limit)
     if native := call_format(_own_template(model)):

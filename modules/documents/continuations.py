@@ -30,6 +30,8 @@ class _Site:
     begun: str = ""
     tokens: Sequence[Token] = ()
     is_over: bool = False
+    follows: str = ""
+    """What earlier replies wrote of the same answer, which a constraint goes on from."""
 
 
 class Continuations:
@@ -47,7 +49,14 @@ class Continuations:
 
     def go_on(self, document: int, settings: Settings, ticket: object = None) -> Writing:
         """From the end of the text, or of the output."""
-        return self._start(document, lambda state: _at(state, state.passage.length), settings, ticket)
+
+        def site(state: State) -> _Site:
+            end, last = _at(state, state.passage.length), state.passage.spans[-1:]
+            if not (last and last[0].reply):
+                return end
+            return replace(end, follows=self._answer_to(last[0].reply, last[0].offset + len(last[0].text)))
+
+        return self._start(document, site, settings, ticket)
 
     def weave(self, document: int, cursor: Edit | None, settings: Settings, ticket: object = None) -> Writing:
         """Several versions of what `generate` writes, at once."""
@@ -121,15 +130,26 @@ class Continuations:
         start, kept = change.start_in(before), change.span.text[:offset]
         own, then = Place(start, start + change.removed), before.text
         if (text[: place.start], text[place.end :]) == (then[: own.start] + kept, then[own.end :]):
-            return _Site(change.parent, before, own, kept)
-        return replace(_at(state, place.start), place=place)
+            return _Site(change.parent, before, own, kept, follows=self._answer_to(reply, 0))
+        return replace(_at(state, place.start), place=place, follows=self._answer_to(reply, offset))
+
+    def _answer_to(self, reply: int, offset: int) -> str:
+        """A reply up to a place in it, after the replies that it continues."""
+        [(follows,)] = self._store.query("SELECT json_extract(details, '$.follows') FROM messages WHERE id = ?", reply)
+        return (follows or "") + self._revisions.change(reply).span.text[:offset]
 
     def _tell(self, model: AnyModel, document: int, site: _Site, settings: Settings) -> Story:
         options = self._documents.options(document)
         heals = options.healing and isinstance(model, Model) and not self._is_between_tokens(site)
         changed = {"token_healing": heals} | ({"max_new_tokens": 0} if site.is_over else {})
         text = site.passage.text[: site.place.start] + site.begun
-        return tell(model, text, options, self.lorebooks(document, []), settings.model_copy(update=changed))
+        return tell(
+            model,
+            text,
+            options,
+            self.lorebooks(document, []),
+            settings.model_copy(update=changed).going_on(site.follows + site.begun),
+        )
 
     def _is_between_tokens(self, site: _Site) -> bool:
         """Whether the model itself ended a token there."""
@@ -155,7 +175,12 @@ class Continuations:
                     for _ in range(count)
                 ]
                 self._store.set_head(document, added[0])
-            details = {"dropped_tokens": story.dropped_tokens, **({"strands": added} if count > 1 else {})}
+            details: dict[str, object] = {
+                "dropped_tokens": story.dropped_tokens,
+                **({"strands": added} if count > 1 else {}),
+            }
+            if site.follows and (settings.constraints or settings.forced_prefix):
+                details["follows"] = site.follows
             begun = site.begun, site.begun
             return Plan(
                 generation, added, {**details, **(ENDED if site.is_over else {})}, begun=begun, tokens=site.tokens

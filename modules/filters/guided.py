@@ -1,6 +1,7 @@
 """A reply that follows a grammar, enforced by llguidance."""
 
 import copy
+import weakref
 from collections.abc import Sequence
 from typing import Final, Self
 
@@ -26,19 +27,26 @@ class _Tokens:
         self.tokens = [_SPECIAL + p if t in specials or not p else p for t, p in enumerate(vocabulary.pieces)]
         self.eos_token_id = len(self.tokens)
         self.tokens.append(_SPECIAL + b"<end>")
-        self._spell = vocabulary.spell
+        # The vocabulary keeps llguidance's tokenizer, which keeps this. The collector cannot see through that circle.
+        self._vocabulary: Vocabulary = weakref.proxy(vocabulary)
 
     def __call__(self, text: str) -> list[int]:
-        return self._spell(text)
+        return self._vocabulary.spell(text)
 
 
 class Guided(Filter):
-    def __init__(self, setting: str, grammar: str, trigger: str | None = None) -> None:
-        self._setting, self._grammar, self.trigger = setting, grammar, trigger
+    def __init__(self, setting: str, grammar: str, trigger: str | None = None, begun: Sequence[int] = ()) -> None:
+        """`begun` are tokens that count towards the grammar, although the filter will not see them."""
+        self._setting, self._grammar, self.trigger, self._begun = setting, grammar, trigger, list(begun)
 
     def start(self) -> None:
         self._matcher = self.new_matcher(self.vocabulary)
+        if self._begun:
+            self._matcher.consume_tokens(self._begun)
         self._check()
+
+    def could_begin(self, tokens: list[int], vocabulary: Vocabulary) -> bool:
+        return self.new_matcher(vocabulary).validate_tokens(tokens) == len(tokens)
 
     def new_matcher(self, vocabulary: Vocabulary) -> LLMatcher:
         tokenizer = vocabulary.cached(_Tokens, lambda: LLTokenizer(TokenizerWrapper(_Tokens(vocabulary))))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from modules.chat.options import ChatOptions
-from modules.content import DATA_SUFFIXES, SUFFIXES, Content
+from modules.content import DATA_SUFFIXES, SUFFIXES, Content, file_name
 from modules.documents.documents import import_document
 from modules.errors import InputError
 from modules.files import File, as_text, lower_keys, yaml_bytes
@@ -41,9 +41,12 @@ class Importer:
         self._renamed: dict[tuple[str, str], str] = {}  # a chat must find the files that came with it
 
     def anything(self, file: File) -> Imported:
-        return self._reader(file)(file)
+        if (reader := self._reader(file)) == self.character and file.suffix not in (".yaml", ".yml"):
+            # A download can be called anything, and its chats know only the character's name.
+            return self.character(file, name=read_card(file).text("name"))
+        return reader(file)
 
-    def character(self, file: File, picture: File | None = None) -> Imported:
+    def character(self, file: File, picture: File | None = None, name: str = "") -> Imported:
         card, note = read_card(file), ""
         data, suffix = file.data, file.suffix if file.suffix in SUFFIXES["character"] else ".png"
         if picture and not card.picture:
@@ -51,7 +54,7 @@ class Importer:
                 data, suffix = write_card(replace(card, picture=as_png(picture.data)), ".png"), ".png"
             except InputError:
                 note = f"{picture.name} cannot be read, and is left out"
-        return replace(self._add("character", file.stem, suffix, data), note=note)
+        return replace(self._add("character", name or file.stem, suffix, data), note=note)
 
     def lorebook(self, file: File) -> Imported:
         read_lorebook(file)
@@ -145,7 +148,8 @@ class Importer:
         return Imported(kind, path.stem, is_new)
 
     def _name_here(self, kind: str, name: str) -> str:
-        return self._renamed.get((kind, name), name)
+        is_cleaned = name and not self._content.get(kind, name) and self._content.get(kind, file_name(name))
+        return self._renamed.get((kind, name), file_name(name) if is_cleaned else name)
 
 
 def _key(kind: str, name: str, data: bytes) -> str:

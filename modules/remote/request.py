@@ -26,6 +26,7 @@ _SWITCHES: Final[Mapping[str, Sequence[str]]] = {
     "no_repeat_ngram_reply_only": ("no_repeat_ngram_size",),
     "repetition_penalty_range": _PENALTIES,
     "constraint_trigger": CONSTRAINT_NAMES,
+    "reply_so_far": (*CONSTRAINT_NAMES, "forced_prefix"),
 }
 _CHAT_WORDS: Final = {"continues": "continuing a message", "template_options": "chat_template_kwargs"}
 _READING: Final = ("model", "logprobs", "add_bos_token", "add_special_tokens", "truncation_length")

@@ -22,9 +22,10 @@ def mount_page(app: FastAPI, workspace: Workspace, tab: str) -> None:
     """Last of all, because Gradio takes every path that is left."""
     # Else Gradio tabulates its monitoring figures with pandas after every event, even with monitoring off.
     os.environ.setdefault("GRADIO_ANALYTICS_CACHE_FREQUENCY", str(sys.maxsize))
+    os.environ.setdefault("GRADIO_ANALYTICS_MAX_EVENTS", "1")
     blocks = build_page(workspace, tab)
     with blocks:
-        add_textgen(workspace)
+        add_textgen(workspace, blocks)
     blocks.queue(max_size=MOST_JOBS)
     blocks.state_session_capacity = _SESSIONS_KEPT
     # Gradio's idle queue wakes a thousand times a second, which costs a tenth of the decoding speed on two cores.

@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from modules.errors import InputError
@@ -53,7 +54,8 @@ class PageSettings:
             self._parse({name: value})
         self._store.prefer(self._key(name), value)
         for constraint in self._parse({name: value}).constraints.items():
-            compile_grammar(*constraint)
+            with self._labelling([name]):
+                compile_grammar(*constraint)
 
     def apply_preset(self, preset: str) -> dict[str, Any]:
         values = self._preset_values(preset)
@@ -80,10 +82,15 @@ class PageSettings:
 
     def _parse(self, values: Mapping[str, Any]) -> Settings:
         emptied = {name: None for name, value in values.items() if _is_unset(name, value)}
-        try:
+        with self._labelling(values):
             return Settings.parse({**values, **emptied})
+
+    @contextmanager
+    def _labelling(self, given: Container[str]) -> Iterator[None]:
+        try:
+            yield
         except InputError as error:
-            names = "|".join(name for name in self._controls if name in values)
+            names = "|".join(name for name in self._controls if name in given)
             labelled = re.sub(
                 rf"\b({names})(?=:| should)", lambda m: f"{self._controls[m[0]].label} ({m[0]})", str(error)
             )

@@ -25,7 +25,7 @@ from modules.library.card_files import load_card
 from modules.library.characters import Character, card_macros, meet
 from modules.library.lore import at_depths, lore_budget, recall, surround
 from modules.library.lorebooks import Entry, parse_lorebook
-from modules.messages import END_THINK, Messages, text_of
+from modules.messages import Messages, text_of
 from modules.model import AnyModel, hidden_tokens
 from modules.reply import Reply
 from modules.settings import Settings
@@ -85,8 +85,8 @@ def prepare(model: AnyModel, body: ChatRequest, workspace: Workspace) -> tuple[C
     messages = [message | {"role": "system"} if message["role"] == "developer" else message for message in messages]
     if body.continue_ and messages[-1]["role"] != "assistant":
         raise InputError("continue_ needs the last message to be the assistant's.")
-    if body.continue_ and settings.constraints and text_of(messages[-1]).rpartition(END_THINK)[2].strip():
-        raise InputError("continue_ cannot resume a constraint. Pass the start of the reply as forced_prefix.")
+    if body.continue_:
+        settings = settings.going_on(text_of(messages[-1]))
     for index, message in enumerate(messages):
         if "content" not in message and message["role"] != "assistant":
             raise InputError(f"messages[{index}].content: Field required.")

@@ -5,6 +5,7 @@ const search = find(".search input");
 let count = PAGE;
 let asked = null;
 let shown = null;
+let shownKind = openKind();
 
 const noun = () => (openKind() === "chat" ? "chat" : "document");
 const show = (chat, message) => visit(openKind(), { [noun()]: chat?.id, message });
@@ -129,6 +130,10 @@ document.addEventListener("keydown", async (event) => {
 });
 takeFiles(find(".import"), find("nav"), (files) => (noun() === "chat" ? announce("import", files) : visit(openKind(), { files })));
 hear("conversation", () => {
+  if (shownKind !== openKind()) {
+    [shown, shownKind] = [null, openKind()];
+    find(".rows").replaceChildren();
+  }
   nameParts();
   markOpen();
   refresh();

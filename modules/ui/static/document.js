@@ -77,6 +77,7 @@ function open(intent) {
     const left = outbox.splice(0);
     showProblem(frame.error);
     receive(frame);
+    if (frame.error === NO_ANSWER && !opened) showProblem("The server does not answer. Your document opens when it is back.");
     outbox = left;
     if (outbox.length && opened) await save();
     box.readOnly = !opened;

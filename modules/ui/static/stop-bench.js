@@ -58,5 +58,6 @@ const refreshSoon = debounced(() => (isStale = Boolean(document.querySelector(".
 hear("settings", (names) => (names.includes("preset") ? refreshSoon() : names.includes("custom_stopping_strings") && inspect()));
 for (const change of ["conversation", "model", "options", "files"]) hear(change, refreshSoon);
 hear("busy", () => document.querySelector(".mode.busy") || (isStale ? refreshSoon() : find("details").open && inspect()));
+hear("saved", () => find("details").open && inspect());
 find("details").addEventListener("toggle", inspect);
 refreshSoon();
