@@ -206,8 +206,8 @@ class Settings(BaseModel):
 
     @property
     def unwritten_prefix(self) -> str:
-        is_begun_alike = self.forced_prefix.startswith(self.reply_so_far)
-        return self.forced_prefix.removeprefix(self.reply_so_far) if is_begun_alike else ""
+        written, prefixes = self.reply_so_far, (self.forced_prefix, self.forced_prefix.lstrip())  # a chat trims it
+        return next((prefix.removeprefix(written) for prefix in prefixes if prefix.startswith(written)), "")
 
     def is_on(self, name: str) -> bool:
         """Whether it differs from its default, which is neutral."""

@@ -8,6 +8,8 @@ from types import SimpleNamespace
 
 import pytest
 from docx import Document
+from docx.oxml import parse_xml
+from docx.oxml.ns import nsdecls
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -17,7 +19,10 @@ from modules.chat.editing import without_unfinished_sentence
 from modules.chat.fitting import fit_chat
 from modules.content import Content
 from modules.errors import InputError
+from modules.extensions import Extension
+from modules.files import File
 from modules.loader import load_model
+from modules.loom.receipts import load_tokens
 from modules.settings import Settings
 from tests.cards import file, lay_out, pdf, picture, v2
 from tests.scripted import last_prompt, oracle, scripted
@@ -281,6 +286,11 @@ def test_estimating_the_cut_never_overflows_and_is_exact_for_a_regular_template(
     assert scale != 1 or (kept, size) == exact
 
 
+def _rank_of_a_word(workspace, message, index):
+    top = load_tokens(workspace.store, message)[index].top
+    return next(rank for rank, choice in enumerate(top) if not choice.text.isdigit() and choice.kind == "text")
+
+
 def test_continue_and_a_branch_keep_to_the_constraint_and_impersonate_is_free_of_it(smol, folder):
     shape = {"regex": "Arr, [0-9]{12} owls", "forced_prefix": "Arr, ", "temperature": 0}
     with workspace_for(smol, folder) as workspace:
@@ -289,7 +299,34 @@ def test_continue_and_a_branch_keep_to_the_constraint_and_impersonate_is_free_of
         assert cut.details["finish_reason"] == "length"
         assert re.fullmatch(shape["regex"], finished(chats.go_on(chat, Settings(**shape))).shown)
         assert re.fullmatch(shape["regex"], finished(chats.branch(chat, cut.id, 7, None, Settings(**shape))).shown)
+        refused = chats.branch(chat, cut.id, 4, _rank_of_a_word(workspace, cut.id, 4), Settings(**shape))
+        refused.join()
+        assert "does not allow that token" in refused.error
         assert "Arr" not in finished(chats.impersonate(chat, "", Settings(max_new_tokens=4, **shape))).shown
         brief = Settings(forced_prefix="Arr, ", max_new_tokens=5, temperature=0)
         finished(chats.regenerate(chat, "", brief))
         assert finished(chats.go_on(chat, brief)).shown.count("Arr") == 1
+
+
+def test_a_word_file_gives_all_of_its_text_once():
+    document = Document()
+    document.sections[0].header.paragraphs[0].text = "Lease"
+    rent = document.add_paragraph("Rent: ")._p
+    for xml in (
+        "<w:del {}><w:r><w:delText>900</w:delText></w:r></w:del>",
+        "<w:ins {}><w:r><w:t>1200</w:t></w:r></w:ins>",
+        "<w:sdt {}><w:sdtContent><w:r><w:tab/><w:t>euros</w:t></w:r></w:sdtContent></w:sdt>",
+    ):
+        rent.append(parse_xml(xml.format(nsdecls("w"))))
+    table = document.add_table(1, 3)
+    table.cell(0, 0).merge(table.cell(0, 1)).text = "Total"
+    table.cell(0, 2).add_table(1, 1).cell(0, 0).text = "500"
+    document.save(saved := BytesIO())
+    assert read_attachment(File("a.docx", saved.getvalue())).text == "Rent: 1200\teuros\nTotal | 500\nLease"
+
+
+def test_trimming_keeps_what_an_extension_made_of_the_reply(folder):
+    loud = Extension(SimpleNamespace(output_modifier=lambda text: text.upper()))
+    with scripted("One. Tw") as model, workspace_for(model, folder, [loud]) as workspace:
+        workspace.editor.trim(chat := workspace.chats.create("Owl"), say(workspace, chat, "Hi").id)
+        assert workspace.store.branch(chat)[-1][4:6] == ("One.", "ONE.")

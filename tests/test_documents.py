@@ -5,6 +5,7 @@ import threading
 from contextlib import closing, contextmanager
 from pathlib import Path
 from random import Random
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
@@ -16,6 +17,7 @@ from modules.documents.options import StoryOptions
 from modules.documents.outline import outline
 from modules.documents.story import tell
 from modules.errors import ContextError, InputError
+from modules.extensions import Extension
 from modules.files import File, json_bytes
 from modules.importing.importer import Importer
 from modules.importing.installation import import_installation
@@ -245,3 +247,17 @@ def test_continuing_regenerating_and_branching_keep_to_the_constraint(smol, kind
         for action in (("branch", last, 2, None), ("regenerate",), ("branch", first, 2, None)):
             desk.ask(*action, **shape)
             assert desk.text == whole
+
+
+def test_a_constraint_goes_on_from_the_raw_text_and_refuses_a_token_that_breaks_it(smol):
+    shape = {"regex": "=[0-9]{12};", "temperature": 0}
+    renaming = Extension(SimpleNamespace(output_modifier=lambda text: text.replace("=", ":=").replace("3", "three")))
+    with desk_for(smol, "Pi", extensions=[renaming]) as desk:
+        first = desk.ask("generate", None, max_new_tokens=4, **shape)
+        assert re.fullmatch(shape["regex"], first.texts(0)[0] + desk.ask("go_on", **shape).texts(0)[0])
+    with desk_for(smol, "Pi") as desk:
+        reply = desk.ask("generate", None, **shape)
+        rank = next(rank for rank, choice in enumerate(reply.tokens(0)[2].top) if not choice.text.isdigit())
+        refused = desk.workspace.continuations.branch(desk.id, reply.message, 2, rank, Settings(**shape))
+        refused.join()
+        assert "does not allow that token" in refused.error

@@ -305,6 +305,11 @@ def test_extensions_add_filters_and_logits_processors_to_each_job():
         ("a", {"regex": "abc[0-9]", "forced_prefix": "ab"}, "bc[0-9]"),
         ("<think>x</think>\n\nab", {"regex": "abc[0-9]"}, "c[0-9]"),
         ("x=>\nab", {"regex": "abc[0-9]", "constraint_trigger": "=>"}, "c[0-9]"),
+        ("Here it is: ab", {"regex": "abc[0-9]"}, "c[0-9]"),
+        ("I say", {"choices": ["yes"]}, "yes"),
+        ("ab", {"regex": " abc[0-9]"}, "c[0-9]"),
+        ("A", {"regex": "abc[0-9]", "forced_prefix": "\nA:"}, ":abc[0-9]"),
+        ("Aab", {"regex": "abc[0-9]", "forced_prefix": "\nA"}, "c[0-9]"),
         ("Ar", {"forced_prefix": "Arr!"}, "(?s)r!.*"),
     ],
 )

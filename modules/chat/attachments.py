@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from io import BytesIO
-from typing import Final
+from typing import Any, Final
 
 from modules.errors import InputError, describe
 from modules.files import File, as_text
@@ -10,6 +10,11 @@ from modules.limits import LARGEST_ATTACHMENT, LONGEST_ATTACHMENT, MOST_PDF_PAGE
 from modules.store import Attachment
 
 _KINDS: Final = "Attach text, a PDF or a Word file (.docx)."
+_BESIDE_THE_BODY: Final = ("/header", "/footer", "/footnotes", "/endnotes")
+# The last four are formatting, or repeat or undo other text.
+_WORD_MARKS: Final = {"tab": "\t", "br": "\n", "cr": "\n", "noBreakHyphen": "-"} | dict.fromkeys(
+    ("pPr", "Fallback", "moveFrom", "del"), ""
+)
 
 
 def read_attachment(file: File) -> Attachment:
@@ -59,13 +64,24 @@ def _pdf_pages(file: File) -> Iterator[str]:
 
 
 def _word_blocks(file: File) -> Iterator[str]:
+    """From the XML, because python-docx's own text leaves out tracked insertions, form fields and inner tables."""
     from docx import Document
-    from docx.table import Table
+    from docx.oxml import parse_xml
 
     with file.archive():
         document = Document(BytesIO(file.data))
-    for block in document.iter_inner_content():
-        if isinstance(block, Table):
-            yield from (" | ".join(cell.text for cell in row.cells) for row in block.rows)
-        else:
-            yield block.text
+    beside = (each.target_part for each in document.part.rels.values() if each.reltype.endswith(_BESIDE_THE_BODY))
+    texts = (_word_text(root).strip("\n") for root in (document.element, *(parse_xml(part.blob) for part in beside)))
+    yield from dict.fromkeys(filter(None, texts))
+
+
+def _word_text(element: Any) -> str:
+    name = str(element.tag).rpartition("}")[2]
+    if name in _WORD_MARKS:
+        return _WORD_MARKS[name]
+    if name == "tr":
+        return (
+            " | ".join(_word_text(cell).strip() for cell in element if not str(cell.tag).endswith(("Pr", "PrEx")))
+            + "\n"
+        )
+    return (element.text or "") if name == "t" else "".join(map(_word_text, element)) + "\n" * (name == "p")

@@ -12,6 +12,7 @@ from modules.chat.scene import Scenes
 from modules.chat.thinking import ThinkingBudget
 from modules.context import encode_prompt, require_text
 from modules.errors import InputError
+from modules.filters.resuming import require_allowed
 from modules.loom.receipts import load_tokens
 from modules.loom.tokens import alternatives_for, fork
 from modules.messages import THINK
@@ -137,6 +138,8 @@ class Chats:
             *earlier, old = self._path(chat, message)
             start, lead, tokens, is_over = fork(load_tokens(self._store, old.id), index, rank)
             opening = old.text[:start] + lead
+            if lead and isinstance(model, Model):
+                require_allowed(settings, model.vocabulary, old.text[:start], lead)
             chosen = settings.model_copy(update={"max_new_tokens": 0}) if is_over else settings
             composer, written = self._answer(model, chat, earlier, opening, chosen)
 

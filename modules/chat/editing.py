@@ -36,10 +36,10 @@ class Editor:
             splicing.reword(self._store, chat, original, text)
 
     def trim(self, chat: int, message: int) -> None:
-        text = self._idle(chat, message).text
-        if (trimmed := without_unfinished_sentence(text)) == text:
+        original = self._idle(chat, message)
+        if (trimmed := without_unfinished_sentence(original.text)) == original.text:
             raise InputError("This message has no unfinished sentence after a finished one.")
-        self.edit(chat, message, trimmed)
+        splicing.reword(self._store, chat, original, trimmed, without_unfinished_sentence(original.shown))
 
     def insert(self, chat: int, after: int, role: Role, text: str) -> None:
         if not require_text(text).strip() or role not in ("user", "assistant"):

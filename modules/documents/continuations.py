@@ -10,6 +10,7 @@ from modules.documents.passage import Passage, Span
 from modules.documents.story import Story, tell
 from modules.errors import InputError
 from modules.extensions import Extension
+from modules.filters.resuming import require_allowed
 from modules.library.lorebooks import Lorebook, open_lorebooks
 from modules.loom.receipts import load_tokens
 from modules.loom.tokens import Token, alternatives_for, fork
@@ -30,6 +31,8 @@ class _Site:
     begun: str = ""
     tokens: Sequence[Token] = ()
     is_over: bool = False
+    picked: str = ""
+    """The end of `begun`, if the user chose it."""
     follows: str = ""
     """What earlier replies wrote of the same answer, which a constraint goes on from."""
 
@@ -103,7 +106,7 @@ class Continuations:
             place = Place(start, state.passage.length if was_last else _end(places, start))
             found = self._instead(state, reply, place, offset)
             tokens = tokens if found.begun else [token.moved(-offset) for token in tokens[index:]]
-            return replace(found, begun=found.begun + lead, tokens=tokens, is_over=is_over)
+            return replace(found, begun=found.begun + lead, tokens=tokens, is_over=is_over, picked=lead)
 
         return self._start(document, site, settings, ticket)
 
@@ -135,8 +138,9 @@ class Continuations:
 
     def _answer_to(self, reply: int, offset: int) -> str:
         """A reply up to a place in it, after the replies that it continues."""
-        [(follows,)] = self._store.query("SELECT json_extract(details, '$.follows') FROM messages WHERE id = ?", reply)
-        return (follows or "") + self._revisions.change(reply).span.text[:offset]
+        select = "SELECT coalesce(json_extract(details, '$.follows'), ''), text FROM messages WHERE id = ?"
+        [(follows, raw)], shown = self._store.query(select, reply), self._revisions.change(reply).span.text
+        return str(follows + (raw if offset and offset == len(shown) else shown[:offset]))  # extensions may change it
 
     def _tell(self, model: AnyModel, document: int, site: _Site, settings: Settings) -> Story:
         options = self._documents.options(document)
@@ -166,6 +170,9 @@ class Continuations:
     ) -> Writing:
         def begin(model: AnyModel) -> Plan:
             site = locate(self._documents.state(document))
+            if site.picked and isinstance(model, Model):
+                kept = site.follows + site.begun.removesuffix(site.picked)
+                require_allowed(settings, model.vocabulary, kept, site.picked)
             story = self._tell(model, document, site, settings)
             chosen = story.settings.model_copy(update={"logprobs": alternatives_for(model)})
             generation = weave_replies(model, story.prompt, count, self._extensions, chosen)

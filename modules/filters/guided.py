@@ -45,9 +45,6 @@ class Guided(Filter):
             self._matcher.consume_tokens(self._begun)
         self._check()
 
-    def could_begin(self, tokens: list[int], vocabulary: Vocabulary) -> bool:
-        return self.new_matcher(vocabulary).validate_tokens(tokens) == len(tokens)
-
     def new_matcher(self, vocabulary: Vocabulary) -> LLMatcher:
         tokenizer = vocabulary.cached(_Tokens, lambda: LLTokenizer(TokenizerWrapper(_Tokens(vocabulary))))
         limits = LLParserLimits(step_max_items=_MOST_ITEMS, verbose_errors=False)

@@ -10,7 +10,7 @@ from modules.errors import UnavailableError
 from modules.extensions import Extension
 from modules.loom.receipts import Receipt
 from modules.management.host import ModelHost
-from modules.model import AnyModel
+from modules.model import AnyModel, Model
 from modules.run import Run
 from modules.text_generation import Generation, generate_reply
 
@@ -40,7 +40,8 @@ class Replay(Run):
             hooks = [SimpleNamespace(**{_HOOK: getattr(each.script, _HOOK)}) for each in processors]
             filters = [ThinkingBudget(*receipt.thinking)] if receipt.thinking else []
             prompt = receipt.prompt_for(model)
-            return generate_reply(model, prompt, extensions=hooks, filters=filters, **receipt.settings)
+            settings = receipt.settings | ({} if isinstance(model, Model) else {"token_healing": False})
+            return generate_reply(model, prompt, extensions=hooks, filters=filters, **settings)
 
         super().__init__(host, begin)
 

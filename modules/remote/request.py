@@ -68,6 +68,11 @@ def build_request(served: Served, prompt: Prompt, settings: Settings, seed: int,
             refused.append("logprobs")
     if settings.prompt_logprobs and (is_chat or not dialect.scores_prompts):
         refused.append("prompt_logprobs")
+    if "reply_so_far" in refused and settings.constraints:
+        raise InputError(
+            f"The {dialect.name} server cannot apply a constraint to a reply that has begun (reply_so_far). "
+            "Write the reply anew, or remove the constraint."
+        )
     if refused:
         raise InputError(f"The {dialect.name} server cannot honour {', '.join(dict.fromkeys(refused))}.")
     _require_json(body)

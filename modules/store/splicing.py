@@ -20,7 +20,7 @@ def insert_after(store: Store, chat: int, parent: int, role: Role, speaker: str,
         store.set_head(chat, added if head == parent else head)
 
 
-def reword(store: Store, chat: int, original: Message, text: str) -> None:
+def reword(store: Store, chat: int, original: Message, text: str, shown: str | None = None) -> None:
     """Add a version with other words, and under it a copy of all that follows the original."""
 
     def copy(message: Message, parent: int | None) -> int:
@@ -30,7 +30,7 @@ def reword(store: Store, chat: int, original: Message, text: str) -> None:
 
     with store.transaction():
         head = store.conversation(chat).head
-        edited = original._replace(text=text, shown=text, details_json=json.dumps({"edited": True}))
+        edited = original._replace(text=text, shown=shown or text, details_json=json.dumps({"edited": True}))
         copies: dict[int | None, int] = {original.id: copy(edited, original.parent)}
         for message in store.below(chat, original.id):
             copies[message.id] = twin = copy(message, copies[message.parent])

@@ -1,0 +1,43 @@
+"""Find where a constraint stands in a reply that is to go on."""
+
+import re
+from itertools import chain, islice
+from typing import Final
+
+from modules.errors import InputError
+from modules.filters.gate import trigger_of
+from modules.filters.grammars import compile_grammar
+from modules.filters.guided import Guided
+from modules.filters.vocabulary import Vocabulary
+from modules.messages import END_THINK, THINK
+from modules.settings import Settings
+
+_START: Final = re.compile(r"^|\W|(?<!\w)\w")  # anywhere but inside a word
+_MOST_STARTS, _MOST_WHOLE_TRIES = 2000, 16
+_GLANCE: Final = 12  # characters, which rule out nearly every start
+
+
+def constrained_part(settings: Settings, vocabulary: Vocabulary) -> str:
+    """The longest end of the reply so far that its constraint could have written. Free text may come before it."""
+    [(name, value)] = settings.constraints.items()
+    matcher = Guided(name, compile_grammar(name, value)).new_matcher(vocabulary)
+
+    def fits(part: str) -> bool:
+        return matcher.validate_tokens(tokens := vocabulary.spell(part)) == len(tokens)
+
+    text = settings.reply_so_far + settings.unwritten_prefix
+    text = text.split(trigger_of(settings.constraint_trigger) or END_THINK, 1)[-1]
+    after_prefix = text.removeprefix(settings.forced_prefix).removeprefix(settings.forced_prefix.lstrip())
+    places = (start.start() for start in islice(_START.finditer(text), 1, _MOST_STARTS))
+    later = (text[place:] for place in places if fits(text[place : place + _GLANCE]))
+    parts = chain([text, after_prefix, f" {text}", f"\n{text}"], islice(later, _MOST_WHOLE_TRIES))  # a chat trims it
+    return next(filter(fits, parts), "")
+
+
+def require_allowed(settings: Settings, vocabulary: Vocabulary, kept: str, picked: str) -> None:
+    """For a token that the user puts after the part of a reply that is kept."""
+    is_waiting = trigger_of(settings.constraint_trigger) not in kept or (THINK in kept and END_THINK not in kept)
+    if settings.constraints and not is_waiting and not settings.forced_prefix.startswith(kept + picked):
+        before, after = (constrained_part(settings.going_on(text), vocabulary) for text in (kept, kept + picked))
+        if (before or not kept) and not after.endswith(before + picked):
+            raise InputError("The constraint does not allow that token here. Pick another, or remove the constraint.")
