@@ -42,6 +42,7 @@ def visit(page, url):
     page.goto(url)
     expect(page.locator("body[data-chat], .document .text:read-write, .document.busy").first).to_be_attached()
     expect(page.locator("#settings")).to_have_class(re.compile("open"))
+    page.wait_for_function("'dry_base' in (window.tokenloomSettings ?? {})")  # else they would undo typing
 
 
 def tab(page, name):

@@ -161,7 +161,7 @@ def test_a_chain_of_rules_cannot_overflow_the_stack(make, monkeypatch):
 
 
 def test_a_schema_that_compiles_for_too_long_is_refused(monkeypatch):
-    monkeypatch.setattr("modules.filters.trial.CONSTRAINT_SECONDS", 0.1)
+    monkeypatch.setattr("modules.filters.trial.CONSTRAINT_SECONDS", 0.001)
     with scripted() as model, pytest.raises(InputError, match="seconds to compile"):
         generate_reply(model, "a", json_schema={"properties": {str(number): {} for number in range(50_000)}})
 
