@@ -22,6 +22,7 @@ function drawCandidate({ token, text, before, after, removed_by, ends }, longest
   row.classList.toggle("removed", Boolean(removed_by));
   button.title = `${JSON.stringify(text)}: ${percent(before)} from the model, ${removed_by ? `removed by ${removed_by}` : `${percent(after)} after the samplers`}`;
   button.ariaLabel = button.title;
+  button.dataset.choice = token;
   button.ariaDisabled = Boolean(removed_by || ends);
   button.onclick = () => removed_by || ends || step([...written, token]);
   return row;
@@ -43,12 +44,13 @@ const refresh = oneAtATime(async () => {
   find(".drawn").hidden = Boolean(answer.error);
   if (answer.error) return;
   const hadFocus = find(".drawn").contains(document.activeElement);
+  const focused = document.activeElement.dataset.choice;
   const longest = Math.max(...answer.candidates.flatMap(({ before, after }) => [before, after]));
   find(".context").replaceChildren(...visible(answer.context), withChildren("mark", {}, visible(answer.written)));
   find(".step-back").disabled = !written.length;
   find(".cuts tbody").replaceChildren(...answer.cuts.map(drawCut));
   find(".candidates").replaceChildren(...answer.candidates.map((candidate) => drawCandidate(candidate, longest)));
-  if (hadFocus && !document.activeElement.matches(".step-back:enabled")) find(".candidates button").focus();
+  if (hadFocus && !document.activeElement.matches(".step-back:enabled")) (find(`[data-choice="${focused}"]`) ?? find(".candidates button")).focus();
 });
 
 const refreshWhenIdle = debounced(() => document.querySelector(".mode.busy") || refresh(), 300);
