@@ -1,6 +1,5 @@
 """OpenAI's routes, and those that tell how the server is."""
 
-import asyncio
 from typing import Any
 
 from fastapi import APIRouter, HTTPException, Request, Response
@@ -45,7 +44,7 @@ def main_routes(workspace: Workspace, traffic: Traffic) -> APIRouter:
     @router.get("/health", tags=["Server"])
     @router.get("/v1/internal/health", tags=["Internal"])
     async def health() -> dict[str, str]:
-        if await asyncio.to_thread(lambda: host.is_unreachable):
+        if await host.is_unreachable():
             return {"status": "ok", "model": "unreachable"}
         return {"status": "ok", "model": "ready" if host.model else "absent" if host.error else "loading"}
 

@@ -25,8 +25,9 @@ def open_gates(
     for name, value in settings.constraints.items():
         trigger = settings.constraint_trigger
         if settings.reply_so_far and trigger_of(trigger) in settings.reply_so_far:
-            begun = vocabulary.spell(constrained_part(settings, vocabulary))
-            gates.append(Gate(Guided(name, compile_grammar(name, value), begun=begun), vocabulary, skip=len(prefix)))
+            grammar = compile_grammar(name, value)
+            part = constrained_part(Guided(name, grammar).new_matcher(vocabulary), settings, vocabulary)
+            gates.append(Gate(Guided(name, grammar, begun=vocabulary.spell(part)), vocabulary, skip=len(prefix)))
             continue
         if trigger:
             space = trigger.removeprefix(trigger_of(trigger))

@@ -4,6 +4,8 @@ import re
 from itertools import chain, islice
 from typing import Final
 
+from llguidance import LLMatcher
+
 from modules.errors import InputError
 from modules.filters.gate import trigger_of
 from modules.filters.grammars import compile_grammar
@@ -17,10 +19,8 @@ _MOST_STARTS, _MOST_WHOLE_TRIES = 2000, 16
 _GLANCE: Final = 12  # characters, which rule out nearly every start
 
 
-def constrained_part(settings: Settings, vocabulary: Vocabulary) -> str:
+def constrained_part(matcher: LLMatcher, settings: Settings, vocabulary: Vocabulary) -> str:
     """The longest end of the reply so far that its constraint could have written. Free text may come before it."""
-    [(name, value)] = settings.constraints.items()
-    matcher = Guided(name, compile_grammar(name, value)).new_matcher(vocabulary)
 
     def fits(part: str) -> bool:
         return matcher.validate_tokens(tokens := vocabulary.spell(part)) == len(tokens)
@@ -38,6 +38,10 @@ def require_allowed(settings: Settings, vocabulary: Vocabulary, kept: str, picke
     """For a token that the user puts after the part of a reply that is kept."""
     is_waiting = trigger_of(settings.constraint_trigger) not in kept or (THINK in kept and END_THINK not in kept)
     if settings.constraints and not is_waiting and not settings.forced_prefix.startswith(kept + picked):
-        before, after = (constrained_part(settings.going_on(text), vocabulary) for text in (kept, kept + picked))
+        [(name, value)] = settings.constraints.items()
+        matcher = Guided(name, compile_grammar(name, value)).new_matcher(vocabulary)
+        before, after = (
+            constrained_part(matcher, settings.going_on(text), vocabulary) for text in (kept, kept + picked)
+        )
         if (before or not kept) and not after.endswith(before + picked):
             raise InputError("The constraint does not allow that token here. Pick another, or remove the constraint.")

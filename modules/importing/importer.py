@@ -43,10 +43,10 @@ class Importer:
     def anything(self, file: File) -> Imported:
         if (reader := self._reader(file)) == self.character and file.suffix not in (".yaml", ".yml"):
             # A download can be called anything, and its chats know only the character's name.
-            return self.character(file, name=read_card(file).text("name"))
+            return self.character(file, by_own_name=True)
         return reader(file)
 
-    def character(self, file: File, picture: File | None = None, name: str = "") -> Imported:
+    def character(self, file: File, picture: File | None = None, by_own_name: bool = False) -> Imported:
         card, note = read_card(file), ""
         data, suffix = file.data, file.suffix if file.suffix in SUFFIXES["character"] else ".png"
         if picture and not card.picture:
@@ -54,6 +54,7 @@ class Importer:
                 data, suffix = write_card(replace(card, picture=as_png(picture.data)), ".png"), ".png"
             except InputError:
                 note = f"{picture.name} cannot be read, and is left out"
+        name = card.text("name") if by_own_name else ""
         return replace(self._add("character", name or file.stem, suffix, data), note=note)
 
     def lorebook(self, file: File) -> Imported:
@@ -148,8 +149,10 @@ class Importer:
         return Imported(kind, path.stem, is_new)
 
     def _name_here(self, kind: str, name: str) -> str:
+        if (kind, name) in self._renamed:
+            return self._renamed[kind, name]
         is_cleaned = name and not self._content.get(kind, name) and self._content.get(kind, file_name(name))
-        return self._renamed.get((kind, name), file_name(name) if is_cleaned else name)
+        return file_name(name) if is_cleaned else name
 
 
 def _key(kind: str, name: str, data: bytes) -> str:

@@ -1,5 +1,6 @@
 """The server's model. It loads in the background, so that the page is up at once."""
 
+import asyncio
 import logging
 import threading
 import time
@@ -116,10 +117,9 @@ class ModelHost:
             self._logged_at = time.monotonic()
             logger.info("%s: %s", self.shown_name, progress)
 
-    @property
-    def is_unreachable(self) -> bool:
-        """Whether its server has stopped answering. Finding out can take seconds."""
-        return isinstance(model := self.model, RemoteModel) and not model.is_reachable()
+    async def is_unreachable(self) -> bool:
+        """Whether its server has stopped answering. Only a remote model needs a thread to find out."""
+        return isinstance(model := self.model, RemoteModel) and not await asyncio.to_thread(model.is_reachable)
 
     @property
     def shown_name(self) -> str:

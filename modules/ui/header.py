@@ -1,6 +1,5 @@
 """The header: which model, and whether it is downloading, loading, ready or writing. Also the page's notices."""
 
-import asyncio
 from collections.abc import Callable
 from pathlib import PurePath
 
@@ -12,7 +11,7 @@ from modules.workspace import Workspace
 
 def build_header(workspace: Workspace) -> None:
     async def status(_: object = None) -> Frame:
-        if await asyncio.to_thread(lambda: workspace.host.is_unreachable):
+        if await workspace.host.is_unreachable():
             return model_status(workspace) | {"state": "failed", "label": "unreachable"}
         return model_status(workspace)
 
