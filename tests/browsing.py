@@ -49,6 +49,14 @@ def tab(page, name):
     page.get_by_role("tab", name=name).click()
 
 
+def unfold(page, title):
+    """For two frames after a section's fields first appear, Gradio writes their values over anything typed."""
+    section = page.locator(".gr-accordion", has=page.get_by_role("button", name=title))
+    section.get_by_role("button", name=title).click()
+    expect(section.locator("input, textarea").first).to_be_visible()
+    page.evaluate("async () => { for (let frame = 0; frame < 4; frame++) await new Promise(requestAnimationFrame) }")
+
+
 def send(page, text):
     box(page, "Message").fill(text)
     box(page, "Message").press("Enter")

@@ -10,7 +10,7 @@ from modules.checkpoints.hub import Progress
 from modules.errors import ModelError
 from modules.extensions import Extension, load_extension
 from modules.importing.transcript import export_json
-from tests.browsing import box, browser, button, choose, last_reply, page, send, tab, visit  # noqa: F401
+from tests.browsing import box, browser, button, choose, last_reply, page, send, tab, unfold, visit  # noqa: F401
 from tests.scripted import eventually, scripted
 from tests.servers import serving, stored_text
 
@@ -228,7 +228,7 @@ def test_extensions_add_controls_styles_and_scripts_and_may_fail(page, tmp_path)
         assert page.evaluate("mine()") == 7
         send(page, "boom")
         expect(page.locator("#chat").get_by_role("alert")).to_contain_text("extension faulty failed in input_modifier")
-        page.get_by_role("button", name="Regex replacement").click()
+        unfold(page, "Regex replacement")
         page.get_by_label("Rules").fill("cat => good dog")
         box(page, "Stopping strings").fill("dog")
         eventually(lambda: extensions[2].params["rules"])

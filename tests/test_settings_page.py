@@ -8,7 +8,7 @@ import pytest
 from playwright.sync_api import expect
 
 from modules.presets import load_preset
-from tests.browsing import box, browser, button, choose, last_reply, page, pick, send, tab, visit  # noqa: F401
+from tests.browsing import box, browser, button, choose, last_reply, page, pick, send, tab, unfold, visit  # noqa: F401
 from tests.servers import serving
 
 QUESTION = "What is the capital of France?"
@@ -64,7 +64,7 @@ def test_the_plot_follows_the_sliders_the_text_and_constraints(page, server):
     expect(page.locator("#sampler-plot .context")).to_contain_text("colour␣is")
     rows = page.get_by_role("list", name="Candidates").get_by_role("listitem")
     expect(page.locator("#sampler-plot .removes th")).to_have_text(["Min-p"])
-    page.locator("#sampling-settings > button").click()
+    unfold(page, "Sampling")
     page.get_by_label("Top-k").fill("2")
     expect(rows.locator("visible=true").filter(has_text="%")).to_have_count(2)
     expect(rows.nth(2)).to_contain_text("Top-k")
@@ -73,14 +73,14 @@ def test_the_plot_follows_the_sliders_the_text_and_constraints(page, server):
     expect(page.locator("#sampler-plot .context mark")).to_have_text(picked)
     button(page, "Step back a token").click()
 
-    page.locator("#constraints-settings > button").click()
+    unfold(page, "Constraints")
     page.get_by_label("Regular expression").fill(" (mauve|[0-9])")
     expect(rows.first).to_contain_text("Constraints and bans")
     expect(box(page, "Notebook")).to_have_value("My favourite colour is")
 
 
 def test_constraints_hold_and_a_mistake_in_one_is_named_and_kept(page, server):
-    page.locator("#constraints-settings > button").click()
+    unfold(page, "Constraints")
     page.get_by_label("Choices").fill('"Lyon", "Nice"')
     assert answered(page, QUESTION) in ("Lyon", "Nice")
     schema = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
@@ -92,10 +92,12 @@ def test_constraints_hold_and_a_mistake_in_one_is_named_and_kept(page, server):
     page.get_by_label("JSON schema").fill("")
     page.get_by_label("Grammar").fill('root ::= "No" "!"{3')
     expect(page.locator("#grammar_string.invalid")).to_be_visible()
-    page.reload()
-    page.locator("#constraints-settings > button").click()
+    visit(page, server.url)
+    unfold(page, "Constraints")
     expect(page.get_by_label("Grammar")).to_have_value('root ::= "No" "!"{3')
     page.get_by_label("Grammar").fill('root ::= "No" "!"{3}')
+    page.locator("#constraints-settings > button").click()
+    unfold(page, "Constraints")
     assert answered(page, "Again") == "No!!!"
 
 
