@@ -45,6 +45,7 @@ LARGEST_DOCUMENT: Final = 8 * MB  # a browser's text box cannot bear much more
 LARGEST_ATTACHMENT: Final = 64 * MB
 LONGEST_ATTACHMENT: Final = 4_000_000
 MOST_PDF_PAGES: Final = 3000
+PDF_SECONDS: Final = 180
 
 
 def require_size(name: str, size: int, limit: int = LARGEST_FILE) -> None:

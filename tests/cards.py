@@ -61,7 +61,7 @@ def lay_out(folder, files):
     return folder
 
 
-def pdf(text):
+def pdf(text, pages=1, password=None):
     from pypdf import PdfWriter
     from pypdf.generic import ContentStream, DictionaryObject, NameObject
 
@@ -73,6 +73,10 @@ def pdf(text):
     page[NameObject("/Resources")] = names(Font=names(F=font))
     (stream := ContentStream(None, writer)).set_data(f"BT /F 12 Tf 20 100 Td ({text}) Tj ET".encode())
     page.replace_contents(stream)
+    for _ in range(pages - 1):
+        writer.add_page(page)
+    if password is not None:
+        writer.encrypt(password, "owner")
     writer.write(output := BytesIO())
     return output.getvalue()
 

@@ -1,6 +1,7 @@
 """What reaches the model, and what is stored, for each thing that a user can do in a chat."""
 
 import re
+import sys
 import threading
 from functools import partial
 from io import BytesIO
@@ -232,11 +233,22 @@ def test_an_attachment_that_cannot_be_read_says_why():
         ("a.txt", "é".encode("utf-16"), "not UTF-8"),
         ("a.pdf", pdf(""), "may be a scan"),
         ("a.pdf", b"%PDF-1.4 cut", "is damaged, or is not a .pdf file"),
+        ("a.pdf", pdf("x", password="secret"), "needs a password"),
+        ("a.pdf", pdf("x", pages=3001), "more than 3,000 pages"),
         ("a.docx", b"old", "damaged archive"),
         ("a.txt", "x" * 4_000_001, "more than 4,000,000 characters"),
     ]:
         with pytest.raises(InputError, match=f"{name}.*{cause}"):
             read_attachment(file(name, data))
+
+
+def test_a_pdf_is_read_outside_the_server_and_not_for_ever(monkeypatch):
+    readable, endless = pdf("Café", pages=2, password=""), pdf("x) Tj (" * 2_000_000)
+    monkeypatch.setitem(sys.modules, "pypdf", None)
+    assert read_attachment(file("a.pdf", readable)).text.count("Caf") == 2
+    monkeypatch.setattr("modules.chat.attachments.PDF_SECONDS", 1)
+    with pytest.raises(InputError, match=r"a\.pdf takes more than 1 seconds to read"):
+        read_attachment(file("a.pdf", endless))
 
 
 def test_the_preview_is_exactly_what_is_then_sent(folder):

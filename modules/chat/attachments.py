@@ -1,14 +1,19 @@
 """Text, PDF and Word files, as text for a prompt."""
 
+import json
+import subprocess
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from io import BytesIO
+from pathlib import Path
 from typing import Any, Final
 
 from modules.errors import InputError, describe
 from modules.files import File, as_text
-from modules.limits import LARGEST_ATTACHMENT, LONGEST_ATTACHMENT, MOST_PDF_PAGES, require_size
+from modules.limits import LARGEST_ATTACHMENT, LONGEST_ATTACHMENT, MOST_PDF_PAGES, PDF_SECONDS, require_size
 from modules.store import Attachment
 
+_PDF_READER: Final = Path(__file__).with_name("pdf_text.py")
 _KINDS: Final = "Attach text, a PDF or a Word file (.docx)."
 _BESIDE_THE_BODY: Final = ("/header", "/footer", "/footnotes", "/endnotes")
 # The last four are formatting, or repeat or undo other text.
@@ -23,7 +28,7 @@ def read_attachment(file: File) -> Attachment:
         text = _joined(file, {".pdf": _pdf_pages, ".docx": _word_blocks}.get(file.suffix, _plain)(file))
     except InputError:
         raise
-    except Exception as error:  # both readers raise many kinds on a damaged file
+    except Exception as error:  # python-docx raises many kinds on a damaged file
         raise InputError(f"{file.name} is damaged, or is not a {file.suffix} file ({describe(error)}).") from None
     if not text:
         raise InputError(f"{file.name} has no text.{' It may be a scan.' * (file.suffix == '.pdf')}")
@@ -53,14 +58,16 @@ def _plain(file: File) -> Iterator[str]:
 
 
 def _pdf_pages(file: File) -> Iterator[str]:
-    from pypdf import PdfReader  # slow to import, and seldom needed
-
-    reader = PdfReader(BytesIO(file.data))
-    if reader.is_encrypted and not reader.decrypt(""):
-        raise InputError(f"{file.name} needs a password. Save a copy without one.")
-    if len(reader.pages) > MOST_PDF_PAGES:
-        raise InputError(f"{file.name} has more than {MOST_PDF_PAGES:,} pages. Attach a part of it.")
-    return (f"{page.extract_text().strip()}\n" for page in reader.pages)
+    command = [sys.executable, "-P", str(_PDF_READER), str(MOST_PDF_PAGES), str(LONGEST_ATTACHMENT)]
+    try:
+        reader = subprocess.run(command, input=file.data, capture_output=True, timeout=PDF_SECONDS, check=True)
+    except subprocess.TimeoutExpired:
+        raise InputError(f"{file.name} takes more than {PDF_SECONDS} seconds to read. Attach a part of it.") from None
+    except subprocess.CalledProcessError:
+        raise InputError(f"Reading {file.name} was cut short, perhaps for lack of memory.") from None
+    if "problem" in (answer := json.loads(reader.stdout)):
+        raise InputError(f"{file.name} {answer['problem']}")
+    yield from answer["pages"]
 
 
 def _word_blocks(file: File) -> Iterator[str]:
