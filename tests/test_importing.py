@@ -99,6 +99,17 @@ def test_a_chat_as_people_save_it_is_the_same_chat_and_a_cut_line_costs_only_its
     assert (saved.chat, saved.is_new, saved.note) == (first.chat, False, "line 10 is not JSON, and is left out")
 
 
+@pytest.mark.parametrize(
+    ("options", "line"),
+    [({"note": "Snow"}, {}), ({}, {"hidden": True}), ({}, {"attachments": [["a.txt", "Mine"]]}), ({}, {"shown": "c"})],
+)
+def test_a_chat_that_differs_in_more_than_its_title_is_not_taken_for_a_known_one(importer, options, line):
+    chat = {"format": "tokenloom-chat", "character": "a", "messages": [LINE]}
+    assert importer.anything(file("a.json", chat)).is_new
+    assert not importer.anything(file("a.json", chat | {"title": "Renamed", "pinned": True})).is_new
+    assert importer.anything(file("a.json", chat | {"options": options, "messages": [LINE | line]})).is_new
+
+
 def test_an_export_comes_back_whole(store, importer, tmp_path):
     chat = importer.anything(file("Ours.jsonl", TAVERN)).chat
     store.set_pinned(chat, True)

@@ -76,8 +76,9 @@ class Transcript(BaseModel):
             self.head = first + chosen
 
     def fingerprint(self) -> str:
-        said = [(line.parent, line.role, line.text, line.created) for line in self.messages]
-        return hashlib.sha256(json_bytes([self.character, said], None)).hexdigest()
+        """Of all that a user wrote or chose in it. Defaults are left out, so that a new option changes none."""
+        said = self.model_dump(include={"character", "options", "messages"}, exclude_defaults=True)
+        return hashlib.sha256(json_bytes(said, None)).hexdigest()
 
     def save(self, store: Store, changed: float | None = None) -> int:
         """`changed` stands in for the date, if the messages have none."""
