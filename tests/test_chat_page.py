@@ -241,6 +241,17 @@ def test_importing_editing_and_exporting_a_character(page, server):
     shows(page, "Ho", "A lamp", "ok")
     assert last_prompt(server.model) == "It is brass.\nOdo: Ho\nYou: A lamp\nOdo:"
 
+    server.store.prefer("chat", server.chat)
+    visit(page, server.url)
+    tab(page, "Characters")
+    pick(page, button(page, "Options for Odo"), "Edit")
+    page.locator("#library").get_by_label("Name", exact=True).fill("Odette")
+    button(page, "Save").click()
+    rows = page.locator("#chat-list .rows .open")
+    expect(rows.filter(has_text="A lamp")).to_contain_text("Odette")
+    page.get_by_label("Search chats").fill("odette")
+    expect(rows).to_have_text(["A lampOdette", "WalkOdette"])
+
 
 def test_personas_prompts_and_templates_are_made_and_used(page, server):
     visit(page, server.url)

@@ -64,7 +64,9 @@ class Scenes:
         card = load_card(self._content.find("character", character))
         with suppress(StorageError):
             if self._store.preference(key := f"card.{character}") != card.document:
-                self._store.prefer(key, card.document)
+                with self._store.transaction():
+                    self._store.prefer(key, card.document)
+                    self._store.name_character(character, card.text("name") or character)
         return card
 
     @property

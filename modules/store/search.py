@@ -26,9 +26,9 @@ def search(store: Store, query: str) -> list[Hit]:
     """A message must have every word, or the start of it, and every phrase in quotes."""
     if not (terms := _terms(query)):
         return []
-    newest, hits = _newest_matches(store, terms), []
+    newest, names, hits = _newest_matches(store, terms), store.character_names(), []
     for chat in store.conversations("chat"):
-        name = f"{chat.title} {chat.character}".casefold()
+        name = f"{chat.title} {names.get(chat.character, chat.character)}".casefold()
         if chat.id in newest or all(term.casefold() in name for term in terms):
             message = newest.get(chat.id)
             hits.append(Hit(chat, message, _excerpt(store.message(chat.id, message).shown, terms) if message else ""))

@@ -24,6 +24,13 @@ class Store(Database):
             return Conversation(*row)
         raise InputError("That chat or document is not in the database. Reload the page.")
 
+    def character_names(self) -> dict[str, str]:
+        """What each character is called, by the name of its file, which is what chats refer to."""
+        return dict(self.preference("character_names", {}))
+
+    def name_character(self, character: str, name: str) -> None:
+        self.prefer("character_names", self.character_names() | {character: name})
+
     def has(self, conversation: int | None) -> bool:
         return bool(self.query("SELECT 1 FROM conversations WHERE id = ?", conversation))
 

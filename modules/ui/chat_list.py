@@ -1,5 +1,7 @@
 """The left sidebar: search, open, rename, pin and delete the chats, or the documents of the open tab."""
 
+from collections.abc import Mapping
+from functools import partial
 from typing import Final
 
 from modules.documents.revisions import Revisions
@@ -19,16 +21,16 @@ def build_chat_list(store: Store) -> None:
 
     @answering
     def listing(intent: Frame) -> Frame:
-        kind = intent["kind"]
+        kind, row = intent["kind"], partial(_row, store.character_names())
         if query := as_text(intent["query"]).strip():
             texts = ((each, revisions.after(each.head).text) for each in store.conversations(kind))
             hits = search(store, query) if kind == "chat" else search_texts(texts, query)
-            return {"chats": [_row(hit.chat) | {"message": hit.message, "excerpt": hit.excerpt} for hit in hits]}
+            return {"chats": [row(hit.chat) | {"message": hit.message, "excerpt": hit.excerpt} for hit in hits]}
         chats = store.conversations(kind, most=intent["count"] + 1)
         return {
-            "chats": list(map(_row, chats[: intent["count"]])),
+            "chats": list(map(row, chats[: intent["count"]])),
             "more": len(chats) > intent["count"],
-            "deleted": [_row(chat) for chat in store.conversations(kind, deleted=True) if chat.title or kind != "chat"],
+            "deleted": [row(chat) for chat in store.conversations(kind, deleted=True) if chat.title or kind != "chat"],
             "days": KEPT_DAYS,
         }
 
@@ -47,5 +49,6 @@ def build_chat_list(store: Store) -> None:
     widget(static("chat-list.html"), ["chat-list.js"], [listing, mark], elem_id="chat-list")
 
 
-def _row(chat: Conversation) -> Frame:
-    return {name: getattr(chat, name) for name in ("id", "kind", "title", "character", "pinned", "updated")}
+def _row(names: Mapping[str, str], chat: Conversation) -> Frame:
+    fields = {name: getattr(chat, name) for name in ("id", "kind", "title", "pinned", "updated")}
+    return fields | {"character": names.get(chat.character, chat.character)}

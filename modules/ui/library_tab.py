@@ -45,7 +45,10 @@ def build_library(workspace: Workspace) -> None:
 
     @answering
     def save(intent: Frame) -> Frame:
-        return {"name": save_form(content, intent["kind"], intent.get("name"), intent["changes"])}
+        name = save_form(content, intent["kind"], intent.get("name"), intent["changes"])
+        if intent["kind"] == "character":
+            workspace.scenes.card(name)  # so that the list of chats learns of a new name
+        return {"name": name}
 
     @answering
     def remove(intent: Frame) -> Frame:
