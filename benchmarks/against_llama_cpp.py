@@ -3,9 +3,10 @@
 python -m benchmarks.against_llama_cpp LLAMA_CPP_PROGRAMS WORK_FOLDER [CASE ...]
 """
 
+import subprocess
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,6 +28,7 @@ class Case(NamedTuple):
     draft: str | None = None
     requests: int = 1
     context: int = 0
+    is_core_taken: bool = False
 
 
 CASES = {
@@ -38,6 +40,7 @@ CASES = {
     "int4": Case("1.7B", {"1.7B int4, speculation off": ("--weights", "int4", *PLAIN)}, "Q4_0"),
     "batch": Case("360M", {"360M, 8 requests at once": ()}, requests=8),
     "long": Case("1.7B", {"1.7B at 4,000 tokens": ()}, context=17_000),
+    "busy": Case("360M", {"360M, a core taken": (), "360M, a core taken, speculation off": PLAIN}, is_core_taken=True),
 }
 
 
@@ -54,6 +57,15 @@ def long_prompt_speeds(urls: Sequence[str], context: str) -> list[list[float]]:
     texts = [chat("", context[: len(context) * (turn + 1) // ROUNDS]) for turn in range(ROUNDS)]
     sides = zip(*([complete(url, text, 1) for url in urls] for text in texts), strict=True)
     return [[side[-1].prompt_tokens / sum(each.last - each.start for each in side) for side in sides]]
+
+
+@contextmanager
+def busy_program() -> Iterator[None]:
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as program:
+        try:
+            yield
+        finally:
+            program.kill()
 
 
 def compare(peer: Peer, case: Case) -> None:
@@ -77,8 +89,9 @@ def compare(peer: Peer, case: Case) -> None:
         urls.append(servers.enter_context(peer.server(case.size, case.kind, *flags)))
         for url in urls:
             complete(url, "Warm up", 4)
-        columns = [long_prompt_speeds(urls, context) if context else in_turns(urls, read)]
-        columns += [in_turns(urls, writer(tasks)) for tasks in (PROSE_TASKS, CODE_TASKS)]
+        with busy_program() if case.is_core_taken else nullcontext():
+            columns = [long_prompt_speeds(urls, context) if context else in_turns(urls, read)]
+            columns += [in_turns(urls, writer(tasks)) for tasks in (PROSE_TASKS, CODE_TASKS)]
         for index, (name, peak) in enumerate(zip(case.ours, server_peaks(), strict=True)):
             cells = (median_ratio([(each[index], each[-1]) for each in rounds]) for rounds in columns)
             print_row([name, case.kind, *cells, f"{peak / 1e9:.2f} GB"])

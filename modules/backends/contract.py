@@ -88,6 +88,9 @@ class Backend(ABC):
     def restore(self, exported: bytes, length: int) -> Any:
         raise NotImplementedError
 
+    def keep_to(self, cores: int) -> None:  # noqa: B027
+        """Other programs leave this many. It may use fewer threads, if that changes no result."""
+
     def warm_up(self) -> None:
         """Compile kernels now, and not during the first reply."""
         sequence = self.open()

@@ -8,10 +8,12 @@ from itertools import accumulate, repeat
 from typing import Any, Final, Generic, TypeVar
 
 import numpy as np
+import torch
 
 from modules.backends.contract import Backend, Feed, Logits
 from modules.backends.devices import cache_budget, free_on
 from modules.backends.network import Network
+from modules.kernels.compiling import use_threads
 from modules.kernels.ops import Batch
 from modules.load_options import LoadOptions
 
@@ -33,6 +35,7 @@ class TunedBackend(Backend, Generic[_N]):
         device, place = network.ops.device, "GPU" if network.ops.sample else "CPU"
         shown = weight_type if options.weights == "exact" else options.weights
         self.description = f"tuned {network.name} forward on the {place}, {shown} weights"
+        self._threads = self._most_threads = torch.get_num_threads()
         self.chunk = network.ops.chunk(weights)
         self.draws_among = network.vocabulary_size if network.ops.sample else 0
         rough = network.rough() if _wants_rough_copy(weights, options, free_on(device)) else None
@@ -43,6 +46,11 @@ class TunedBackend(Backend, Generic[_N]):
             self.rough = twin = copy.copy(self)
             twin._network = rough
             twin.warm_up()
+
+    def keep_to(self, cores: int) -> None:
+        """Never fewer than half, so that a machine full of other work still gives the model a share."""
+        if (threads := min(max(cores, -(-self._most_threads // 2)), self._most_threads)) != self._threads:
+            self._threads = use_threads(threads)
 
     @abstractmethod
     def _make_pool(self) -> None: ...

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Final, NamedTuple
 
 from modules.backends.contract import Backend, Tokenizer
+from modules.engine.cores import WATCH_SECONDS, Cores
 from modules.engine.job import Job
 from modules.engine.lane import Lane
 from modules.engine.prefixes import Prefixes
@@ -88,17 +89,23 @@ class Engine:
         self._prefixes = weakref.ref(prefixes)  # a closed engine must not hold the model
         about = backend.description, backend.context_size, backend.decoder_start
         loaded.set_result(Facts(tokenizer, *about, keeps_states=prefixes.shelf is not None))
-        scheduler = Scheduler(backend, prefixes)
-        while jobs := self._wait_for_jobs():
+        scheduler, cores = Scheduler(backend, prefixes), Cores()
+        while jobs := self._wait_for_jobs(cores):
             try:
+                backend.keep_to(cores.free())
                 scheduler.step(jobs)
             except BaseException as error:  # not one job's fault, but nobody may be left waiting
                 for job in jobs:
                     job.fail(error)
             del jobs
 
-    def _wait_for_jobs(self) -> list[Job]:
+    def _wait_for_jobs(self, cores: Cores) -> list[Job]:
         with self._changed:
             self._jobs = [job for job in self._jobs if not job.finished]
-            self._changed.wait_for(lambda: self._jobs or self._closed)
+            if not self._changed.wait_for(self._is_wanted, WATCH_SECONDS):
+                self._changed.wait_for(self._is_wanted)
+                cores.forget()
             return list(self._jobs)
+
+    def _is_wanted(self) -> bool:
+        return bool(self._jobs) or self._closed
