@@ -11,10 +11,12 @@ from hypothesis import strategies as st
 
 from modules.kernels import compiling
 from modules.kernels.arena import aligned_empty
+from modules.kernels.cpu import CpuOps
 from modules.kernels.matmul import Matrix
 from modules.kernels.rows import exp
+from modules.kernels.shortlist import SHORTLISTED
 from modules.kernels.sparse import SparseMatrix
-from modules.kernels.vectors import LANES
+from modules.kernels.vectors import LANES, PANEL
 from tests.servers import ROOT
 from tests.small_models import random_rwkv, random_transformer
 from tests.test_quantising import logits
@@ -40,6 +42,20 @@ def test_the_sparse_product_matches_torch_in_any_company(rows, columns, tokens, 
     product = matrix.multiply(inputs.numpy())
     np.testing.assert_allclose(product, inputs.relu().square() @ weight.float().T, atol=2e-4)
     assert np.array_equal(product[-1:], matrix.multiply(inputs[-1:].numpy()))
+
+
+@given(st.integers(1, 900), st.integers(1, 70), st.integers(0, 3), TYPES)
+def test_a_guessing_head_scores_its_favourites_exactly(rows, columns, tokens, dtype):
+    torch.manual_seed(0)
+    exact, inputs = Matrix.of([torch.randn(rows, columns).to(dtype)]), torch.randn(tokens, columns).numpy()
+    rough = exact.quantised(4)
+    guessed = CpuOps().rough_head(exact).multiply(inputs)
+    for found, right, rounded in zip(guessed, exact.multiply(inputs), rough.multiply(inputs), strict=True):
+        in_whole_panels = rounded[: rows - rows % PANEL]
+        favourites = np.flatnonzero((in_whole_panels[:, None] <= in_whole_panels).sum(1) <= SHORTLISTED)
+        assert np.array_equal(found[favourites], right[favourites])
+        assert ((found == right) | (found == rounded)).all()
+        assert (found != rounded).sum() <= SHORTLISTED * PANEL
 
 
 def test_the_weights_of_zeroed_inputs_are_never_read():

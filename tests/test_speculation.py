@@ -8,12 +8,17 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from modules.backends.contract import Feed
+from modules.backends.transformers_loading import load_transformers
+from modules.bench import PROSE_TASKS
+from modules.checkpoints.hub import fetch_model
 from modules.engine import scheduler
 from modules.engine.drafters import LONGEST_MATCH, find_repeat
 from modules.engine.odds import Costs
 from modules.engine.speculation import Speculator
 from modules.errors import ModelError
 from modules.filters import Filter
+from modules.load_options import LoadOptions
 from modules.loader import load_model
 from modules.management.drafts import advice
 from modules.text_generation import generate_reply
@@ -196,6 +201,17 @@ def test_a_real_model_writes_the_same_with_and_without(machine):
             texts.append([reply.text for replies in runs for reply in replies])
     assert texts[0] == texts[1]
     assert machine.drafts > 20
+
+
+def test_a_real_models_rough_copy_mostly_agrees_with_it():
+    """On 75% of these tokens, and with a plain 4-bit head on 56%."""
+    backend, tokenizer = load_transformers(fetch_model(SMOL, lambda _: None), LoadOptions(cpu=True))
+    tokens, sequence = tokenizer.encode(" ".join(PROSE_TASKS)), backend.open()
+    [exact], agreed = backend.forward([Feed(sequence, tokens, len(tokens))]), []
+    for place in reversed(range(len(tokens))):
+        backend.rewind(sequence, place)
+        agreed.append(backend.rough.forward([Feed(sequence, [tokens[place]], 1)])[0].argmax() == exact[place].argmax())
+    assert np.mean(agreed) > 0.66
 
 
 def test_when_memory_is_short_no_copy_is_made(tmp_path, monkeypatch):

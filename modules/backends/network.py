@@ -28,5 +28,5 @@ class Network(ABC):
     def rough(self) -> Self:
         """The same with 4-bit weights, to guess what this one will write."""
         twin = copy.copy(self)
-        twin._layers, twin._head = tree_map(self.ops.rough, (self._layers, self._head))
+        twin._layers, twin._head = tree_map(self.ops.rough, self._layers), self.ops.rough_head(self._head)
         return twin

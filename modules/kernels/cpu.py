@@ -16,6 +16,7 @@ from modules.kernels.compiling import THREAD_POOL
 from modules.kernels.matmul import Floats, Matrix
 from modules.kernels.ops import Extent, Rotary
 from modules.kernels.plans import AttentionPlan, plan_attention
+from modules.kernels.shortlist import ShortlistMatrix
 from modules.kernels.sparse import SparseMatrix
 from modules.kernels.vectors import HAS_FLOAT16, LANES, PANEL
 
@@ -44,6 +45,9 @@ class CpuOps:
 
     def rough(self, part: Any) -> Any:
         return part.quantised(4, self._arena.empty) if isinstance(part, Matrix) else part
+
+    def rough_head(self, head: Matrix) -> ShortlistMatrix:
+        return ShortlistMatrix(self.rough(head), head)
 
     def save(self, matrix: Matrix, path: Path) -> None:
         with path.open("wb") as file:

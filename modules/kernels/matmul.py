@@ -21,7 +21,7 @@ Allocate = Callable[[tuple[int, ...], DTypeLike], NDArray[Any]]
 CARRIERS: Final = {torch.bfloat16: torch.uint16} | ({torch.float16: torch.int16} if HAS_FLOAT16 else {})
 _QUANTISED: Final = {8: np.int8, 4: np.uint8}
 _BLOCK_BYTES: Final = 192 * 1024  # inputs that stay in the level-2 cache while the panels stream past
-_PREFETCH_BYTES: Final = 4608 if LANES == 16 else 1536  # wider processors get through them sooner
+PREFETCH_BYTES: Final = 4608 if LANES == 16 else 1536  # wider processors get through them sooner
 
 
 def carried(parts: Sequence[torch.Tensor]) -> list[NDArray[Any]]:
@@ -91,7 +91,7 @@ class Matrix:
 @compiled(parallel=True)
 def _multiply(panels: Any, inputs: Any, outputs: Any, add: bool) -> None:
     (tokens, stride), width, (_, depth, step) = inputs.shape, outputs.shape[1], panels.shape
-    block, ahead = max(_BLOCK_BYTES // (4 * stride * TILE), 4) * TILE, _PREFETCH_BYTES // panels.itemsize
+    block, ahead = max(_BLOCK_BYTES // (4 * stride * TILE), 4) * TILE, PREFETCH_BYTES // panels.itemsize
     for start in range(0, tokens, block):
         for index in prange(len(panels)):
             panel = (panels, np.int64(index) * depth * step, ahead)

@@ -70,6 +70,9 @@ class Ops(Protocol):
     def rough(self, part: Any) -> Any:
         """A 4-bit copy of a matrix, and anything else as it is."""
 
+    def rough_head(self, head: Any) -> Any:
+        """Likewise, for `linear` alone. Only the highest results need to be close."""
+
     def save(self, matrix: Any, path: Path) -> None: ...
 
     def restore(self, path: Path) -> Any: ...

@@ -49,6 +49,8 @@ class GpuOps:
     def rough(self, part: Any) -> Any:
         return self.matrix([part.weights.cpu()], 4) if isinstance(part, Dense) else part
 
+    rough_head = rough
+
     def save(self, matrix: QuantisedMatrix, path: Path) -> None:
         with path.open("wb") as file:
             for part in (matrix.levels, matrix.scales.view(torch.int16), matrix.sizes):
