@@ -10,10 +10,10 @@ from typing import Any, Final
 
 from modules.errors import InputError, describe
 from modules.files import File, as_text
-from modules.limits import LARGEST_ATTACHMENT, LONGEST_ATTACHMENT, MOST_PDF_PAGES, PDF_SECONDS, require_size
+from modules.limits import LARGEST_ATTACHMENT, LONGEST_ATTACHMENT, PDF_SECONDS, require_size
 from modules.store import Attachment
 
-_PDF_READER: Final = Path(__file__).with_name("pdf_text.py")
+_ABOVE_THE_PACKAGE: Final = Path(__file__).parents[2]  # a checkout is not installed
 _KINDS: Final = "Attach text, a PDF or a Word file (.docx)."
 _BESIDE_THE_BODY: Final = ("/header", "/footer", "/footnotes", "/endnotes")
 # The last four are formatting, or repeat or undo other text.
@@ -29,7 +29,7 @@ def read_attachment(file: File) -> Attachment:
     except InputError:
         raise
     except Exception as error:  # python-docx raises many kinds on a damaged file
-        raise InputError(f"{file.name} is damaged, or is not a {file.suffix} file ({describe(error)}).") from None
+        raise _damaged(file, describe(error)) from None
     if not text:
         raise InputError(f"{file.name} has no text.{' It may be a scan.' * (file.suffix == '.pdf')}")
     return Attachment(file.name, text)
@@ -40,6 +40,10 @@ def with_attachments(text: str, attachments: Sequence[Attachment]) -> str:
     if not attachments:
         return text
     return "\n\n".join([*(f"[File: {name}]\n{body}\n[End of {name}]" for name, body in attachments), text]).rstrip()
+
+
+def _damaged(file: File, cause: str) -> InputError:
+    return InputError(f"{file.name} is damaged, or is not a {file.suffix} file ({cause}).")
 
 
 def _joined(file: File, parts: Iterable[str]) -> str:
@@ -58,14 +62,18 @@ def _plain(file: File) -> Iterator[str]:
 
 
 def _pdf_pages(file: File) -> Iterator[str]:
-    command = [sys.executable, "-P", str(_PDF_READER), str(MOST_PDF_PAGES), str(LONGEST_ATTACHMENT)]
+    command = [sys.executable, "-m", "modules.chat.pdf_text"]
     try:
-        reader = subprocess.run(command, input=file.data, capture_output=True, timeout=PDF_SECONDS, check=True)
+        reader = subprocess.run(
+            command, cwd=_ABOVE_THE_PACKAGE, input=file.data, capture_output=True, timeout=PDF_SECONDS, check=True
+        )
     except subprocess.TimeoutExpired:
         raise InputError(f"{file.name} takes more than {PDF_SECONDS} seconds to read. Attach a part of it.") from None
     except subprocess.CalledProcessError:
         raise InputError(f"Reading {file.name} was cut short, perhaps for lack of memory.") from None
-    if "problem" in (answer := json.loads(reader.stdout)):
+    if "damage" in (answer := json.loads(reader.stdout)):
+        raise _damaged(file, answer["damage"])
+    if "problem" in answer:
         raise InputError(f"{file.name} {answer['problem']}")
     yield from answer["pages"]
 

@@ -9,23 +9,26 @@ from io import BytesIO
 
 from pypdf import PdfReader
 
+from modules.errors import describe
+from modules.limits import LONGEST_ATTACHMENT, MOST_PDF_PAGES
 
-def _read(data: bytes, most_pages: int, most_characters: int) -> dict[str, object]:
+
+def _read(data: bytes) -> dict[str, object]:
     reader, pages, length = PdfReader(BytesIO(data)), [], 0
     if reader.is_encrypted and not reader.decrypt(""):
         return {"problem": "needs a password. Save a copy without one."}
-    if len(reader.pages) > most_pages:
-        return {"problem": f"has more than {most_pages:,} pages. Attach a part of it."}
+    if len(reader.pages) > MOST_PDF_PAGES:
+        return {"problem": f"has more than {MOST_PDF_PAGES:,} pages. Attach a part of it."}
     for page in reader.pages:
         pages.append(f"{page.extract_text().strip()}\n")
-        if (length := length + len(pages[-1])) > most_characters:
+        if (length := length + len(pages[-1])) > LONGEST_ATTACHMENT:
             break
     return {"pages": pages}
 
 
 if __name__ == "__main__":
     try:
-        answer = _read(sys.stdin.buffer.read(), *map(int, sys.argv[1:]))
+        answer = _read(sys.stdin.buffer.read())
     except Exception as error:  # pypdf raises many kinds on a damaged file
-        answer = {"problem": f"is damaged, or is not a .pdf file ({type(error).__name__}: {error})."}
+        answer = {"damage": describe(error)}
     json.dump(answer, sys.stdout)
