@@ -3,10 +3,9 @@
 python -m benchmarks.against_llama_cpp LLAMA_CPP_PROGRAMS WORK_FOLDER [CASE ...]
 """
 
-import subprocess
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,6 +13,7 @@ from benchmarks.clients import complete, decode_speed, prompt_speed
 from benchmarks.common import MODELS, median_ratio, print_header, print_row, server, server_peaks
 from benchmarks.peer import Peer
 from modules.bench import CODE_TASKS, PROSE_TASKS, processor, prose
+from tests.servers import busy_program
 
 ROUNDS = 5
 TOKENS = 96
@@ -57,15 +57,6 @@ def long_prompt_speeds(urls: Sequence[str], context: str) -> list[list[float]]:
     texts = [chat("", context[: len(context) * (turn + 1) // ROUNDS]) for turn in range(ROUNDS)]
     sides = zip(*([complete(url, text, 1) for url in urls] for text in texts), strict=True)
     return [[side[-1].prompt_tokens / sum(each.last - each.start for each in side) for side in sides]]
-
-
-@contextmanager
-def busy_program() -> Iterator[None]:
-    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as program:
-        try:
-            yield
-        finally:
-            program.kill()
 
 
 def compare(peer: Peer, case: Case) -> None:

@@ -52,6 +52,16 @@ class ServerProcess:
 
 
 @contextmanager
+def busy_program():
+    """Keeps one core busy."""
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as program:
+        try:
+            yield
+        finally:
+            program.kill()
+
+
+@contextmanager
 def workspace_for(model, data_dir, extensions=()):
     """`model` may also be a function that loads one."""
     host = ModelHost("test-model", lambda name, report: model(report) if callable(model) else model)

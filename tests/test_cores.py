@@ -1,7 +1,5 @@
 """The engine leaves alone the cores that other programs keep busy."""
 
-import subprocess
-import sys
 import time
 from itertools import cycle
 from types import SimpleNamespace
@@ -16,6 +14,7 @@ from modules.kernels import compiling
 from modules.loader import load_model
 from modules.text_generation import generate_reply
 from tests.scripted import eventually, scripted
+from tests.servers import busy_program
 from tests.small_models import SMOL
 
 
@@ -23,11 +22,8 @@ from tests.small_models import SMOL
 def test_a_busy_program_is_noticed():
     watcher = Cores()
     everything = watcher.free()
-    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as program:
-        try:
-            eventually(lambda: watcher.free() < everything)
-        finally:
-            program.kill()
+    with busy_program():
+        eventually(lambda: watcher.free() < everything)
 
 
 def test_only_recent_work_of_others_on_our_cores_counts(monkeypatch):
