@@ -24,7 +24,7 @@ from modules.messages import Prompt
 from modules.model import AnyModel
 from modules.settings import Settings
 from modules.store import Message, StorageError, Store, open_store
-from modules.store.splicing import purge
+from modules.store.purging import purge
 from modules.writer import Writer
 
 logger = logging.getLogger(__name__)

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from modules.settings import Settings
-from modules.store import StorageError, Store, open_store, splicing
+from modules.store import StorageError, Store, open_store, purging, splicing
 from modules.store.schema import STEPS
 from modules.store.search import search
 from modules.ui.chat_frames import ChatFrames
@@ -131,7 +131,7 @@ def test_what_was_deleted_goes_for_good_only_after_its_time(store, monkeypatch):
     for days, left in ((29, 4), (31, 1)):
         with monkeypatch.context() as patch:
             patch.setattr(time, "time", lambda later=time.time() + days * 86400: later)  # noqa: B008
-            splicing.purge(store)
+            purging.purge(store)
         assert store.query("SELECT count(*) FROM messages") == [(left,)]
     assert not store.query("SELECT 1 FROM words WHERE words MATCH 'secret'")
 

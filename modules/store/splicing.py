@@ -2,13 +2,10 @@
 
 import json
 import time
-from typing import Final
 
 from modules.errors import InputError
 from modules.store.records import Message, Role
 from modules.store.store import Store
-
-KEPT_DAYS: Final = 30
 
 
 def insert_after(store: Store, chat: int, parent: int, role: Role, speaker: str, text: str) -> None:
@@ -71,14 +68,3 @@ def reveal(store: Store, chat: int, message: int) -> int:
         store.show_version(chat, message)
         shown = [each.id for each in store.branch(chat)]
     return shown.index(message)
-
-
-def purge(store: Store) -> None:
-    """Remove for good what was deleted long ago."""
-    limit = time.time() - KEPT_DAYS * 24 * 3600
-    with store.transaction():
-        store.query("DELETE FROM messages WHERE deleted < ?", limit)
-        store.query(
-            "DELETE FROM messages WHERE conversation IN (SELECT id FROM conversations WHERE deleted < ?)", limit
-        )
-        store.query("DELETE FROM conversations WHERE deleted < ?", limit)

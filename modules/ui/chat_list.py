@@ -8,8 +8,8 @@ from modules.documents.revisions import Revisions
 from modules.errors import InputError
 from modules.files import as_text
 from modules.store import Conversation, Store
+from modules.store.purging import KEPT_DAYS
 from modules.store.search import search, search_texts
-from modules.store.splicing import KEPT_DAYS
 from modules.ui.following import Frame
 from modules.ui.widgets import answering, static, widget
 
