@@ -11,7 +11,8 @@ from PIL import Image
 from modules.content import Content
 from modules.errors import InputError
 from modules.library.card_files import load_card, read_card, write_card
-from modules.library.characters import card_macros, meet
+from modules.library.card_lore import card_lorebooks
+from modules.library.characters import card_macros, card_notes, meet
 from modules.library.forms import read_form, save_form, set_picture
 from modules.library.lore import recall
 from modules.library.lorebooks import parse_lorebook
@@ -250,3 +251,53 @@ def test_a_world_file_stays_one_when_it_is_edited(tmp_path):
     save_form(content, "lorebook", "W", {"entries": [{"index": 0, "keys": "b, c", "enabled": False}]})
     entry = json.loads(content.find("lorebook", "W").read_text())["entries"]["0"]
     assert entry == {"uid": 0, "key": ["b", "c"], "content": "A", "sticky": 3, "disable": True}
+
+
+def world(**contents):
+    return {"entries": {str(uid): {"key": [key], "content": text} for uid, (key, text) in enumerate(contents.items())}}
+
+
+def lore_of(content, name, *chosen):
+    warnings = []
+    books = card_lorebooks(content, load_card(content.find("character", name)), warnings, chosen)
+    return [entry.content for book in books for entry in book.entries] + warnings
+
+
+PIER, GULL = {"keys": ["pier"], "content": "Old pier."}, {"keys": ["gull"], "content": "Old gull."}
+TAVERN_COPY = {"name": "Harbour", "entries": [PIER | {"id": 0}, GULL | {"id": 1}]}
+
+
+@pytest.mark.parametrize(
+    ("book", "own"),
+    [
+        (None, []),
+        (TAVERN_COPY, []),
+        ({"entries": [PIER]}, []),
+        ({"name": "Harbour", "entries": [PIER | {"id": 0}, GULL]}, ["Old gull."]),
+        ({"name": "Birds", "entries": [GULL | {"id": 0}]}, ["Old gull."]),
+    ],
+)
+def test_a_linked_world_replaces_its_copy_in_a_card_and_joins_the_cards_own_entries(tmp_path, book, own):
+    card = v2(name="Odo", extensions={"world": "Harbour"}, character_book=book)
+    content = Content(lay_out(tmp_path, {"characters/Odo.json": card, "lorebooks/Harbour.json": world(pier="New.")}))
+    assert lore_of(content, "Odo") == lore_of(content, "Odo", "harbour") == [*own, "New."]
+    kept = [{"index": index} for index in range(len(book["entries"]) if book else 0)]
+    save_form(content, "character", "Odo", {"entries": [*kept, {"keys": ["pier"], "content": "Mine."}]})
+    assert lore_of(content, "Odo") == [*own, "Mine.", "New."]
+
+
+def test_a_cards_copy_stands_in_for_a_world_that_is_gone_or_broken(tmp_path):
+    card = v2(name="Odo", extensions={"world": "Harbour"}, character_book=TAVERN_COPY)
+    content = Content(lay_out(tmp_path, {"characters/Odo.json": card}))
+    assert lore_of(content, "Odo") == ["Old pier.", "Old gull."]
+    lay_out(tmp_path, {"lorebooks/Harbour.json": "{"})
+    *entries, warning = lore_of(content, "Odo")
+    assert entries == ["Old pier.", "Old gull."] and "Harbour.json is not valid JSON" in warning
+
+
+@pytest.mark.parametrize(("given", "depth"), [(0, 0), ("2", 2), (2.0, 2), (None, 4), (-1, 4), ("9" * 5000, 4)])
+def test_a_cards_notes_come_with_their_depths(given, depth):
+    note = {"depth_prompt": {"prompt": "{{char}} is shy.", "depth": given}}
+    card = read_card(file("a.json", v2(name="Odo", post_history_instructions="Be brief.", extensions=note)))
+    assert card_notes(card, Macros("Odo", "Pip")) == [(depth, "Odo is shy."), (0, "Be brief.")]
+    assert card_notes(read_card(file("a.json", v2(name="Odo"))), Macros("Odo", "Pip")) == []

@@ -9,11 +9,12 @@ from modules.chat.options import ChatOptions
 from modules.content import Content
 from modules.errors import InputError
 from modules.extensions import Extension
-from modules.files import File, as_mapping, as_text
+from modules.files import File
 from modules.library.card_files import load_card
+from modules.library.card_lore import card_lorebooks
 from modules.library.cards import Card, blank_card
 from modules.library.characters import Character, card_macros, meet
-from modules.library.lorebooks import Lorebook, open_lorebooks, parse_lorebook
+from modules.library.lorebooks import Lorebook
 from modules.library.macros import Macros
 from modules.library.personas import Persona, read_persona
 from modules.library.templates import read_template
@@ -45,11 +46,7 @@ class Scenes:
         options, warnings = ChatOptions.parse(conversation.options), list[str]()
         card = self._card_or_copy(conversation.character, warnings)
         persona = Persona(options.user)
-        books = [parse_lorebook(card.data.get("character_book"), conversation.character)]
-        linked = as_text(as_mapping(card.data.get("extensions")).get("world"))
-        # SillyTavern exports a card with a copy of the world that it names.
-        also = [linked] if linked and not books[0].entries and self._content.get("lorebook", linked) else []
-        books += open_lorebooks(self._content, [*options.lorebooks, *also], "chat", warnings)
+        books = card_lorebooks(self._content, card, warnings, options.lorebooks)
         try:
             persona = read_persona(self._file("persona", options.persona)) if options.persona else persona
         except InputError as error:

@@ -34,6 +34,10 @@ class Card:
     def data(self) -> dict[str, Any]:
         return as_mapping(self.document["data"])
 
+    @property
+    def extensions(self) -> dict[str, Any]:
+        return as_mapping(self.data.get("extensions"))
+
     def text(self, key: str) -> str:
         return as_text(self.data.get(key)).strip()
 

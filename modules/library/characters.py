@@ -4,11 +4,13 @@ import re
 from dataclasses import dataclass
 from typing import Final
 
+from modules.files import as_mapping, as_text, as_whole
 from modules.library.cards import Card
 from modules.library.macros import Macros
 
 DEFAULT_CHARACTER: Final = "Assistant"
 DEFAULT_USER: Final = "You"
+_NOTE_DEPTH: Final = 4  # SillyTavern's default
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,20 @@ def meet(card: Card, macros: Macros, system_prompt: str = "") -> Character:
         macros.fill(description),
         macros.fill(examples),
     )
+
+
+def card_notes(card: Card, macros: Macros) -> list[tuple[int, str]]:
+    """A card's system texts inside a chat, filled in, each with the number of messages that follow it.
+
+    They are its `depth_prompt` and then its `post_history_instructions`. An empty one is left out.
+    """
+    note = as_mapping(card.extensions.get("depth_prompt"))
+    depth = as_whole(note.get("depth"))
+    notes = [
+        (_NOTE_DEPTH if depth is None or depth < 0 else depth, as_text(note.get("prompt"))),
+        (0, card.text("post_history_instructions")),
+    ]
+    return [(depth, filled) for depth, text in notes if (filled := macros.fill(text))]
 
 
 def paragraphs(*texts: str) -> str:

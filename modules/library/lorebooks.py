@@ -22,6 +22,7 @@ from modules.files import File, as_flag, as_list, as_mapping, as_text, lower_key
 from modules.limits import MOST_LORE_ENTRIES, require_at_most
 
 BEFORE, AFTER, AT_DEPTH = 0, 1, 4  # SillyTavern's numbers. Its other places count as AFTER.
+_CARDS_OWN: Final = "tokenloom/own"
 _WORLD_NAMES: Final = {"keys": "key", "secondary_keys": "keysecondary", "insertion_order": "order"}
 
 
@@ -53,6 +54,9 @@ class _Lenient(BaseModel):
 
 
 class Entry(_Lenient):
+    id: Text = ""
+    is_cards_own: bool = _named(False, _CARDS_OWN)
+    """Whether it was added to a card in our editor, and so is no copy from the card's linked world."""
     comment: Text = Field("", validation_alias=AliasChoices("comment", "name"))
     keys: Keys = Field([], validation_alias=AliasChoices("keys", "key"))
     secondary_keys: Keys = Field([], validation_alias=AliasChoices("secondary_keys", "keysecondary"))
@@ -84,6 +88,7 @@ class Entry(_Lenient):
 
 
 class Lorebook(_Lenient):
+    name: Text = ""
     scan_depth: int = 4
     token_budget: int = 0
     recursive_scanning: bool = False
@@ -158,7 +163,7 @@ def _edited(raw: dict[str, Any] | None, edit: Mapping[str, Any], is_world: bool)
         changes = (
             Entry.model_validate({}).model_dump(include={*_WORLD_NAMES, "content", "enabled", "position"}) | changes
         )
-    raw = raw or ({} if is_world else {"extensions": {}})
+    raw = raw or ({} if is_world else {"extensions": {_CARDS_OWN: True}})
     if changes.get("secondary_keys"):
         changes["selective"] = True
     if is_world:
