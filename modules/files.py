@@ -9,10 +9,11 @@ from contextlib import contextmanager
 from copy import copy
 from dataclasses import dataclass
 from functools import partial
-from io import BytesIO, TextIOWrapper
+from io import BytesIO, StringIO
 from pathlib import Path, PurePath
 from typing import Any, Final, Self
 
+import webencodings
 import yaml
 
 from modules.errors import InputError
@@ -63,10 +64,18 @@ class File:
         return PurePath(self.name).suffix.lower()
 
     def text(self) -> str:
+        """Its text, from UTF-8 or the encoding that a BOM names, with every line break as `\\n`."""
         try:
-            return TextIOWrapper(BytesIO(self.data), "utf-8-sig").read()
+            text, _ = webencodings.decode(self.data, "utf-8", errors="strict")
         except UnicodeError:
             raise InputError(f"{self.name} is not UTF-8 text. Save it again as UTF-8.") from None
+        return StringIO(text, newline=None).read()
+
+    def plain_text(self) -> str:
+        """Its text, for use as it is. A NUL shows that it is binary, or UTF-16 without a BOM."""
+        if "\0" in (text := self.text()):
+            raise InputError(f"{self.name} is not UTF-8 text: it has NUL characters. Save it again as UTF-8.")
+        return text
 
     def mapping(self, loader: type[yaml.SafeLoader] = yaml.SafeLoader) -> dict[str, Any]:
         """The `key: value` pairs of a JSON or YAML file."""

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import Any
 
-from modules.content import Content, file_name
+from modules.content import Content
 from modules.errors import InputError
 from modules.files import File, lower_keys, yaml_bytes
-from modules.settings import Settings, is_setting, known_settings
+from modules.settings import PRESET_TOPICS, Settings, controls, is_setting, known_settings
 
 logger = logging.getLogger(__name__)
 
@@ -20,12 +20,19 @@ def load_preset(name: str, content: Content | None = None) -> dict[str, Any]:
 
 
 def save_preset(name: str, settings: Settings, names: Iterable[str], content: Content) -> str:
-    """Of the named settings, those that are not at their default. Returns the name, as a file can have it."""
-    values, wanted = settings.model_dump(mode="json", exclude_defaults=True), set(names)
-    if "repetition_penalty" in values:  # where it is left out, other tools and our importer assume 1,024
-        values["repetition_penalty_range"] = settings.repetition_penalty_range
-    data, name = yaml_bytes({key: value for key, value in values.items() if key in wanted}), file_name(name)
-    return (content.replace if content.get("preset", name) else content.add)("preset", name, ".yaml", data).stem
+    """Write the named settings. Returns the name, as a file can have it.
+
+    Picking a preset resets the samplers that it leaves out and keeps the page's other settings, so only those others
+    are written at their defaults.
+    """
+    always = {name for name, control in controls().items() if control.topic not in PRESET_TOPICS}
+    if settings.is_on("repetition_penalty"):  # where the range is left out, other tools and our importer assume 1,024
+        always.add("repetition_penalty_range")
+    written = {each for each in names if each in always or settings.is_on(each)}
+    data = yaml_bytes(settings.model_dump(mode="json", include=written))
+    # By the name as it was typed, because `a/b` and `a b` have one file name.
+    save = content.replace if content.get("preset", name.strip()) else content.add
+    return save("preset", name.strip(), ".yaml", data).stem
 
 
 def preset_values(file: File) -> dict[str, Any]:
@@ -33,8 +40,10 @@ def preset_values(file: File) -> dict[str, Any]:
 
 
 def checked_preset(values: Mapping[str, Any], source: str) -> dict[str, Any]:
+    """The settings that it names. A null turns off one whose default is None, such as `json_schema`."""
+    off = {name: None for name, field in Settings.model_fields.items() if name in values and field.default is None}
     try:
-        return Settings.parse(values).model_dump(exclude_unset=True)
+        return off | Settings.parse(values).model_dump(exclude_unset=True)
     except InputError as error:
         raise InputError(f"{source}: {error}") from None
 

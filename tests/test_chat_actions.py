@@ -230,7 +230,7 @@ def test_attachments_of_each_kind_reach_the_model(owl):
 def test_an_attachment_that_cannot_be_read_says_why():
     for name, data, cause in [
         ("a.png", picture(), "is not text"),
-        ("a.txt", "é".encode("utf-16"), "not UTF-8"),
+        ("a.txt", "é".encode("latin-1"), "not text in UTF-8"),
         ("a.pdf", pdf(""), "may be a scan"),
         ("a.pdf", b"%PDF-1.4 cut", "is damaged, or is not a .pdf file"),
         ("a.pdf", pdf("x", password="secret"), "needs a password"),

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from modules.chat.attachments import read_attachment
 from modules.content import Content
 from modules.errors import InputError
 from modules.files import File
@@ -14,9 +15,11 @@ from modules.flags import parser
 from modules.importing.importer import Importer
 from modules.importing.transcript import export_json
 from modules.library.forms import read_form
-from modules.presets import load_preset
+from modules.presets import load_preset, save_preset
+from modules.settings import Settings
 from modules.store import Store
 from modules.workspace import open_workspace
+from tests.cards import pdf
 from tests.saved_files import SAMPLES
 
 # Where a key starts a line, or a JSON object: at the top of a file, and in what people write themselves.
@@ -50,6 +53,44 @@ def test_every_kind_of_file(file, tmp_path):
     clean, name = result(file, tmp_path / "clean"), file.stem + file.suffix.upper()
     for habit in list(HABITS)[: 3 if file.name in LITERAL else None]:
         assert result(File(name, HABITS[habit](file.text()).encode()), tmp_path / habit) == clean, habit
+    for encoding in ("utf-16-le", "utf-16-be"):  # as PowerShell and Notepad write them
+        saved = File(name, f"\ufeff{file.text()}".replace("\n", "\r\n").encode(encoding))
+        assert result(saved, tmp_path / encoding) == clean, encoding
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.log"])
+def test_an_attachment_in_utf_16_is_read(name):
+    assert read_attachment(File(name, "Café 🦉\r\nNext".encode("utf-16"))).text == "Café 🦉\nNext"
+
+
+@pytest.mark.parametrize("data", [b"a\0b", "Hi".encode("utf-16-le"), "Hi".encode("utf-32"), b"\xff\xfeH\0i"])
+def test_a_text_with_nuls_or_half_a_character_is_refused_by_name(data, tmp_path):
+    with pytest.raises(InputError, match=r"a\.txt is not text"):
+        read_attachment(File("a.txt", data))
+    with pytest.raises(InputError, match=r"a\.txt is not UTF-8 text"):
+        result(File("a.txt", data), tmp_path)
+
+
+def test_a_pdfs_nameless_glyph_does_not_reach_the_prompt_as_a_nul():
+    assert read_attachment(File("a.pdf", pdf(r"a\000b"))).text == "a\ufffdb"
+
+
+def test_a_preset_restores_what_was_empty_or_default_when_it_was_saved(tmp_path):
+    content = Content(tmp_path)
+    save_preset("All", Settings(regex="a+", top_k=3), Settings.model_fields, content)
+    loaded = load_preset("All", content)
+    earlier = {"json_schema": {}, "choices": ["a"], "custom_stopping_strings": '"x"', "seed": 7, "max_new_tokens": 9}
+    assert Settings.parse(earlier | loaded) == Settings(regex="a+", top_k=3)
+    assert not loaded.keys() & {"top_p", "n", "logprobs", "prompt_logprobs", "reply_so_far", "token_healing", "stop"}
+    save_preset("Some", Settings(seed=7, token_healing=True), ["top_k", "token_healing"], content)
+    assert load_preset("Some", content) == {"token_healing": True}
+
+
+def test_a_preset_replaces_only_the_one_whose_name_was_typed(tmp_path):
+    content = Content(tmp_path)
+    names = [save_preset(name, Settings(top_k=k), ["top_k"], content) for k, name in enumerate(["a b", "A b ", "a/b"])]
+    assert names == ["a b", "a b", "a b (2)"]
+    assert [load_preset(name, content) for name in names[1:]] == [{"top_k": 1}, {"top_k": 2}]
 
 
 def params_from(settings, folder):

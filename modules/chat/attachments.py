@@ -56,9 +56,10 @@ def _joined(file: File, parts: Iterable[str]) -> str:
 
 
 def _plain(file: File) -> Iterator[str]:
-    if b"\0" in file.data and file.suffix not in (".txt", ".csv", ".md"):
-        raise InputError(f"{file.name} is not text. {_KINDS}")
-    yield file.text()
+    try:
+        yield file.plain_text()
+    except InputError:
+        raise InputError(f"{file.name} is not text in UTF-8, or in UTF-16 with a BOM. {_KINDS}") from None
 
 
 def _pdf_pages(file: File) -> Iterator[str]:
@@ -75,7 +76,7 @@ def _pdf_pages(file: File) -> Iterator[str]:
         raise _damaged(file, answer["damage"])
     if "problem" in answer:
         raise InputError(f"{file.name} {answer['problem']}")
-    yield from answer["pages"]
+    yield from (page.replace("\0", "\ufffd") for page in answer["pages"])  # a font's glyph that names no character
 
 
 def _word_blocks(file: File) -> Iterator[str]:

@@ -82,7 +82,7 @@ class Importer:
         return replace(self._add("preset", file.stem, ".yaml", yaml_bytes(plain)), note=note)
 
     def prompt(self, file: File) -> Imported:
-        text = as_text(lower_keys(file.mapping()).get("content")) if file.suffix == ".json" else file.text()
+        text = as_text(lower_keys(file.mapping()).get("content")) if file.suffix == ".json" else file.plain_text()
         if not text.strip():
             raise InputError(f"{file.name} is empty.")
         return self._add("prompt", file.stem, ".txt", text.encode())
