@@ -16,8 +16,9 @@ from platformdirs import user_data_path
 
 from modules.errors import InputError
 
+ABOVE_THE_PACKAGE: Final = Path(__file__).parents[1]  # where `python -m modules…` runs, as a checkout is not installed
 _IN_A_WHEEL: Final = Path(__file__).with_name("shipped")
-SHIPPED: Final = _IN_A_WHEEL if _IN_A_WHEEL.is_dir() else Path(__file__).parent.parent
+SHIPPED: Final = _IN_A_WHEEL if _IN_A_WHEEL.is_dir() else ABOVE_THE_PACKAGE
 DATA_SUFFIXES: Final = (".json", ".yml", ".yaml")
 # Of two files with one name, that with the later suffix counts. So a PNG beside a YAML file is only its picture.
 SUFFIXES: Final = {

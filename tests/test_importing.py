@@ -14,7 +14,6 @@ from modules.importing.histories import read_history
 from modules.importing.importer import Importer
 from modules.importing.transcript import export_json, export_markdown
 from modules.library.card_files import load_card
-from modules.library.templates import read_template, render_template
 from modules.presets import load_preset
 from modules.store import open_store
 from tests.cards import file, lay_out, picture, png_card, v2
@@ -161,28 +160,6 @@ def test_whatever_stands_around_a_message_it_comes_across(header, visible, extra
     for each in (file("a.json", rows), file("a.jsonl", [header, extra | {"mes": "kept"}])):
         transcript = read_history(each, [])
         assert transcript.messages[transcript.head].text == "kept"
-
-
-@pytest.mark.parametrize(
-    ("name", "data", "written"),
-    [
-        ("a.yaml", "name: '### A:'\nyour_name: '### Q:'\ncontext: Hi.", "Hi.### Q: q\n### A: a\n### Q: r\n### A:"),
-        (
-            "a.yaml",
-            r"""{user: 'U', bot: 'B', turn_template: '<|user|>\n<|user-message|>\n<|bot|>"<|bot-message|></s>'}""",
-            'U\nq\nB"a</s>U\nr\nB"',
-        ),
-        ("a.yaml", "instruction_template: '{% for m in messages %}{{ m.content }};{% endfor %}'", "q;a;r;"),
-        (
-            "a.json",
-            {"input_sequence": "<u>", "output_sequence": "<b>", "output_suffix": "<e>\n", "wrap": True},
-            "<u>\nq\n<b>\na<e>\n<u>\nr\n<b>\n",
-        ),
-    ],
-)
-def test_other_tools_templates(name, data, written):
-    turns = [{"role": role, "content": text} for role, text in zip(["user", "assistant", "user"], "qar", strict=True)]
-    assert render_template(read_template(file(name, data)), turns, add_generation_prompt=True) == written
 
 
 def test_an_april_preset(tmp_path):

@@ -5,15 +5,14 @@ import subprocess
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from io import BytesIO
-from pathlib import Path
 from typing import Any, Final
 
+from modules.content import ABOVE_THE_PACKAGE
 from modules.errors import InputError, describe
 from modules.files import File, as_text
 from modules.limits import LARGEST_ATTACHMENT, LONGEST_ATTACHMENT, PDF_SECONDS, require_size
 from modules.store import Attachment
 
-_ABOVE_THE_PACKAGE: Final = Path(__file__).parents[2]  # a checkout is not installed
 _KINDS: Final = "Attach text, a PDF or a Word file (.docx)."
 _BESIDE_THE_BODY: Final = ("/header", "/footer", "/footnotes", "/endnotes")
 # The last four are formatting, or repeat or undo other text.
@@ -66,7 +65,7 @@ def _pdf_pages(file: File) -> Iterator[str]:
     command = [sys.executable, "-m", "modules.chat.pdf_text"]
     try:
         reader = subprocess.run(
-            command, cwd=_ABOVE_THE_PACKAGE, input=file.data, capture_output=True, timeout=PDF_SECONDS, check=True
+            command, cwd=ABOVE_THE_PACKAGE, input=file.data, capture_output=True, timeout=PDF_SECONDS, check=True
         )
     except subprocess.TimeoutExpired:
         raise InputError(f"{file.name} takes more than {PDF_SECONDS} seconds to read. Attach a part of it.") from None
