@@ -1,15 +1,22 @@
 """The command line. It imports nothing heavy, so that `--help` is instant."""
 
 import argparse
-import shlex
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Final
 
 from modules.content import default_data_dir
+from modules.errors import InputError
+from modules.files import File
 from modules.foreign_flags import refuse_foreign_flags
 
 DEFAULT_MODEL: Final = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+# A backslash continues a line where it stands alone or follows a flag. After a value it ends a Windows path.
+_CONTINUATION: Final = re.compile(r"(?<!\S)(--[\w-]+|)\\$")
+_QUOTED: Final = r""""([^"]*)"|(?<!\w)'([^']*)'"""
+_WORD: Final = re.compile(rf"""(?:{_QUOTED}|(?<=\w)'|[^\s"'])+|(?P<unclosed>["'].*)""")
 
 
 def parse(arguments: Sequence[str]) -> argparse.Namespace:
@@ -19,13 +26,19 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     flags.prog, flags.usage = str(path), argparse.SUPPRESS  # any mistake that is left is the file's
     try:
         lines = _read(path).splitlines() if path.exists() else []
-        # A backslash belongs to a Windows path, unless it continues the line.
-        words = (line.strip().removesuffix("\\") for line in lines if not line.lstrip().startswith("#"))
-        saved = shlex.shlex(" ".join(words), posix=True)
-        saved.whitespace_split, saved.escape, saved.commenters = True, "", ""
+        uncommented = (line for line in lines if not line.lstrip().startswith("#"))
+        saved = split_words(" ".join(_CONTINUATION.sub(r"\1", line.strip()) for line in uncommented))
         return flags.parse_args([*saved, *arguments])
     except (ValueError, argparse.ArgumentTypeError) as error:
         flags.error(str(error))
+
+
+def split_words(text: str) -> list[str]:
+    """Split at spaces outside quotes. A backslash, and an apostrophe as in O'Brien, are ordinary characters."""
+    words = list(_WORD.finditer(text))
+    if unclosed := next((word[0] for word in words if word["unclosed"]), None):
+        raise InputError(f"a quote is not closed: {unclosed.split()[0]}")
+    return [re.sub(_QUOTED, r"\1\2", word[0]) for word in words]
 
 
 def parser() -> argparse.ArgumentParser:
@@ -176,9 +189,9 @@ def _port(text: str) -> int:
 
 def _read(path: Path) -> str:
     try:
-        return path.read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        raise argparse.ArgumentTypeError(f"cannot read it as UTF-8 text: {error}") from None
+        return File.read(path).text()
+    except InputError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def _logins_in(path: str) -> list[tuple[str, str]]:

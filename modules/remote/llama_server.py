@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import IO, Final
 
 from modules.errors import InputError, ModelError
+from modules.flags import split_words
 from modules.load_options import LoadOptions
 from modules.remote.address import Address
 
@@ -119,7 +120,7 @@ def _flags(options: LoadOptions) -> list[str]:
     values = {"--ctx-size": options.ctx_size or None, "--threads": options.threads or None, "--gpu-layers": layers}
     flags = [part for flag, value in values.items() if value is not None for part in (flag, str(value))]
     try:
-        extra = shlex.split((options.extra_flags or "").replace("\\", "\\\\" if os.name == "nt" else "\\"))
+        extra = (split_words if os.name == "nt" else shlex.split)(options.extra_flags or "")
     except ValueError as error:
         raise InputError(f"--extra-flags cannot be split into words ({error}).") from None
     return ["--jinja", "--no-webui", *flags, *(["--device", "none"] if options.cpu else []), *extra]
