@@ -5,7 +5,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedTokenizerFast
+from sentencepiece import SentencePieceProcessor
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedTokenizerFast, TokenizersBackend
+from transformers.models.auto.tokenization_auto import get_tokenizer_config
 from transformers.utils import logging as transformers_logging
 
 from modules.backends import devices, llama
@@ -67,13 +69,27 @@ def _obstacle(folder: Path, config: Any, weights: Weights, options: LoadOptions)
 
 
 def _load_tokenizer(folder: Path, config: Any, options: LoadOptions) -> TransformersTokenizer:
-    tokenizer = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=options.trust_remote_code)
+    declared = get_tokenizer_config(folder)
+    has_own_code = options.trust_remote_code and "auto_map" in declared
+    if (folder / "tokenizer.model").is_file() and not ((folder / "tokenizer.json").is_file() or has_own_code):
+        tokenizer = _load_sentencepiece(folder, declared)
+    else:
+        tokenizer = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=options.trust_remote_code)
     if not tokenizer.encode("a", add_special_tokens=False):  # transformers makes up an empty one
         raise ModelError("its tokenizer files are missing.")
     configs = [config, config.get_text_config()]
     with suppress(OSError):
         configs.append(GenerationConfig.from_pretrained(folder))
     return TransformersTokenizer(tokenizer, _end_tokens(configs))
+
+
+def _load_sentencepiece(folder: Path, declared: dict[str, Any]) -> Any:
+    """Only the generic class follows the file's own merge order and normaliser. Llama's would give other ids."""
+    try:
+        model = SentencePieceProcessor(model_file=str(folder / "tokenizer.model"))
+    except (OSError, RuntimeError) as error:
+        raise ModelError("its tokenizer.model is damaged, or is not a SentencePiece model.") from error
+    return TokenizersBackend.from_pretrained(folder, add_bos_token=declared.get("add_bos_token", model.bos_id() >= 0))
 
 
 def _end_tokens(configs: list[Any]) -> list[int | None]:
