@@ -36,7 +36,7 @@ class Packer:
         if not self.bits:
             return self.ops.matrix(read())
         path = self._folder / name
-        with suppress(OSError, ValueError, EOFError):
+        with suppress(Exception):  # missing or damaged: NumPy's reader raises all kinds
             return self.ops.restore(path)
         matrix = self.ops.matrix(read(), 8 if delicate else self.bits)
         if self._saves:

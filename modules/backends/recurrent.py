@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load, save
 
 from modules.backends.contract import MOST_GUESSES, Backend, Feed, Logits
+from modules.kernels.checksums import verified, with_checksum
 
 _RECENT: Final = 12 + MOST_GUESSES
 _LANDMARKS: Final = 6
@@ -71,10 +72,10 @@ class RecurrentBackend(Backend):
 
     def export(self, sequence: _Sequence, length: int) -> bytes:
         parts = self._as_tensors((sequence.landmarks | sequence.recent)[length])
-        return save({str(index): part.contiguous().clone() for index, part in enumerate(parts)})
+        return with_checksum(save({str(index): part.contiguous().clone() for index, part in enumerate(parts)}))
 
     def restore(self, exported: bytes, length: int) -> _Sequence:
-        parts = load(exported)
+        parts = load(verified(exported))
         state = self._from_tensors([parts[str(index)] for index in range(len(parts))])
         return _Sequence({length: state}, {length: state})
 

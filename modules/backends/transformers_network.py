@@ -76,14 +76,21 @@ def _spread(load: Callable[..., Any], options: LoadOptions) -> tuple[Any, str]:
         room = dict(enumerate(map(parse_amount, options.gpu_memory))) | {"cpu": room["cpu"]}
     if options.cpu_memory:
         room["cpu"] = parse_amount(options.cpu_memory)
-    # Not among temporary files, which are often kept in memory.
-    offloaded = TemporaryDirectory(dir=user_cache_path("tokenloom", appauthor=False, ensure_exists=True))
+    offloaded = _offload_folder()
     limits = {"max_memory": room} if options.gpu_memory or options.cpu_memory else {}
     dtype = torch.float32 if on_cpu else "auto"
     network = load(dtype=dtype, device_map="auto", offload_folder=offloaded.name, **limits)
     weakref.finalize(network, offloaded.cleanup)
     places = dict.fromkeys(getattr(network, "hf_device_map", {"": network.device.type}).values())
     return network, " and ".join(f"GPU {place}" if isinstance(place, int) else str(place) for place in places)
+
+
+def _offload_folder() -> TemporaryDirectory[str]:
+    """In the cache folder if that can be written, because temporary files are often kept in memory."""
+    try:
+        return TemporaryDirectory(dir=user_cache_path("tokenloom", appauthor=False, ensure_exists=True))
+    except OSError:
+        return TemporaryDirectory()
 
 
 def _factory(config: Any) -> Any:

@@ -10,6 +10,8 @@ from typing import Any, Final
 
 import numba
 
+from modules.kernels.kernel_cache import KernelCache
+
 # Sums may be reordered, so that they vectorise. Infinities and NaN keep their meaning.
 VECTOR_MATH: Final = frozenset({"contract", "reassoc", "nsz"})
 
@@ -23,10 +25,12 @@ def compiled(parallel: bool = False, math: frozenset[str] = frozenset()) -> Call
     """`numba.njit`, cached on disk."""
 
     def compile_lazily(function: Callable[..., Any]) -> Any:
-        # Numba's cache watches only the function's own file, and is named after the function. Ours call each other.
+        # Its cache is named after the function, and must change with any kernel's source: they call each other.
         function.__qualname__ += f"_{_sources_digest()}"
-        options = {"nogil": True, "cache": True, "error_model": "numpy"}
-        return numba.njit(function, parallel=parallel, fastmath=set(math), **options)
+        kernel = numba.njit(function, parallel=parallel, fastmath=set(math), nogil=True, error_model="numpy")
+        with suppress(RuntimeError):  # with no folder to write to, each start compiles it again
+            kernel._cache = KernelCache(function)
+        return kernel
 
     return compile_lazily
 

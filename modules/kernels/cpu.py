@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from modules.kernels import attention, recurrence, rows
 from modules.kernels.arena import Arena, aligned_empty
 from modules.kernels.attention import BLOCK, SPAN, pool_shape
+from modules.kernels.checksums import load_arrays, save_arrays
 from modules.kernels.compiling import THREAD_POOL
 from modules.kernels.matmul import Floats, Matrix
 from modules.kernels.ops import Extent, Rotary
@@ -27,7 +28,7 @@ class CpuOps:
     device = torch.device("cpu")
     block_size = BLOCK
     sample = None
-    quantised_format = f"panels of {PANEL}, version 1"
+    quantised_format = f"panels of {PANEL}, version 2"
 
     def __init__(self, half_cache: bool = False) -> None:
         self._cache_type = np.dtype(np.int16 if half_cache and HAS_FLOAT16 else np.float32)
@@ -50,13 +51,10 @@ class CpuOps:
         return ShortlistMatrix(self.rough(head), head)
 
     def save(self, matrix: Matrix, path: Path) -> None:
-        with path.open("wb") as file:
-            for part in (matrix.panels, matrix.rows, matrix.sizes):
-                np.save(file, np.asarray(part))
+        save_arrays(path, [np.asarray(part) for part in (matrix.panels, matrix.rows, matrix.sizes)])
 
     def restore(self, path: Path) -> Matrix:
-        with path.open("rb") as file:
-            stored, count, sizes = (np.load(file) for _ in range(3))
+        stored, count, sizes = load_arrays(path, 3)
         panels = self._arena.empty(stored.shape, stored.dtype)
         panels[:] = stored
         return Matrix(panels, int(count), sizes)

@@ -75,7 +75,8 @@ class Ops(Protocol):
 
     def save(self, matrix: Any, path: Path) -> None: ...
 
-    def restore(self, path: Path) -> Any: ...
+    def restore(self, path: Path) -> Any:
+        """The matrix that `save` wrote. Raises if the file has changed since."""
 
     # Rows
 

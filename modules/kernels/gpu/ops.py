@@ -5,10 +5,10 @@ from math import prod
 from pathlib import Path
 from typing import Any, Final
 
-import numpy as np
 import torch
 import triton
 
+from modules.kernels.checksums import load_arrays, save_arrays
 from modules.kernels.gpu import attention, recurrence, rows, sampling
 from modules.kernels.gpu.attention import BLOCK, SPAN
 from modules.kernels.gpu.graphs import CudaRecorder, Graphs
@@ -23,7 +23,7 @@ _NARROWEST_TABLE: Final = 256  # blocks. Each width of table needs graphs of its
 
 class GpuOps:
     block_size = BLOCK
-    quantised_format = "rows, version 1"
+    quantised_format = "rows, version 2"
 
     def __init__(self, device: torch.device, dtype: torch.dtype, cache_type: torch.dtype | None = None) -> None:
         self.device, self._dtype, self._cache_type = device, dtype, cache_type or dtype
@@ -52,13 +52,11 @@ class GpuOps:
     rough_head = rough
 
     def save(self, matrix: QuantisedMatrix, path: Path) -> None:
-        with path.open("wb") as file:
-            for part in (matrix.levels, matrix.scales.view(torch.int16), matrix.sizes):
-                np.save(file, part.cpu().numpy())
+        parts = matrix.levels, matrix.scales.view(torch.int16), matrix.sizes
+        save_arrays(path, [part.cpu().numpy() for part in parts])
 
     def restore(self, path: Path) -> QuantisedMatrix:
-        with path.open("rb") as file:
-            levels, scales, sizes = (torch.from_numpy(np.load(file)).to(self.device) for _ in range(3))
+        levels, scales, sizes = (torch.from_numpy(part).to(self.device) for part in load_arrays(path, 3))
         return QuantisedMatrix(levels, scales.view(torch.bfloat16), sizes)
 
     def embed(self, matrix: Dense | QuantisedMatrix, tokens: torch.Tensor) -> torch.Tensor:
