@@ -1,5 +1,6 @@
 """Fit a prompt and its reply into a model's context. Nothing is cut unless the user asked, and never silently."""
 
+import re
 import reprlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -14,7 +15,9 @@ from modules.model import AnyModel, Model
 from modules.remote.model import RemoteModel
 from modules.settings import Settings
 
-_STRETCH: Final = 100_000  # characters, which a tokenizer reads in a moment
+STRETCH: Final = 100_000  # characters, which a tokenizer reads in a moment
+_OVERLAP: Final = 1000  # characters before a split, which show whether a token would span it
+_WORD_END: Final = re.compile(r"(?<=\w)\W")
 
 
 @dataclass(frozen=True)
@@ -49,8 +52,8 @@ def require_chance_to_fit(model: AnyModel, text: str, limit: int | None) -> None
     require_at_most("The prompt", len(text), LONGEST_PROMPT, "characters")
     if limit and isinstance(model, Model):
         tokens = 0
-        for end in range(_STRETCH, len(text), _STRETCH):
-            tokens += len(model.tokenizer.encode(require_text(text[end - _STRETCH : end])))
+        for end in range(STRETCH, len(text), STRETCH):
+            tokens += len(model.tokenizer.encode(require_text(text[end - STRETCH : end])))
             if tokens > 2 * limit:
                 raise ContextError(
                     f"The prompt has about {tokens * len(text) // end:,} tokens, and the context of {limit:,} must "
@@ -115,9 +118,24 @@ def _fit(tokens: list[int], bos: list[int], limit: int | None, settings: Setting
 def encode_prompt(tokenizer: Tokenizer, prompt: Prompt, settings: Settings) -> list[int]:
     if isinstance(prompt, str):
         require_at_most("The prompt", len(prompt), LONGEST_PROMPT, "characters")
-        return with_bos(tokenizer, tokenizer.encode(require_text(prompt)), settings)
+        return with_bos(tokenizer, encode_text(tokenizer, require_text(prompt)), settings)
     if not isinstance(prompt, list | tuple) or not all(type(token) is int for token in prompt):
         raise InputError(f"prompt should be text or a list of token ids, not {reprlib.repr(prompt)}.")
     if strangers := [token for token in prompt if not 0 <= token <= tokenizer.ids[-1]]:
         raise InputError(f"prompt: the token id {strangers[0]} is not in the model's vocabulary.")
     return list(prompt)
+
+
+def encode_text(tokenizer: Tokenizer, text: str) -> list[int]:
+    """Encode a long text a stretch at a time, as a tokenizer takes a hundred bytes a character while it works."""
+    tokens: list[int] = []
+    start, overlap = 0, 0  # each stretch begins with the end of the one before, whose tokens it leaves out
+    for place in range(STRETCH, len(text) - _OVERLAP, STRETCH):
+        if not (found := _WORD_END.search(text, place, place + _OVERLAP)):
+            continue
+        split = found.start()
+        before, across = (tokenizer.encode(text[split - _OVERLAP : end]) for end in (split, split + _OVERLAP))
+        if across[: len(before)] == before:
+            tokens += tokenizer.encode(text[start:split])[overlap:]
+            start, overlap = split - _OVERLAP, len(before)
+    return tokens + tokenizer.encode(text[start:])[overlap:]

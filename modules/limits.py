@@ -11,12 +11,15 @@ LARGEST_REQUEST: Final = 64 * MB  # images for a remote model come inline
 MOST_REQUEST_VALUES: Final = 2_000_000  # parsed, each takes twenty times its bytes
 DEEPEST_NESTING: Final = 100
 MOST_JOBS: Final = 256
+JOBS_OF_A_REQUEST: Final = 32  # the most that it counts for, as the others wait their turn
 MOST_REPLIES: Final = 2048
 MOST_MESSAGES: Final = 50_000
 MOST_TOOLS: Final = 1024
+LARGEST_REMOTE_ANSWER: Final = 64 * MB
 
 # Prompts and settings
 LONGEST_PROMPT: Final = 8_000_000  # about two million tokens
+LENGTH_WITHOUT_CONTEXT: Final = 8192  # of a reply that has no limit of its own
 MOST_CHOICES: Final = 128
 MOST_BEAMS: Final = 32
 MOST_LOGPROBS: Final = 100

@@ -9,13 +9,15 @@ THINK, END_THINK = "<think>", "</think>"
 CALL: Final = "<tool_call>"
 END_CALL: Final = "</tool_call>"
 
+Tools = Sequence[Mapping[str, Any]]
+
 
 @dataclass(frozen=True)
 class Messages:
     """`messages`, `tools` and `tool_choice` are in OpenAI's form. Content may be a list of parts, images too."""
 
     messages: Sequence[Mapping[str, Any]]
-    tools: Sequence[Mapping[str, Any]] = ()
+    tools: Tools = ()
     tool_choice: str | Mapping[str, Any] = "auto"
     parallel_tool_calls: bool = True
     continues: bool = False
@@ -26,7 +28,7 @@ class Messages:
     thinking_budget: int | None = None
 
     @property
-    def offered_tools(self) -> Sequence[Mapping[str, Any]]:
+    def offered_tools(self) -> Tools:
         return () if self.tool_choice == "none" else self.tools
 
 

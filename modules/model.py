@@ -1,12 +1,13 @@
 """A loaded model: its tokenizer, and the engine that runs it."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 from modules.engine.engine import Engine, Load, States
 from modules.errors import InputError
 from modules.filters import Vocabulary
 from modules.loaded import Loaded
+from modules.messages import THINK, Messages, Prompt
 from modules.remote.model import RemoteModel
 from modules.settings import Settings
 
@@ -49,3 +50,11 @@ def hidden_tokens(model: AnyModel, settings: Settings) -> frozenset[int]:
     if not isinstance(model, Model):
         return frozenset()
     return model.tokenizer.ends | (model.tokenizer.specials if settings.skip_special_tokens else frozenset())
+
+
+def ends_in_thinking(model: AnyModel, prompt: Prompt) -> bool:
+    """Whether the prompt ends by opening the model's reasoning, as some chat templates do."""
+    if isinstance(prompt, str):
+        return prompt[-2 * len(THINK) :].rstrip().endswith(THINK)
+    is_readable = isinstance(model, Model) and not isinstance(prompt, Messages)
+    return is_readable and ends_in_thinking(model, decode(model, cast(Sequence[int], prompt)[-2 * len(THINK) :]))

@@ -7,6 +7,8 @@ from modules.engine.job import Task, Update
 from modules.engine.logprobs import TokenLogprob
 from modules.errors import TokenloomError
 from modules.extensions.output import ModifiedText
+from modules.filters.constraints import check_reply
+from modules.settings import Settings
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,7 @@ class Reply:
     logprobs: tuple[TokenLogprob, ...]
     prompt_logprobs: tuple[TokenLogprob, ...]
     healed: str = ""
+    withheld: str = ""
 
     @property
     def tokens_per_second(self) -> float:
@@ -38,10 +41,10 @@ class Reply:
 
 
 class Assembly:
-    def __init__(self, job: Task, dropped: int, text: ModifiedText, stream: bool, healed: str = "") -> None:
+    def __init__(self, job: Task, dropped: int, text: ModifiedText, settings: Settings, healed: str = "") -> None:
         self.job = job
         self.error: TokenloomError | None = None
-        self._dropped, self._text, self._stream, self._healed = dropped, text, stream, healed
+        self._dropped, self._text, self._settings, self._healed = dropped, text, settings, healed
         self._logprobs: list[TokenLogprob] = []
         self._prompt_logprobs: tuple[TokenLogprob, ...] = ()
         self._given = 0
@@ -53,7 +56,7 @@ class Assembly:
         reason = self._modify(update)
         if reason:
             self.job.cancel()
-        elif not self._stream:
+        elif not self._settings.stream:
             return None
         delta = text.text[self._given :] if reason or not text.revisable else ""
         self._given += len(delta)
@@ -74,16 +77,19 @@ class Assembly:
             logprobs=tuple(self._logprobs),
             prompt_logprobs=self._prompt_logprobs,
             healed=self._healed,
+            withheld=text.withheld + update.withheld,
         )
 
     def _modify(self, update: Update) -> FinishReason | None:
         text, self.error = self._text, update.error
         try:
-            text.add(update.piece.text)
+            text.add(update.piece.text, update.piece.written)
             if text.stop is not None:
                 self.job.cancel()  # before a slow modifier runs on the finished reply
             if text.stop is not None or update.finish_reason:
                 text.finish()
+            if update.finish_reason == "stop" and not (text.stop or update.stop_string):
+                check_reply(text.raw, self._settings)
         except TokenloomError as error:
             self.error = self.error or error
         if self.error:

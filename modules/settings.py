@@ -2,10 +2,11 @@
 
 import json
 import logging
+import math
 import re
 import reprlib
 import secrets
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
 from typing import Annotated, Any, Final, Literal, Self
@@ -15,6 +16,7 @@ from pydantic_core import ErrorDetails
 
 from modules.errors import InputError
 from modules.limits import LONGEST_SETTING, MOST_BEAMS, MOST_CHOICES, MOST_LOGPROBS, require_at_most
+from modules.reply_format import ReplyFormat
 from modules.setting_types import Biases, Choices, LiteralStops, Names, QuotedStops, QuotedStrings, Schema, TokenIds
 from modules.stop_field import format_stop_field
 
@@ -49,6 +51,27 @@ UNSUPPORTED: Final[Mapping[str, object]] = {
     "negative_prompt": "",
     "penalty_alpha": 0,
 }
+# Other tools turn these off with a negative number, and the second kind with 0 too.
+_OFF_BELOW_ZERO: Final = (
+    *("top_k", "top_n_sigma", "repetition_penalty_range", "no_repeat_ngram_size", "truncation_length", "seed"),
+    *("min_length", "adaptive_target"),
+)
+_OFF_FROM_ZERO: Final = ("repetition_penalty", "encoder_repetition_penalty", "guidance_scale", "num_beams")
+# Settings that do nothing unless one of some others is on.
+SWITCHES: Final[Mapping[str, Sequence[str]]] = {
+    **dict.fromkeys(("dynatemp_low", "dynatemp_high", "dynatemp_exponent"), ("dynamic_temperature",)),
+    **dict.fromkeys(("dry_base", "dry_allowed_length", "dry_sequence_breakers"), ("dry_multiplier",)),
+    **dict.fromkeys(("mirostat_tau", "mirostat_eta"), ("mirostat_mode",)),
+    **dict.fromkeys(("length_penalty", "early_stopping"), ("num_beams",)),
+    **dict.fromkeys(("constraint_trigger", "reply_so_far", "tool_grammar"), CONSTRAINT_NAMES),
+    "smoothing_curve": ("smoothing_factor",),
+    "xtc_threshold": ("xtc_probability",),
+    "penalty_decay": ("frequency_penalty",),
+    "no_repeat_ngram_reply_only": ("no_repeat_ngram_size",),
+    "repetition_penalty_range": ("repetition_penalty", "presence_penalty", "frequency_penalty", "dry_multiplier"),
+}
+_ZERO_WHILE_OFF: Final = ("dry_base", "dry_allowed_length", "smoothing_curve")  # in other tools, and below our range
+UNLIMITED: Final = 2**31 - 1  # the reply length that a negative one stands for
 
 
 class Settings(BaseModel):
@@ -59,7 +82,7 @@ class Settings(BaseModel):
     temperature: Annotated[float, Field(ge=0, le=5), Control("Temperature", SAMPLING, 0.01, prominent=True)] = 1.0
     """Higher is more varied. 0 always takes the likeliest token."""
     max_new_tokens: Annotated[int, Field(ge=0), Control("Reply length", STOPPING, prominent=True)] = 512
-    """The most tokens that a reply may have."""
+    """The most tokens that a reply may have. -1 leaves it to the context."""
     custom_stopping_strings: Annotated[QuotedStops, Control("Stopping strings", STOPPING, prominent=True)] = ()
     r"""The reply ends before any of these. Quote each one: `"\n", "###", "Alice:"`."""
     stop: LiteralStops = ()
@@ -147,7 +170,7 @@ class Settings(BaseModel):
     ban_eos_token: Annotated[bool, Control("Never end by itself", BANS)] = False
     """Ban the tokens that end a reply."""
     min_length: Annotated[int, Field(ge=0), Control("Minimum length", BANS)] = 0
-    """Ban the tokens that end a reply until it has this many."""
+    """Until the reply has this many tokens, the model cannot end it and no stop counts."""
 
     num_beams: Annotated[int, Field(ge=1, le=MOST_BEAMS), Control("Beams", BEAMS, 1)] = 1
     """Above 1, search for the likeliest reply. Nothing is drawn at random, and the reply comes at the end."""
@@ -168,8 +191,14 @@ class Settings(BaseModel):
     """The constraint waits for this text, such as `</think>`, and applies to what follows."""
     forced_prefix: Annotated[str, Control("Forced prefix", CONSTRAINTS, example="Answer:")] = ""
     """The reply begins with this."""
+    tool_grammar: str = ""
+    """A grammar of tool calls, which a reply may follow in place of its constraint. A chat with tools sets it."""
     reply_so_far: str = ""
-    """If the prompt ends with the start of the reply, that text. The constraint and the forced prefix go on from it."""
+    """If the prompt ends with the start of the reply, that text. Stops, banned phrases, the constraint and the forced
+    prefix go on from it."""
+    reply_format: ReplyFormat = "text"
+    """With `chat`, stops skip the reasoning. With `hermes`, `mistral` or `llama`, they also skip tool calls in that
+    format. A chat sets it."""
 
     truncation_length: Annotated[int, Field(ge=0), Control("Truncation length", PROMPT)] = 0
     """Fit prompt and reply into this many tokens by dropping the prompt's start. At 0, a prompt that is too long is
@@ -197,9 +226,8 @@ class Settings(BaseModel):
         return self.model_copy(update={"stop": (*self.stop, *stops)})
 
     def going_on(self, text: str) -> Self:
-        """For the rest of a reply that has this text. Only a constraint needs to be told, so any server can do it."""
-        told = self.model_copy(update={"reply_so_far": text})
-        return told if self.constraints else self.model_copy(update={"forced_prefix": told.unwritten_prefix})
+        """For the rest of a reply that has this text."""
+        return self.model_copy(update={"reply_so_far": text})
 
     def without(self, *names: str) -> Self:
         return self.model_copy(update={name: Settings.model_fields[name].default for name in names})
@@ -237,6 +265,7 @@ class Settings(BaseModel):
         for name, value in given.items():
             if isinstance(value, str):  # before it is parsed
                 require_at_most(name, len(value), LONGEST_SETTING, "characters")
+        given |= _switched_off(given)
         for name in given.keys() & UNSUPPORTED.keys():
             if not _is_neutral(value := given.pop(name), UNSUPPORTED[name]):
                 raise InputError(
@@ -282,11 +311,28 @@ def known_settings(values: Mapping[str, Any], source: str) -> dict[str, Any]:
     return {name: value for name, value in values.items() if is_setting(name)}
 
 
-def _is_neutral(value: Any, neutral: object) -> bool:
+def _switched_off(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Our own values for those that mean "off" in other tools."""
+    neutral = {name: field.default for name, field in Settings.model_fields.items()} | dict(UNSUPPORTED)
+    numbers = {name: _as_number(value) for name, value in given.items()}
+    idle = [name for name in _ZERO_WHILE_OFF if not any(numbers.get(switch) for switch in SWITCHES[name])]
+    off = [name for name in _OFF_BELOW_ZERO if numbers.get(name, 0) < 0]
+    off += [name for name in (*_OFF_FROM_ZERO, *idle) if numbers.get(name) == 0]
+    if numbers.get("guidance_scale") in (0, 1):
+        off.append("negative_prompt")
+    length = {"max_new_tokens": UNLIMITED} if numbers.get("max_new_tokens", 0) < 0 else {}
+    return {name: neutral[name] for name in off} | length
+
+
+def _as_number(value: Any) -> float:
     try:
-        return bool(value == neutral or float(value) == neutral)
-    except (TypeError, ValueError):
-        return False
+        return float(value)
+    except (TypeError, ValueError, OverflowError):
+        return math.nan
+
+
+def _is_neutral(value: Any, neutral: object) -> bool:
+    return bool(value == neutral or _as_number(value) == neutral)
 
 
 def _explain(problem: ErrorDetails) -> str:

@@ -16,6 +16,9 @@ truncating sampler, and nothing from the checkpoint. The page starts on a preset
 | Setting | Default | Range | Meaning |
 | --- | --- | --- | --- |
 """
+_OFF = """Other tools' ways of saying "off" work too: a negative `top_k`, `top_n_sigma`, `seed`, `adaptive_target`,
+range or length, a `repetition_penalty` or `num_beams` of 0, and 0 for the numbers of a sampler that is off.
+"""
 
 
 def reference() -> str:
@@ -23,7 +26,7 @@ def reference() -> str:
     rows = "".join(_row(name, schema) for name, schema in properties.items())
     neutral = ", ".join(f"`{name}: {json.dumps(value)}`" for name, value in UNSUPPORTED.items())
     refused = f"These settings of other tools are accepted only at the value where they do nothing: {neutral}."
-    return f"{_INTRODUCTION}{rows}\n{refused}\n"
+    return f"{_INTRODUCTION}{rows}\n{refused}\n\n{_OFF}"
 
 
 def _row(name: str, schema: dict[str, Any]) -> str:

@@ -9,6 +9,7 @@ from transformers import StoppingCriteria
 from modules.backends.transformers_tokenizer import TransformersTokenizer
 from modules.engine.reply_text import ReplyText
 from modules.settings import Settings
+from modules.stopping import StopRules
 
 
 class StopOnStrings(StoppingCriteria):  # type: ignore[misc]
@@ -16,7 +17,7 @@ class StopOnStrings(StoppingCriteria):  # type: ignore[misc]
 
     def __init__(self, tokenizer: Any, custom_stopping_strings: str | Sequence[str], prompt_length: int) -> None:
         self._tokenizer = TransformersTokenizer(tokenizer)
-        self._settings = Settings.parse({"custom_stopping_strings": custom_stopping_strings})
+        self._rules = StopRules(Settings.parse({"custom_stopping_strings": custom_stopping_strings}))
         self._prompt_length = prompt_length
         self._texts: dict[tuple[int, ...], ReplyText] = {}  # of the last step's rows, which beams reorder
 
@@ -37,13 +38,13 @@ class StopOnStrings(StoppingCriteria):  # type: ignore[misc]
 
     def _new_text(self) -> ReplyText:
         follows_nothing = self._prompt_length <= 1 and bool(self._tokenizer.eos)  # as an encoder-decoder's text does
-        return ReplyText(self._tokenizer, self._settings, leading_space=follows_nothing)
+        return ReplyText(self._tokenizer, self._rules, leading_space=follows_nothing)
 
     def _read(self, text: ReplyText, tokens: Sequence[int]) -> str:
         released = []
         for token in tokens:
             if text.stop is not None or token in self._tokenizer.ends:
                 break
-            text.add(token)
+            text.add_token(token)
             released.append(text.release())
         return "".join(released)

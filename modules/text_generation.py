@@ -24,11 +24,11 @@ from modules.filters.constraints import open_gates
 from modules.filters.filter import claiming
 from modules.filters.gate import Gate
 from modules.messages import Prompt
-from modules.model import AnyModel, Model, decode
+from modules.model import AnyModel, Model, decode, ends_in_thinking
 from modules.remote.model import RemoteModel
 from modules.reply import Assembly, Reply
 from modules.settings import Settings
-from modules.stopping import Stops
+from modules.stopping import StopRules
 
 logger = logging.getLogger(__name__)
 
@@ -92,20 +92,21 @@ def _start(
                     raise InputError("A remote model cannot run filters or logits_processor_modifier.")
                 sent, fitting, dropped = fit_remote(model, prompt, chosen)
                 logger.debug(_SHOWN, sent)
-                jobs = [model.make_job(first + n, n, sent, fitting, updates.put) for n in range(chosen.n)]
+                rules = StopRules(chosen, ends_in_thinking(model, prompt))
+                jobs = [model.make_job(first + n, n, sent, fitting, rules, updates.put) for n in range(chosen.n)]
             else:
                 fitted = fit_prompt(model, prompt, chosen)
                 if logger.isEnabledFor(logging.DEBUG):
                     logger.debug(_SHOWN, decode(model, fitted.tokens))
+                rules = StopRules(chosen, ends_in_thinking(model, fitted.tokens))
                 fitted = fitted if is_filtered else heal_prompt(model, fitted, chosen)
                 claimed = ([*map(claim, (*mine, *hooks.filters(fitted.tokens)))] for mine in (own, *copies))
                 jobs = [
-                    _local_job(model, first + n, n, fitted, chosen, each, updates.put) for n, each in enumerate(claimed)
+                    _local_job(model, first + n, n, fitted, chosen, rules, each, updates.put)
+                    for n, each in enumerate(claimed)
                 ]
                 dropped, healed = fitted.dropped, decode(model, fitted.tail)
-            assemblies += [
-                Assembly(job, dropped, ModifiedText(hooks, Stops(chosen.stops)), chosen.stream, healed) for job in jobs
-            ]
+            assemblies += [Assembly(job, dropped, ModifiedText(hooks, rules), chosen, healed) for job in jobs]
         return Generation(model, request, assemblies, updates)
 
 
@@ -144,6 +145,11 @@ class Generation:
         """End the replies where they are, from any thread. Each still gets its final Reply."""
         _cancel(self._jobs)
 
+    def prioritise(self) -> None:
+        """Let these jobs go before those that no person is watching."""
+        for job in self._jobs:
+            job.is_urgent = True
+
     def close(self) -> None:
         """Cancel, and give no more replies."""
         self.cancel()
@@ -168,6 +174,7 @@ def _local_job(
     choice: int,
     prompt: Fitted,
     settings: Settings,
+    rules: StopRules,
     filters: list[Filter],
     send: Callable[[Update], None],
 ) -> Job:
@@ -182,10 +189,11 @@ def _local_job(
     sampler = Sampler(settings, tokenizer, tokens, choice)
     if tail := prompt.tail:
         gates.insert(0, Gate(Healing(tail), model.vocabulary, tokens=len(tail)))
-        text = HealedText(tokenizer, settings, b"".join(map(tokenizer.piece, tail)))
+        text = HealedText(tokenizer, rules, b"".join(map(tokenizer.piece, tail)))
+        settings = settings.going_on(settings.reply_so_far.removesuffix(decode(model, tail)))  # it is written again
         draft: Draft = HealedDraft(tokenizer, sampler, text, gates, prompt.budget)
     else:
-        draft = Draft(tokenizer, sampler, ReplyText(tokenizer, settings, leading_space), gates, prompt.budget)
+        draft = Draft(tokenizer, sampler, ReplyText(tokenizer, rules, leading_space), gates, prompt.budget)
     return (BeamJob if settings.num_beams > 1 else SampledJob)(
         index, Lane(tokens, source, scorer), draft, settings, send
     )

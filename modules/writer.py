@@ -59,6 +59,7 @@ class Writing(Run):
         def begin_plan(model: AnyModel) -> Generation:
             with self.beginning:
                 plan = begin(model)  # not kept: its generation would hold the model
+                plan.generation.prioritise()
                 self._details, self._trim = {"model": model.name, **plan.details}, plan.trim
                 self._begun, self._begun_tokens = plan.begun, plan.tokens
                 self._ends = model.tokenizer.ends if isinstance(model, Model) else frozenset()

@@ -23,13 +23,6 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
-def pytest_collection_modifyitems(items):
-    """A browser test acts faster than any user, and now and then ahead of the page. The summary names each rerun."""
-    for item in items:
-        if "page" in item.fixturenames:
-            item.add_marker(pytest.mark.flaky(reruns=1))
-
-
 @pytest.fixture(scope="session", autouse=True)
 def own_cache(tmp_path_factory):
     """For quantised weights. The Hub's cache stays where it is."""

@@ -97,7 +97,7 @@ def render(text):
 
 
 def split_in_pieces(text):
-    whole, splitter = Splitter(False, "<tool_call>", TOOLS).add(text, True), Splitter(False, "<tool_call>", TOOLS)
+    whole, splitter = Splitter("hermes", TOOLS).add(text, True), Splitter("hermes", TOOLS)
     parts = [splitter.add(text[at : at + 3], at + 3 >= len(text)) for at in range(0, len(text), 3)]
     assert ["".join(part.reasoning for part in parts), "".join(part.answer for part in parts)] == list(whole[:2])
     assert parts[-1].calls == whole.calls

@@ -1,16 +1,20 @@
 """Clients that come and go, other tools' routes, and who may connect."""
 
 import json
+import re
 import socket
 import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import httpx
+import numpy as np
 import openai
 import pytest
 from gradio_client import Client
 from websockets.exceptions import InvalidStatus
 
-from modules.limits import MOST_JOBS
+from modules.limits import JOBS_OF_A_REQUEST, MOST_JOBS
 from modules.loader import load_model
 from modules.management.host import ModelHost
 from modules.text_generation import generate_reply
@@ -53,8 +57,10 @@ def test_a_client_that_leaves_ends_its_job_alone(fields, tmp_path):
 
 def test_a_full_queue_answers_429_and_stop_generation_empties_it(tmp_path):
     with scripted(*"x" * 5000, delay=0.001) as model, serving(model, tmp_path, tab=None) as server:
-        request = {"prompt": ["a"] * MOST_JOBS, "max_tokens": 5000}
-        with posting(server.url, "/v1/completions", request):
+        request = {"prompt": ["a"] * JOBS_OF_A_REQUEST, "max_tokens": 5000}
+        with ExitStack() as stack:
+            for _ in range(MOST_JOBS // JOBS_OF_A_REQUEST):
+                stack.enter_context(posting(server.url, "/v1/completions", request))
             eventually(lambda: job_count(model) == MOST_JOBS)
             assert f"tokenloom_jobs {MOST_JOBS}.0" in httpx.get(f"{server.url}/metrics").text
             refused = httpx.post(f"{server.url}/v1/completions", json={"prompt": "a"})
@@ -169,3 +175,45 @@ def test_only_the_named_origins_may_call_from_a_browser(tmp_path):
             ).status_code
             == 403
         )
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_reply_that_stop_generation_ends_does_not_look_complete(stream, tmp_path):
+    with scripted(*"x" * 5000, delay=0.01) as model, serving(model, tmp_path, tab=None) as server:
+        with ThreadPoolExecutor(1) as pool:
+            request = {"prompt": "a", "max_tokens": 5000, "stream": stream}
+            answer = pool.submit(httpx.post, f"{server.url}/v1/completions", json=request, timeout=60)
+            eventually(lambda: model.backend.passes > 3)
+            httpx.post(f"{server.url}/v1/internal/stop-generation")
+        assert re.findall(r'"finish_reason":"(\w+)"', answer.result().text) == ["length"]
+
+
+def test_logits_keep_parts_of_characters_apart(tmp_path):
+    row = np.full(257, -1e4, np.float32)
+    row[[0xE3, 0xF0, ord("a")]] = np.log([0.7, 0.2, 0.1])
+    with scripted(row) as model, serving(model, tmp_path, tab=None) as server:
+        answer = httpx.post(f"{server.url}/v1/internal/logits", json={"prompt": "日本", "top_logits": 3}).json()
+    assert answer == pytest.approx({"bytes:\\xe3": 0.7, "bytes:\\xf0": 0.2, "a": 0.1})
+
+
+def test_other_tools_ways_of_saying_off_are_taken(tmp_path):
+    off = {"adaptive_target": -0.01, "adaptive_decay": 0.9, "top_k": -1, "top_n_sigma": -1, "seed": -5}
+    off |= {"repetition_penalty_range": -1, "dry_base": 0, "dry_allowed_length": 0, "smoothing_curve": 0}
+    off |= {"guidance_scale": 1, "negative_prompt": "rude", "encoder_repetition_penalty": 1, "logit_bias": []}
+    off |= {"json_schema": {}, "grammar": "", "custom_token_bans": "", "max_tokens": -1, "thinking_budget": -1}
+    off |= {"stream_options": {"include_usage": None}, "response_format": {"type": "text", "json_schema": None}}
+    with scripted(*"x" * 700) as model, serving(model, tmp_path, tab=None) as server:
+        answer = httpx.post(f"{server.url}/v1/completions", json={"prompt": "a", **off}).json()
+        assert answer["choices"][0]["text"] == "x" * 700
+        chat = {"messages": [{"role": "user", "content": "a", "tool_calls": None}], **off}
+        assert httpx.post(f"{server.url}/v1/chat/completions", json=chat).is_success
+        for name, value in (("adaptive_target", 0.5), ("guidance_scale", 2), ("dry_multiplier", 0.8)):
+            assert (
+                httpx.post(f"{server.url}/v1/completions", json={"prompt": "a", **off, name: value}).status_code == 400
+            )
+
+
+def test_too_many_prompts_are_refused_as_such(tmp_path):
+    with scripted() as model, serving(model, tmp_path, tab=None) as server:
+        error = httpx.post(f"{server.url}/v1/completions", json={"prompt": ["a"] * 2049}).json()["error"]
+    assert (error["message"], error["param"]) == ("prompt: it has more than 2,048 prompts.", "prompt")

@@ -151,7 +151,7 @@ def test_a_small_model_can_be_made_to_call_a_tool_and_read_its_result(client):
     ("fields", "param"),
     [
         ({"temperature": 9}, "temperature"),
-        ({"max_tokens": -1}, "max_tokens"),
+        ({"max_tokens": 0.5}, "max_tokens"),
         ({"stop": [7]}, "stop"),
         ({"messages": []}, "messages"),
         ({"messages": [{"role": "robot", "content": "x"}]}, "messages[0].role"),

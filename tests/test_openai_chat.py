@@ -3,6 +3,7 @@
 import json
 from contextlib import contextmanager
 from itertools import pairwise
+from types import SimpleNamespace
 
 import httpx
 import pytest
@@ -11,6 +12,7 @@ from hypothesis import strategies as st
 
 from modules.backends.transformers_tokenizer import TransformersTokenizer
 from modules.chat.splitting import Splitter
+from tests.cards import lay_out
 from tests.scripted import last_prompt, oracle, scripted
 from tests.servers import serving
 from tests.small_models import sentencepiece_tokenizer
@@ -104,10 +106,10 @@ def test_reasoning_is_split_from_the_answer(template, text, length, parts, tmp_p
 def test_the_parts_do_not_depend_on_how_the_text_arrives(pieces, data):
     text, is_thinking = "".join(pieces), data.draw(st.booleans())
     cuts = sorted({0, len(text), *data.draw(st.lists(st.integers(0, len(text))))})
-    splitter = Splitter(is_thinking, "<tool_call>", TOOLS)
+    splitter = Splitter("hermes", TOOLS, "<think>" if is_thinking else "")
     parts = [*(splitter.add(text[start:end], False) for start, end in pairwise(cuts)), splitter.add("", True)]
     joined = ("".join(part.reasoning for part in parts), "".join(part.answer for part in parts), parts[-1].calls)
-    assert joined == Splitter(is_thinking, "<tool_call>", TOOLS).add(text, True)
+    assert joined == Splitter("hermes", TOOLS, "<think>" if is_thinking else "").add(text, True)
 
 
 @pytest.mark.parametrize(
@@ -236,3 +238,24 @@ def test_continue_resumes_a_constraint(tmp_path):
     with chatting(scripted("x"), tmp_path) as chat:
         begun = [*HI, {"role": "assistant", "content": "ab"}]
         assert chat(begun, continue_=True, regex="abcd")["content"] == "cd"
+
+
+def test_a_character_brings_its_notes_and_its_linked_lorebook(tmp_path):
+    extensions = {"world": "Weir", "depth_prompt": {"prompt": "{{char}} is wet.", "depth": 1}}
+    card = {"name": "Odo", "description": "", "post_history_instructions": "Be brief.", "extensions": extensions}
+    world = {"entries": [{"keys": ["weir"], "content": "It is broken."}]}
+    lay_out(tmp_path, {"characters/Odo.json": {"data": card}, "lorebooks/Weir.json": world})
+    with chatting(model := scripted("Aye."), tmp_path) as chat:
+        asked = [{"role": "user", "content": "The weir?"}]
+        chat(asked, character="Odo", name1="Pip")
+        assert last_prompt(model) == "It is broken.\nOdo is wet.\nPip: The weir?\nBe brief.\nOdo:"
+        chat([*asked, {"role": "assistant", "content": "It"}], character="Odo", name1="Pip", continue_=True)
+        assert last_prompt(model).endswith("Pip: The weir?\nBe brief.\nOdo: It")
+
+
+def test_an_input_modifier_sees_a_message_of_parts(tmp_path):
+    shout = SimpleNamespace(input_modifier=lambda text: f"<{text.upper()}>")
+    parts = [{"type": "text", "text": "one"}, {"type": "text", "text": "two"}]
+    with scripted() as model, serving(model, tmp_path, [shout], tab=None) as server:
+        httpx.post(f"{server.url}/v1/chat/completions", json={"messages": [{"role": "user", "content": parts}]})
+    assert "<ONE\nTWO>" in last_prompt(model)

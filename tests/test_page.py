@@ -80,7 +80,7 @@ def test_the_page_shows_progress_and_an_early_message_waits(page, tmp_path):
 
 
 def test_streaming_stop_regenerate_and_versions(page, tmp_path):
-    with scripted("Yes.", "\nMi", gate := threading.Event(), *["x"] * 400, delay=0.02) as model:  # noqa: SIM117
+    with scripted("Yes.", "\nMi", gate := threading.Event(), *["x"] * 400, delay=0.02) as model:
         with serving(model, tmp_path) as server:
             visit(page, server.url)
             box(page, "Stopping strings").fill(r"\nMira:")

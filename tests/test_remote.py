@@ -4,7 +4,9 @@ import math
 from contextlib import contextmanager
 from queue import SimpleQueue
 
+import httpx
 import pytest
+from jsonschema import Draft202012Validator
 
 from modules.errors import BusyError, ContextError, InputError, ModelError
 from modules.loader import load_model
@@ -12,10 +14,11 @@ from modules.messages import Messages
 from modules.remote import connection
 from modules.remote.address import public_name
 from modules.settings import Settings
+from modules.stopping import StopRules
 from modules.text_generation import generate_reply
 from tests.mock_server import DROP, HANG, delta, mock_server, text
 from tests.scripted import eventually
-from tests.servers import ServerProcess
+from tests.servers import ServerProcess, serving
 from tests.small_models import SMOL
 
 VLLM, SGLANG, OLLAMA, LLAMA, OTHER = "vllm", "sglang", "library", "llamacpp", "someone"
@@ -216,7 +219,7 @@ def test_cancelling_closes_the_request_at_once(script, how):
 def test_a_job_ends_exactly_once_whenever_it_is_cancelled():
     updates = SimpleQueue()
     with remote(script=[HANG]) as (_, model):
-        jobs = [model.make_job(index, 0, "x", Settings(), updates.put) for index in range(60)]
+        jobs = [model.make_job(index, 0, "x", Settings(), StopRules(Settings()), updates.put) for index in range(60)]
         jobs[0].cancel()
         for job, earlier in zip(jobs, [jobs[0], *jobs], strict=False):
             model.submit([job])
@@ -352,3 +355,45 @@ def test_a_second_tokenloom_chats_and_calls_tools(second):
     assert reply.text.startswith('<tool_call>\n{"name": "weather", "arguments": {')
     with pytest.raises(ContextError):
         generate_reply(second, "a " * 9000).result()
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"), [("content_filter", "content_filter"), ("model_length", "length"), ("eos", "stop")]
+)
+def test_a_reply_that_its_server_cut_short_does_not_look_complete(theirs, ours, tmp_path):
+    call = {"index": 0, "function": {"name": "clock"}}
+    with remote(script=[delta(content="Hi", tool_calls=[call]), delta(theirs)]) as (_, model):
+        with serving(model, tmp_path, tab=None) as server:
+            request = {"messages": [QUESTION], "tools": TOOLS}
+            [choice] = httpx.post(f"{server.url}/v1/chat/completions", json=request).json()["choices"]
+    assert choice["finish_reason"] == ("tool_calls" if ours == "stop" else ours)
+    assert ("tool_calls" in choice["message"]) == (ours == "stop")
+
+
+def test_an_emoji_whose_halves_come_in_two_chunks_is_whole():
+    halves = [b'data: {"choices": [{"text": "%s"}]}\n\n' % half for half in (rb"a\ud83e", rb"\udd89 \udd89b")]
+    with remote(script=[*halves, text("", "stop")]) as (_, model):
+        assert generate_reply(model, "x").result().text == "a🦉 \ufffdb"
+
+
+def test_llama_cpp_is_told_the_model_and_gets_the_context_size_for_a_range_of_all():
+    with mock_server(LLAMA) as server:
+        server.pages["/props?model=two"] = {"default_generation_settings": {"n_ctx": 512}}
+        with load_model(server.url, remote_model="two") as model:
+            generate_reply(model, "x", max_new_tokens=-1).result()
+            assert [server.requests[-1][key] for key in ("repeat_last_n", "dry_penalty_last_n", "max_tokens")] == [
+                512
+            ] * 3
+            server.refusals = [(200, {"tokens": [1]})]
+            assert (model.encode("x"), server.requests[-1]["model"]) == ([1], "two")
+
+
+def test_with_tools_and_a_schema_a_server_that_would_never_call_may_do_either(tmp_path):
+    answer = {"$defs": {"Hour": {"type": "integer"}}, "type": "array", "items": {"$ref": "#/$defs/Hour"}}
+    request = {"messages": [QUESTION], "tools": TOOLS, "json_schema": answer}
+    call = '{"name": "clock", "arguments": {}}'
+    with remote(VLLM, [delta("stop", content=call)]) as (mock, model), serving(model, tmp_path, tab=None) as server:
+        [choice] = httpx.post(f"{server.url}/v1/chat/completions", json=request).json()["choices"]
+    assert choice["message"]["tool_calls"][0]["function"]["name"] == "clock"
+    allowed = Draft202012Validator(mock.requests[-1]["structured_outputs"]["json"])
+    assert [allowed.is_valid(value) for value in (json.loads(call), [12], ["noon"])] == [True, True, False]

@@ -4,7 +4,7 @@ import json
 from typing import Any, TypeVar
 
 from fastapi import Request
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
 from modules.errors import InputError
 from modules.limits import MOST_REQUEST_VALUES, json_values, require_at_most, require_shallow
@@ -16,6 +16,12 @@ class Body(BaseModel):
     """Other keys are kept, as they may be settings."""
 
     model_config = ConfigDict(extra="allow", use_attribute_docstrings=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, value: Any) -> Any:
+        """Clients write null for what they leave unset."""
+        return {name: item for name, item in value.items() if item is not None} if isinstance(value, dict) else value
 
 
 async def read_body(request: Request, shape: type[_Body]) -> _Body:
@@ -38,11 +44,12 @@ def parse_body(value: Any, shape: type[_Body]) -> _Body:
     if not isinstance(value, dict):
         raise InputError("The request should be a JSON object.")
     try:
-        return shape.model_validate({name: item for name, item in value.items() if item is not None})
+        return shape.model_validate(value)
     except ValidationError as error:
         # Of a union's complaints, the one that got furthest in is the telling one.
         problem = max(error.errors(), key=lambda problem: len(problem["loc"]))
-        raise InputError(f"{_place(value, problem['loc'], problem['type'] == 'missing')}: {problem['msg']}.") from None
+        cause = problem["msg"].removeprefix("Value error, ").removesuffix(".")
+        raise InputError(f"{_place(value, problem['loc'], problem['type'] == 'missing')}: {cause}.") from None
 
 
 def _place(value: Any, location: tuple[int | str, ...], missing: bool) -> str:

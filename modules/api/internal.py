@@ -2,19 +2,21 @@
 
 import asyncio
 import math
-import threading
+from collections import defaultdict
+from contextlib import nullcontext
 from typing import Annotated, Any, Literal
 
-from fastapi import APIRouter, Request
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import JSONResponse
 from pydantic import Field, StrictInt
 
 from modules.api.bodies import Body, documented, read_body
 from modules.api.openai.chat import prepare
 from modules.api.openai.requests import ChatRequest
 from modules.api.traffic import Traffic
-from modules.context import encode_prompt
+from modules.context import STRETCH, encode_prompt
 from modules.limits import MOST_LOGPROBS
-from modules.model import Model, decode, local
+from modules.model import decode, local
 from modules.remote.model import RemoteModel
 from modules.settings import Settings
 from modules.text_generation import generate_reply
@@ -36,27 +38,29 @@ class LogitsRequest(Body):
 
 
 def internal_routes(workspace: Workspace, traffic: Traffic) -> APIRouter:
-    router, host = APIRouter(prefix="/v1/internal", tags=["Internal"]), workspace.host
+    router = APIRouter(prefix="/v1/internal", tags=["Internal"])
+    one_long_text = asyncio.Lock()  # one with no place to split it takes a hundred bytes a character
 
-    async def loaded() -> Model:
-        return local(await asyncio.to_thread(host.wait, threading.Event()))
+    async def tokenize(request: Request) -> list[int]:
+        text, model = (await read_body(request, Text)).text, await traffic.wait_for_model(request)
+        async with one_long_text if len(text) > STRETCH else nullcontext():
+            tokens = await asyncio.to_thread(model.encode, text) if isinstance(model, RemoteModel) else None
+            if tokens is None:
+                tokens = await asyncio.to_thread(encode_prompt, local(model).tokenizer, text, Settings())
+        return tokens
 
     @router.post("/encode", openapi_extra=documented(Text))
-    async def encode(request: Request) -> dict[str, Any]:
-        text = (await read_body(request, Text)).text
-        model = await asyncio.to_thread(host.wait, threading.Event())
-        tokens = await asyncio.to_thread(model.encode, text) if isinstance(model, RemoteModel) else None
-        if tokens is None:
-            tokens = await asyncio.to_thread(encode_prompt, local(model).tokenizer, text, Settings())
-        return {"tokens": tokens, "length": len(tokens)}
+    async def encode(request: Request) -> Response:
+        tokens = await tokenize(request)
+        return JSONResponse({"tokens": tokens, "length": len(tokens)})
 
     @router.post("/token-count", openapi_extra=documented(Text))
     async def token_count(request: Request) -> dict[str, int]:
-        return {"length": (await encode(request))["length"]}
+        return {"length": len(await tokenize(request))}
 
     @router.post("/decode", openapi_extra=documented(Tokens))
     async def decode_tokens(request: Request) -> dict[str, str]:
-        tokens, model = (await read_body(request, Tokens)).tokens, await loaded()
+        tokens, model = (await read_body(request, Tokens)).tokens, local(await traffic.wait_for_model(request))
         return {"text": decode(model, encode_prompt(model.tokenizer, tokens, Settings()))}
 
     @router.post("/logits", openapi_extra=documented(LogitsRequest))
@@ -66,11 +70,14 @@ def internal_routes(workspace: Workspace, traffic: Traffic) -> APIRouter:
         settings: dict[str, Any] = {"max_new_tokens": 1, "logprobs": body.top_logits}
         exchange = await traffic.start(request, lambda model: generate_reply(model, body.prompt, **settings))
         entries = [entry async for batch in exchange.replies() for reply in batch for entry in reply.logprobs]
-        return {each.text: math.exp(each.logprob) for entry in entries[:1] for each in entry.top}
+        probabilities: defaultdict[str, float] = defaultdict(float)
+        for token in entries[0].top if entries else ():
+            probabilities[token.spelling] += math.exp(token.logprob)  # two tokens may have the same text
+        return probabilities
 
     @router.post("/chat-prompt", openapi_extra=documented(ChatRequest))
     async def chat_prompt(request: Request) -> dict[str, str]:
-        body, model = await read_body(request, ChatRequest), await loaded()
+        body, model = await read_body(request, ChatRequest), local(await traffic.wait_for_model(request))
         written, _ = await asyncio.to_thread(prepare, model, body, workspace)
         return {"prompt": decode(model, encode_prompt(model.tokenizer, written.prompt, Settings()))}
 

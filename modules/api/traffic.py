@@ -1,8 +1,8 @@
 """Requests under way: each runs on a thread, is read from the event loop, and ends when its client leaves."""
 
 import asyncio
+import threading
 import time
-from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -12,7 +12,7 @@ from starlette.requests import HTTPConnection, Request
 
 from modules.api.metrics import Metrics
 from modules.errors import BusyError, ModelError, UnavailableError
-from modules.limits import MOST_JOBS, MOST_REPLIES, require_at_most
+from modules.limits import JOBS_OF_A_REQUEST, MOST_JOBS, MOST_REPLIES, require_at_most
 from modules.management.host import ModelHost
 from modules.model import AnyModel
 from modules.reply import Reply
@@ -20,6 +20,7 @@ from modules.run import Run
 from modules.text_generation import Generation
 
 _PACE_SECONDS: Final = 0.05  # each write takes a core from the model, so a fast model's tokens go a few at a time
+_LONGEST_BACKLOG: Final = 128  # replies. Each holds all the text and log-probabilities so far
 
 
 class Exchange(Run):
@@ -27,7 +28,9 @@ class Exchange(Run):
 
     def __init__(self, host: ModelHost, begin: Callable[[AnyModel], Generation], metrics: Metrics) -> None:
         self._loop, self._metrics, self._arrived_at = asyncio.get_running_loop(), metrics, time.perf_counter()
-        self._replies: deque[Reply] = deque()
+        self._replies: list[Reply] = []
+        self._merged: dict[int, Reply] = {}  # by index: all that came once the backlog was full, as one reply
+        self._lock = threading.Lock()
         self._has_news, self._wants_waking = asyncio.Event(), True
         self.begun, self.ended = asyncio.Event(), asyncio.Event()
         self.began_well = False
@@ -39,7 +42,7 @@ class Exchange(Run):
                 reply, self.failure = replace(reply, finish_reason="error"), UnavailableError("The model was unloaded.")
             if reply.finish_reason:
                 self._metrics.count(reply, time.perf_counter() - self._arrived_at)
-            self._replies.append(reply)
+            self._queue(reply)
         if finished or self._wants_waking:
             self._wants_waking = False
             self._loop.call_soon_threadsafe(self._wake, finished)
@@ -49,7 +52,7 @@ class Exchange(Run):
         while True:
             is_last = self.ended.is_set()
             self._has_news.clear()
-            yield [self._replies.popleft() for _ in range(len(self._replies))]
+            yield self._take()
             if is_last:
                 break
             with suppress(TimeoutError):
@@ -60,6 +63,20 @@ class Exchange(Run):
                 await self._has_news.wait()
         if self.failure:
             raise self.failure
+
+    def _queue(self, reply: Reply) -> None:
+        with self._lock:
+            if len(self._replies) < _LONGEST_BACKLOG:
+                self._replies.append(reply)
+            elif earlier := self._merged.get(reply.index):
+                self._merged[reply.index] = replace(reply, delta=earlier.delta + reply.delta)
+            else:
+                self._merged[reply.index] = reply
+
+    def _take(self) -> list[Reply]:
+        with self._lock:
+            replies, self._replies, self._merged = [*self._replies, *self._merged.values()], [], {}
+        return replies
 
     def _wake(self, finished: bool) -> None:
         if not self.begun.is_set():
@@ -90,7 +107,8 @@ class Traffic:
     ) -> Exchange:
         """Returns with the first reply, as only then has a remote server agreed. Else it raises."""
         require_at_most("The request", jobs, MOST_REPLIES, "replies")
-        if self._active and self._jobs + jobs > MOST_JOBS:
+        waiting = sum(min(count, JOBS_OF_A_REQUEST) for count, _, _ in self._active.values())
+        if waiting + min(jobs, JOBS_OF_A_REQUEST) > MOST_JOBS:
             raise BusyError(f"The queue is full: it holds {MOST_JOBS} jobs. Try again soon.")
         exchange = Exchange(self._host, begin, self.metrics)
         leaves = departure() if departure else _disconnect(connection)
@@ -101,6 +119,14 @@ class Traffic:
             await exchange.ended.wait()
             raise exchange.failure or ModelError("The request was cancelled before the model was ready.")
         return exchange
+
+    async def wait_for_model(self, request: Request) -> AnyModel:
+        """Wait for a load for as long as the client stays, and with no thread, of which there are few."""
+        while (model := self._host.model) is None:
+            if self._host.error or await request.is_disconnected():
+                raise UnavailableError(self._host.error or "The client left before the model was ready.")
+            await asyncio.sleep(_PACE_SECONDS)
+        return model
 
     def cancel_from(self, connection: HTTPConnection) -> None:
         for exchange, (_, address, _) in self._active.items():

@@ -4,26 +4,23 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Final
 
 from modules.chat.attachments import with_attachments
 from modules.chat.formats import Layout, Turn, chat_format
-from modules.chat.prompt import ChatPrompt, count_tokens, write_prompt
+from modules.chat.notes import with_notes
+from modules.chat.prompt import ChatPrompt, count_tokens, name_stops, write_prompt
 from modules.chat.rows import as_rows, from_rows, heard
 from modules.chat.scene import Scene
 from modules.context import context_limit
 from modules.errors import ContextError
 from modules.extensions import Hooks
-from modules.files import as_mapping, as_text
-from modules.library.characters import paragraphs
+from modules.library.characters import card_notes, paragraphs
 from modules.library.lore import at_depths, lore_budget, recall, surround
 from modules.library.lorebooks import Entry
 from modules.messages import THINK, Messages
 from modules.model import AnyModel, Model
 from modules.settings import Settings
 from modules.store import Attachment, Message
-
-_CARD_NOTE_DEPTH: Final = 4
 
 
 @dataclass(frozen=True)
@@ -69,19 +66,26 @@ class Composer:
     def notes(self) -> list[tuple[int, str]]:
         """System texts inside the chat, each with the number of messages that follow it."""
         scene = self.scene
-        card_note = as_mapping(as_mapping(scene.card.data.get("extensions")).get("depth_prompt"))
-        depth = int(given) if (given := as_text(card_note.get("depth"))).isdecimal() else _CARD_NOTE_DEPTH
-        notes = [
-            (depth, as_text(card_note.get("prompt"))),
-            (scene.options.note_depth, scene.options.note),
-            (0, scene.card.text("post_history_instructions")),
-        ]
-        return [(depth, filled) for depth, text in notes if (filled := scene.macros.fill(text))]
+        own = scene.macros.fill(scene.options.note)
+        return [*([(scene.options.note_depth, own)] if own else []), *card_notes(scene.card, scene.macros)]
 
     def write(self, question: Question | None, opening: str = "", for_user: bool = False) -> ChatPrompt:
         """`opening` is what the reply has so far."""
+        try:
+            return self._write(question, opening, for_user)
+        except ContextError:
+            if not (question and question.attachments):
+                raise
+        self._write(Question(question.text), opening, for_user)  # it raises if the attachments are not the cause
+        limit = context_limit(self._model, self._settings)
+        raise ContextError(
+            f"{' and '.join(name for name, _ in question.attachments)} cannot fit in the context of {limit:,} tokens "
+            "beside your message. Attach a part of the text, or use a longer context."
+        )
+
+    def _write(self, question: Question | None, opening: str, for_user: bool) -> ChatPrompt:
         layout = self._layout(for_user)
-        settings = self._settings.adding_stops(f"\n{layout.user}:", f"\n{layout.character}:").going_on(opening)
+        settings = self._settings.adding_stops(*name_stops(layout)).going_on(opening)
         if for_user:  # they are about the model's own replies
             settings = settings.without("forced_prefix", *settings.constraints)
         turns = list(self._turns)
@@ -93,7 +97,8 @@ class Composer:
             if (custom := self.hooks.custom_chat_prompt(asked, continues=bool(opening))) is not None:
                 form = chat_format(self._model, layout) if isinstance(self._model, Model) else None
                 joined = f"{custom} {opening}" if opening and not custom[-1:].isspace() else custom + opening
-                return ChatPrompt(joined, settings.adding_stops(*(form.stops() if form else ())).model_dump())
+                values = settings.adding_stops(*(form.stops() if form else ())).model_dump()
+                return ChatPrompt(joined, values | {"reply_format": "chat"})
             layout, opening = self._with_bot_prefix(layout, opening)
         if layout.style == "chat-instruct" and isinstance(self._model, Model) and not opening.startswith(THINK):
             opening = f"{layout.user if for_user else layout.speaker or layout.character}: {opening}".removesuffix(" ")
@@ -125,15 +130,10 @@ class Composer:
         return layout, " ".join(filter(None, [prefix.strip(" "), opening]))
 
     def _messages(self, turns: list[Turn], opening: str, for_user: bool) -> Messages:
-        options, messages = self.scene.options, list(turns)
-        inserted = [*at_depths(self.lore), *self.notes]
+        options = self.scene.options
         examples = self.examples and f"Examples of how {self.scene.character.name} talks:\n{self.examples}"
-        system = {0: paragraphs(str(self.hooks.state["context"]), examples)}  # by place among the turns
-        for depth, text in inserted:
-            place = max(len(turns) - max(depth, 0), 0)
-            system[place] = paragraphs(system.get(place, ""), text)
-        for place in sorted(filter(system.get, system), reverse=True):
-            messages.insert(place, {"role": "system", "content": system[place]})
+        context = paragraphs(str(self.hooks.state["context"]), examples)
+        messages = with_notes(turns, context, [*at_depths(self.lore), *self.notes])
         thinking = "auto" if for_user else options.thinking
         return Messages(
             [*messages, *[{"role": "assistant", "content": opening}] * bool(opening)],

@@ -11,7 +11,7 @@ from modules.errors import InputError, describe
 from modules.library.template_budget import RunawayError, within_budget
 from modules.library.templates import render_template
 from modules.messages import END_THINK, THINK
-from modules.model import AnyModel, Model, decode
+from modules.model import AnyModel, Model, ends_in_thinking
 
 Turn = dict[str, Any]
 """A message whose `content` is text. A page's chat also gives its `speaker`."""
@@ -138,7 +138,7 @@ class TemplateFormat:
             closing = self._render(turns[: _MARKS.index(following)]).partition(own)[2]
         except Exception as error:
             raise InputError(f"The chat template cannot write a plain exchange: {describe(error)}") from error
-        stops = [closing, between.removeprefix(closing)]
+        stops = [closing, _turn_opening(closing, between)]
         if isinstance(self._model, Model):
             tokenizer = self._model.tokenizer
             stops += [
@@ -198,9 +198,12 @@ def own_format(model: AnyModel) -> str | SpeakerFormat | None:
     return RWKV_FORMATS["RWKV Q and A"] if tokenizer.kind == "pile" and "instruct" in name else None
 
 
-def ends_in_thinking(model: AnyModel, prompt: Written) -> bool:
-    tail = prompt[-2 * len(THINK) :]
-    return (tail if isinstance(tail, str) else decode(model, tail)).rstrip().endswith(THINK)
+def _turn_opening(closing: str, between: str) -> str:
+    """What begins the next turn. A label such as `Q:` counts only where the template has it: not in `FAQ:`."""
+    opening = between.removeprefix(closing)
+    if opening[:1].isspace() or opening.startswith(("<", "[")):
+        return opening
+    return (closing[-1] if closing[-1:].isspace() else "\n") + opening
 
 
 def _alternate(turns: list[Turn]) -> list[Turn]:

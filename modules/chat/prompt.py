@@ -8,14 +8,15 @@ from typing import Any, Final, cast
 
 from modules.backends.contract import Tokenizer
 from modules.chat.fitting import fit_chat
-from modules.chat.formats import ChatFormat, Layout, Turn, Written, chat_format, ends_in_thinking
+from modules.chat.formats import ChatFormat, Layout, Turn, Written, chat_format
 from modules.chat.thinking import ThinkingBudget
 from modules.chat.tools import BARE, PLAIN, CallFormat, call_format, call_schema, forced_functions, in_plain_text
-from modules.context import context_limit, require_chance_to_fit, require_text, with_bos
+from modules.context import context_limit, encode_text, require_chance_to_fit, require_text, with_bos
 from modules.errors import ContextError, InputError
 from modules.filters import Filter
+from modules.library.characters import DEFAULT_CHARACTER
 from modules.messages import END_THINK, THINK, Messages, Prompt, guess_tokens, text_of
-from modules.model import AnyModel, Model
+from modules.model import AnyModel, Model, ends_in_thinking
 from modules.remote.model import RemoteModel
 from modules.settings import Settings
 
@@ -34,7 +35,6 @@ class ChatPrompt:
     dropped_messages: int = 0
     is_thinking: bool = False
     """Whether the reply begins inside a thinking block."""
-    calls: CallFormat = PLAIN
 
 
 def write_prompt(model: AnyModel, chat: Messages, settings: Settings, layout: Layout, drop: bool = False) -> ChatPrompt:
@@ -58,6 +58,12 @@ def write_prompt(model: AnyModel, chat: Messages, settings: Settings, layout: La
     return _write_text(model, chat, settings, layout, form, limit, None)
 
 
+def name_stops(layout: Layout) -> tuple[str, ...]:
+    """A speaker's line ends a character's turn, or one in a transcript. The plain assistant may write dialogues."""
+    is_plain = layout.style == "instruct" and layout.character == DEFAULT_CHARACTER
+    return () if is_plain else (f"\n{layout.user}:", f"\n{layout.character}:")
+
+
 def count_tokens(model: AnyModel, prompt: Prompt) -> int:
     """A guess, for a remote server that will not tell."""
     if isinstance(prompt, Messages):
@@ -67,7 +73,7 @@ def count_tokens(model: AnyModel, prompt: Prompt) -> int:
         return len(prompt)
     if isinstance(model, Model):
         if len(prompt) > _LONGEST_COUNT_KEPT:
-            return len(model.tokenizer.encode(prompt))
+            return len(encode_text(model.tokenizer, prompt))
         return model.vocabulary.cached("token counts", partial(_counter, model.tokenizer))(prompt)
     return guess_tokens(prompt) if (tokens := model.encode(prompt)) is None else len(tokens)
 
@@ -90,13 +96,17 @@ def _write_messages(
     begun = [last] if opening else []  # an empty one is a new turn
     kept, values = _fit(model, given, lambda turns: Messages(arranged(turns)), limit, settings)
     sent, calls = replace(chat, messages=arranged(kept), continues=bool(opening)), PLAIN
-    needs_help = _is_forced(chat) and not model.dialect.enforces_calls
-    if needs_help or (chat.tools and not model.dialect.takes_tools):
+    dialect, answer = model.dialect, settings.json_schema if chat.offered_tools else None
+    needs_help = (
+        not dialect.enforces_calls if _is_forced(chat) else answer is not None and not dialect.mixes_calls_and_schema
+    )
+    if needs_help or (chat.tools and not dialect.takes_tools):
         turns = [dict(each) if each["role"] == "user" else _as_turn(each, at) for at, each in enumerate(sent.messages)]
         sent = replace(sent, messages=in_plain_text(turns, chat.offered_tools), tools=(), tool_choice="auto")
-        if _is_forced(chat):
-            values["json_schema"], calls = call_schema(chat), BARE
-    return ChatPrompt(sent, values, [], len(given) - len(kept), _opens_thinking(opening), calls)
+        if _is_forced(chat) or answer is not None:
+            values["json_schema"], calls = call_schema(chat, answer), BARE
+    values["reply_format"] = calls.name if chat.offered_tools else "chat"
+    return ChatPrompt(sent, values, [], len(given) - len(kept), _opens_thinking(opening))
 
 
 def _write_text(
@@ -133,8 +143,11 @@ def _write_text(
     kept, values = _fit(model, turns, write, limit, settings.adding_stops(*form.stops()))
     is_thinking = ends_in_thinking(model, write(kept)) or _opens_thinking(opening)
     calls = native or PLAIN
+    values["reply_format"] = calls.name if tools else "chat"
     if _is_forced(chat):
         values["grammar_string"] = calls.grammar(chat)
+    elif tools and settings.constraints:
+        values["tool_grammar"] = calls.grammar(chat)
     filters: list[Filter] = []
     if isinstance(model, Model):
         if is_thinking and not settings.constraint_trigger:
@@ -143,7 +156,7 @@ def _write_text(
         if budget is None and "reasoning_effort" not in _own_template(model):
             budget = _BUDGETS.get(chat.reasoning_effort or "")
         filters = [] if budget is None else [ThinkingBudget(budget, is_thinking)]
-    return ChatPrompt(write(kept), values, filters, len(turns) - len(kept), is_thinking, calls)
+    return ChatPrompt(write(kept), values, filters, len(turns) - len(kept), is_thinking)
 
 
 def _fit(

@@ -177,8 +177,7 @@ class Documents:
 
 def import_document(store: Store, kind: Kind, file: File) -> int:
     require_size(file.name, len(file.data), LARGEST_DOCUMENT)
-    if "\0" in (text := file.text()):
-        raise InputError(f"{file.name} is not UTF-8 text. Save it again as UTF-8.")
+    text = file.plain_text()
     with store.transaction():
         document = store.create(kind)
         store.set_title(document, as_text(file.stem))

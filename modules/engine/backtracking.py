@@ -24,8 +24,8 @@ class Backtracker:
     further back from each dead end. If that finds no way out, the constraint wins.
     """
 
-    def __init__(self, phrases: Sequence[str]) -> None:
-        self._phrases = Phrases(phrases)
+    def __init__(self, phrases: Phrases) -> None:
+        self._phrases = phrases
         self._held: list[_Held] = []
         self._banned: dict[int, list[int]] = {}  # by position in the reply
         self._tolerated: set[int] = set()
@@ -43,7 +43,8 @@ class Backtracker:
         if not self._phrases or token in draft.tokenizer.ends:
             return None
         tokens = [*(held.token for held in self._held), token]
-        start, self._pending = self._phrases.match([draft.tokenizer.piece(each) for each in tokens])
+        pieces = [draft.tokenizer.piece(each) for each in tokens]
+        start, self._pending = self._phrases.match(pieces, from_start=draft.written == len(self._held))
         if start is None or draft.written in self._tolerated:
             return None
         if draft.written > self._searching_since + _WINDOW or not self._dead_ends:

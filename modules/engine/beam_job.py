@@ -32,7 +32,7 @@ class BeamJob(Job):
     ) -> None:
         super().__init__(index, lane, draft, send)
         self._settings = settings
-        self._phrases = Phrases(settings.banned_strings)
+        self._phrases = Phrases(settings.banned_strings, settings.reply_so_far)
         self._running = [_Beam(draft)]  # one for each lane
         self._finished: list[_Beam] = []
 
@@ -78,7 +78,7 @@ class BeamJob(Job):
             beam = self._running[parent]
             pieces = (*beam.pieces, beam.draft.tokenizer.piece(token))
             option = (parent, token, float(scores[index]), pieces, logprobs[parent])
-            if self._phrases and self._phrases.match(pieces).start is not None:
+            if self._phrases and self._phrases.match(pieces, from_start=True).start is not None:
                 spoiled.append(option)
             else:
                 yield self._extend(*option)
@@ -109,7 +109,7 @@ class BeamJob(Job):
         beam = (self._finished or self._running)[0] if reason == "stop" else self._running[0]
         draft = beam.draft
         piece = Piece(beam.text + draft.text.release(finished=True), draft.written, beam.logprobs)
-        self._report(piece, draft.ending or reason, draft.text.stop, error)
+        self._report(piece, draft.ending or reason, draft.text, error)
 
 
 def _best_first(scores: Logits, head: int = 256) -> Iterator[int]:

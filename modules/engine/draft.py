@@ -14,7 +14,7 @@ from modules.engine.sampler import Sampler
 from modules.errors import InputError
 from modules.filters.gate import Gate
 
-FinishReason = Literal["stop", "length", "cancelled", "error"]
+FinishReason = Literal["stop", "length", "content_filter", "cancelled", "error"]
 
 
 class Draft:
@@ -75,7 +75,7 @@ class Draft:
             self.ending = "stop"
             return ""
         self.sampler.accept(token)
-        self.text.add(token)
+        self.text.add_token(token)
         for gate in self._gates:
             gate.accept(token)
         if self.text.stop is not None or self.is_complete:

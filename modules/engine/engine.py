@@ -39,6 +39,7 @@ class Engine:
     def __init__(self, load: Load, states: States | None = None) -> None:
         self._states = states
         self._jobs: list[Job] = []
+        self._requests = 0
         self._changed = threading.Condition()
         self._closed = False
         loaded: Future[Facts] = Future()
@@ -56,6 +57,9 @@ class Engine:
         with self._changed:
             if self._closed:
                 raise ModelError("The model has been closed.")
+            self._requests += 1
+            for job in jobs:
+                job.request = self._requests
             self._jobs += jobs
             self._changed.notify()
 

@@ -9,7 +9,7 @@ from modules.backends.contract import Tokenizer
 from modules.engine.draft import Draft
 from modules.engine.reply_text import ReplyText
 from modules.filters import Filter, Vocabulary
-from modules.settings import Settings
+from modules.stopping import StopRules
 
 _MOST_TAKEN_BACK: Final = 4
 
@@ -42,20 +42,20 @@ class Healing(Filter):
 class HealedText(ReplyText):
     """The tail belongs to the prompt, so it is no part of the reply, and no stop matches in it."""
 
-    def __init__(self, tokenizer: Tokenizer, settings: Settings, typed: bytes) -> None:
-        super().__init__(tokenizer, settings)
+    def __init__(self, tokenizer: Tokenizer, rules: StopRules, typed: bytes) -> None:
+        super().__init__(tokenizer, rules)
         self._typed = typed
 
     def is_typed(self, token: int) -> bool:
         return bool(self._typed) and self._typed.startswith(self._piece(token))
 
-    def add(self, token: int) -> None:
+    def add_token(self, token: int) -> None:
         if self.is_typed(token):
             self._typed = self._typed.removeprefix(self._piece(token))
             return
         if self._typed:
             self._strip, self._typed = self._typed.decode(), b""
-        super().add(token)
+        super().add_token(token)
 
 
 class HealedDraft(Draft):

@@ -13,6 +13,7 @@ from modules.engine.logprobs import TokenLogprob
 from modules.engine.sampler import Guesser
 from modules.errors import ModelError, TokenloomError, describe, is_out_of_memory
 from modules.kernels.draw import Draw
+from modules.stopping import StopMatcher
 
 
 class Piece(NamedTuple):
@@ -35,12 +36,15 @@ class Update:
     stop_string: str | None = None
     error: TokenloomError | None = None
     prompt_logprobs: tuple[TokenLogprob, ...] = ()
+    withheld: str = ""
 
 
 class Task(Protocol):
     """What a caller holds of a job, local or remote. Only the last of its updates has a finish reason."""
 
     seed: int
+    is_urgent: bool
+    """Whether a person is waiting at the page, so that it goes before programs' jobs."""
 
     def cancel(self) -> None:
         """From any thread, at any time, and more than once."""
@@ -54,8 +58,9 @@ class Job(ABC):
     def __init__(self, index: int, lane: Lane, draft: Draft, send: Callable[[Update], None]) -> None:
         self.lanes = [lane]
         self.seed = draft.sampler.seed
-        self.cancelled = False
-        self.finished = False
+        self.cancelled = self.finished = self.is_urgent = False
+        self.request = 0
+        """The same for jobs that were submitted together."""
         self.kept_length = lane.length
         """The tokens of the prompt and of the reply without its stop."""
         self._index, self._send, self._budget = index, send, draft.budget
@@ -111,7 +116,7 @@ class Job(ABC):
         self,
         piece: Piece,
         reason: FinishReason | None = None,
-        stop: str | None = None,
+        matcher: StopMatcher | None = None,
         error: TokenloomError | None = None,
     ) -> None:
         now = time.perf_counter()
@@ -120,7 +125,8 @@ class Job(ABC):
         counts = (self._prompt_tokens, self._cached or 0)
         times = (first - self._submitted_at, now - first)
         scored = self._scorer.take() if self._scorer else ()
-        self._send(Update(self._index, piece, *counts, *times, reason, stop, error, scored))
+        stop, withheld = (matcher.stop, matcher.withheld) if matcher else (None, "")
+        self._send(Update(self._index, piece, *counts, *times, reason, stop, error, scored, withheld))
 
 
 def _explain(cause: BaseException) -> str:

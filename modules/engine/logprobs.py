@@ -22,6 +22,14 @@ class TokenLogprob(NamedTuple):
     def text(self) -> str:
         return self.piece.decode(errors="replace")
 
+    @property
+    def spelling(self) -> str:
+        """Its text, or OpenAI's spelling of a part of a character, so that such tokens stay apart as keys."""
+        try:
+            return self.piece.decode()
+        except UnicodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in self.piece)
+
 
 def log_softmax(logits: Logits) -> Logits:
     with np.errstate(invalid="ignore"):  # the sampler reports logits that are not numbers

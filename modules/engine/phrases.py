@@ -17,17 +17,21 @@ class Match(NamedTuple):
 
 
 class Phrases:
-    def __init__(self, phrases: Sequence[str]) -> None:
+    def __init__(self, phrases: Sequence[str], so_far: str = "") -> None:
+        """A phrase may begin in `so_far`, the text that the reply goes on from."""
         self._phrases = {phrase.casefold() for phrase in phrases}
+        self._before = so_far[-max(map(len, self._phrases), default=1) :].casefold()
         self._starts = Stops(phrase + "\ud800" for phrase in self._phrases)  # never complete, as no text has that
 
     def __bool__(self) -> bool:
         return bool(self._phrases)
 
-    def match(self, pieces: Sequence[bytes]) -> Match:
+    def match(self, pieces: Sequence[bytes], from_start: bool) -> Match:
+        """`from_start` says that the pieces begin with the reply's first token."""
         decoder = codecs.getincrementaldecoder("utf-8")("replace")
         texts = [decoder.decode(piece).casefold() for piece in pieces]
-        text, new = "".join(texts), sum(map(len, texts[:-1]))
+        before = self._before if from_start else ""
+        text, new = before + "".join(texts), len(before) + sum(map(len, texts[:-1]))
         places = [at for phrase in self._phrases if (at := text.find(phrase, max(new - len(phrase) + 1, 0))) >= 0]
-        start = bisect_right(list(accumulate(map(len, texts))), min(places)) if places else None
+        start = bisect_right(list(accumulate(map(len, texts))), min(places) - len(before)) if places else None
         return Match(start, bool(decoder.getstate()[0]) or self._starts.cut(text).length < len(text))

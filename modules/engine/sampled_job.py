@@ -8,6 +8,7 @@ from modules.engine.draft import Draft, FinishReason
 from modules.engine.job import Job, Piece, Update
 from modules.engine.lane import Lane
 from modules.engine.logprobs import TokenLogprob, describe_token, log_softmax
+from modules.engine.phrases import Phrases
 from modules.engine.sampler import Guesser
 from modules.errors import TokenloomError
 from modules.kernels.draw import FAILED, Draw
@@ -20,7 +21,7 @@ class SampledJob(Job):
     ) -> None:
         super().__init__(index, lane, draft, send)
         self._lane, self._draft, self._alternatives = lane, draft, settings.logprobs
-        self._backtracker = Backtracker(settings.banned_strings)
+        self._backtracker = Backtracker(Phrases(settings.banned_strings, settings.reply_so_far))
         self._forced: deque[int] = deque()
         self._begun = False
         self.takes_guesses = draft.budget > 1
@@ -108,4 +109,4 @@ class SampledJob(Job):
             self._report(piece)
         if text.stop is None:
             self.kept_length = self._lane.length
-        self._report(last._replace(text=last.text + text.release(finished=True)), reason, text.stop, error)
+        self._report(last._replace(text=last.text + text.release(finished=True)), reason, text, error)

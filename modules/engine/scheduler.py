@@ -1,5 +1,6 @@
 """One step of the engine: choose the jobs, feed the model, and let each job take its logits."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -30,7 +31,7 @@ class Scheduler:
         for job in jobs:
             with self._on_behalf_of(job):
                 job.prepare()
-        running = self._admit([job for job in jobs if not job.finished])
+        running = self._admit(_in_fair_order([job for job in jobs if not job.finished]))
         if self._speculator:
             self._speculator.follow(running)
         turns = self._plan(running)
@@ -38,7 +39,7 @@ class Scheduler:
             self._run(batch)
 
     def _admit(self, jobs: list[Job]) -> list[Job]:
-        """The oldest jobs that fit. When replies outgrow the budget, the newest steps back, and reads again later."""
+        """Run the first jobs that fit. One that loses its place is preempted, and its prefill is done again later."""
         running: list[Job] = []
         room, spare = self._backend.budget, MOST_GUESSES if self._speculator else 0
         for job in jobs[:RUNNING_JOBS]:
@@ -127,6 +128,16 @@ class Scheduler:
         for lane in job.lanes:  # nobody knows how far it got, so none of it is kept
             lane.close()
         job.fail(error)
+
+
+def _in_fair_order(jobs: list[Job]) -> list[Job]:
+    """The page's jobs go first. Then each request has its first job, the oldest first, then each its second."""
+    earlier: Counter[int] = Counter()
+    ranks = {}
+    for job in jobs:
+        ranks[job] = not job.is_urgent, earlier[job.request]
+        earlier[job.request] += 1
+    return sorted(jobs, key=ranks.__getitem__)
 
 
 def _should_wait(lane: Lane, earlier: list[Lane]) -> bool:

@@ -4,7 +4,7 @@ from os.path import commonprefix
 from typing import Final
 
 from modules.extensions.hooks import Hooks
-from modules.stopping import Cut, Stops
+from modules.stopping import Cut, StopRules
 
 _HOOK: Final = "output_modifier"
 
@@ -12,11 +12,14 @@ _HOOK: Final = "output_modifier"
 class ModifiedText:
     """`raw` feeds later prompts, and `text` is what the user gets. Modifiers only see raw text that is already cut."""
 
-    def __init__(self, hooks: Hooks, stops: Stops) -> None:
+    def __init__(self, hooks: Hooks, rules: StopRules) -> None:
         self.raw = ""
         self.text = ""
         self.stop: str | None = None
-        self._hooks, self._stops = hooks, stops
+        self.withheld = ""
+        """The raw text that a stop in the modified one took back."""
+        self._hooks, self._rules = hooks, rules
+        self._floor = 0  # how much of the modified text was written before the minimum length
         self._all = hooks.having(_HOOK)
         self._streaming = [item for item in self._all if item.params.get("streaming", not item.takes_state(_HOOK))]
         self._once = [item for item in self._all if item not in self._streaming]
@@ -28,13 +31,16 @@ class ModifiedText:
     def revisable(self) -> bool:
         return bool(self._all)
 
-    def add(self, raw: str) -> None:
-        """Take what one token released."""
+    def add(self, raw: str, written: int) -> None:
+        """Take what one token released. `written` counts the tokens so far."""
         self.raw += raw
+        is_early = written <= self._rules.min_length
         if not self._streaming:
             self.text = self.raw
+            self._floor = len(self.raw) if is_early else self._floor
         elif raw:
             self._modified = modified = self._hooks.chain(_HOOK, self.raw, self._streaming)
+            self._floor = len(modified) if is_early else self._floor
             self._lengths.append((len(self.raw), len(modified)))
             self._ending = modified if self._ending is None else _common_ending(self._ending, modified)
             cut = self._show(modified, finished=False)
@@ -47,17 +53,23 @@ class ModifiedText:
         elif self._modified is not None and not self._once:
             self._show(self._modified)
         elif self._all:
-            self._show(self._hooks.chain(_HOOK, self.raw, self._all))
+            modified = self._hooks.chain(_HOOK, self.raw, self._all)
+            if self._floor:  # nobody knows where the modifiers lengthened it
+                self._floor += max(len(modified) - len(self._modified or self.raw), 0)
+            self._show(modified)
 
     def _show(self, modified: str, finished: bool = True) -> Cut:
-        cut = self._stops.cut(modified, finished=finished)
+        before = self._rules.so_far
+        length, stop = self._rules.cut(before + modified, 0, len(before) + self._floor, finished)
+        cut = Cut(max(length - len(before), 0), stop)
         self.text, self.stop = modified[: cut.length], cut.stop or self.stop
         return cut
 
     def _cut_raw(self, cut: Cut, ending: int) -> None:
         """Go back to the last token before the stop began."""
         fitting = (raw for raw, modified in reversed(self._lengths) if modified - ending <= cut.length)
-        self.raw = self.raw[: next(fitting, 0)]
+        length = next(fitting, 0)
+        self.raw, self.withheld = self.raw[:length], self.raw[length:]
 
 
 def _common_ending(first: str, second: str) -> str:

@@ -1,16 +1,26 @@
-"""A job's filters: those that its settings ask for, and the caller's own."""
+"""A job's filters, which are those that its settings ask for and the caller's own, and the check of its end."""
 
+import json
+import re
 from collections.abc import Sequence
+from contextlib import suppress
+from itertools import islice
+from typing import Final
 
-from modules.errors import InputError
+from modules.errors import InputError, ModelError
 from modules.filters.filter import Filter
 from modules.filters.gate import Gate, trigger_of
-from modules.filters.grammars import compile_grammar
+from modules.filters.grammars import constraint_grammar
 from modules.filters.guided import Guided
 from modules.filters.prefix import ForcedPrefix
 from modules.filters.resuming import constrained_part
+from modules.filters.schemas import needs_check, require_fit
 from modules.filters.vocabulary import Vocabulary
+from modules.messages import END_THINK
+from modules.reply_format import parse_reply
 from modules.settings import Settings
+
+_MOST_STARTS: Final = 2000
 
 
 def open_gates(
@@ -22,10 +32,10 @@ def open_gates(
     if not vocabulary.ends.isdisjoint(prefix):
         raise InputError("forced_prefix holds the token that ends a reply.")
     gates = []
-    for name, value in settings.constraints.items():
+    for name in settings.constraints:
         trigger = settings.constraint_trigger
         if settings.reply_so_far and trigger_of(trigger) in settings.reply_so_far:
-            grammar = compile_grammar(name, value)
+            grammar = constraint_grammar(settings)
             part = constrained_part(Guided(name, grammar).new_matcher(vocabulary), settings, vocabulary)
             gates.append(Gate(Guided(name, grammar, begun=vocabulary.spell(part)), vocabulary, skip=len(prefix)))
             continue
@@ -33,15 +43,30 @@ def open_gates(
             space = trigger.removeprefix(trigger_of(trigger))
             # After its thinking a model expects a blank line.
             lead = rf"\s{{0,{len(space)}}}" if space else r"\n{0,2}"
-            gates.append(Gate(Guided(name, compile_grammar(name, value, lead), trigger), vocabulary, skip=len(prefix)))
+            gates.append(Gate(Guided(name, constraint_grammar(settings, lead), trigger), vocabulary, skip=len(prefix)))
             continue
-        guided = Guided(name, compile_grammar(name, value, " " if leading_space else None))
+        guided = Guided(name, constraint_grammar(settings, " " if leading_space else None))
         # A prefix that the constraint could have begun with counts towards it. Any other comes before it.
         if not prefix or guided.new_matcher(vocabulary).validate_tokens(prefix) == len(prefix):
             gates.append(Gate(guided, vocabulary))
         else:
-            gates.append(Gate(Guided(name, compile_grammar(name, value)), vocabulary, skip=len(prefix)))
+            gates.append(Gate(Guided(name, constraint_grammar(settings)), vocabulary, skip=len(prefix)))
     gates += [Gate(filter, vocabulary, skip=len(prefix)) for filter in filters]
     if prefix:
         gates.insert(0, Gate(ForcedPrefix(prefix, heal=not gates), vocabulary, tokens=len(prefix)))
     return gates
+
+
+def check_reply(text: str, settings: Settings) -> None:
+    """Raise ModelError if a finished reply breaks a part of its schema that the grammar left out."""
+    if not (settings.json_schema and needs_check(settings.json_schema)):
+        return None
+    text = settings.reply_so_far + text
+    if any(block.calls for block in parse_reply(text, settings.reply_format, finished=True).blocks):
+        return None
+    answer = text.split(trigger_of(settings.constraint_trigger) or END_THINK, 1)[-1]
+    starts = (found.start() for found in re.finditer(r"^|[{\[\"]|(?<![\w.+-])[\w-]", answer))
+    for start in islice(starts, _MOST_STARTS):  # a prefix may come before the value
+        with suppress(ValueError):
+            return require_fit(json.loads(answer[start:]), settings.json_schema, "The reply")
+    raise ModelError("The reply is not the JSON that its schema asks for.")

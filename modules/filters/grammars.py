@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections.abc import Iterator
 from itertools import islice
 from typing import Any, Final
 
@@ -11,21 +10,38 @@ from llguidance import LLMatcher
 from modules.errors import InputError
 from modules.files import as_pasted
 from modules.filters.gbnf import gbnf_to_lark
+from modules.filters.schemas import enforceable, subschemas
 from modules.filters.trial import HARMLESS, require_survivable
+from modules.settings import Settings
 
 # With free whitespace a small model can pad for ever. And `oneOf` is enforced as `anyOf`, or else it would be refused.
+# Being lenient, llguidance skips what it cannot enforce, and the finished reply is checked for that.
 JSON_OPTIONS: Final[Any] = {
     "whitespace_flexible": False,
     "item_separator": ", ",
     "key_separator": ": ",
     "coerce_one_of": True,
+    "lenient": True,
 }
 _LONGEST_MESSAGE: Final = 2000  # llguidance quotes whole lines
 _PARTS_TRIED: Final = 2000
 
 
-def compile_grammar(setting: str, value: Any, lead: str | None = None) -> str:
-    """Raises InputError with the place of a mistake. `lead` is a regular expression for what comes first."""
+def constraint_grammar(settings: Settings, lead: str | None = None) -> str:
+    """The grammar of the constraint that is set. `lead` is a regular expression for what comes first."""
+    [(name, value)] = settings.constraints.items()
+    options = {"answer": compile_grammar(name, value)}
+    if settings.tool_grammar:
+        options["calls"] = compile_grammar("tool_grammar", settings.tool_grammar)
+    elif lead is None:
+        return options["answer"]
+    either = " | ".join(f"@{key}" for key in options)
+    outer = {"lark_grammar": f"start: /{lead}/ ({either})" if lead else f"start: {either}"}
+    return json.dumps({"grammars": [outer, *(_named(key, grammar) for key, grammar in options.items())]})
+
+
+def compile_grammar(setting: str, value: Any) -> str:
+    """Raises InputError with the place of a mistake."""
     try:
         require_survivable(grammar := _translate(setting, value))
         if problem := LLMatcher.validate_grammar(grammar).strip():
@@ -34,14 +50,16 @@ def compile_grammar(setting: str, value: Any, lead: str | None = None) -> str:
             raise InputError(_locate(value, problem) if setting == "json_schema" else problem)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{setting}: {str(error)[:_LONGEST_MESSAGE]}") from None
-    if lead is None:
-        return grammar
-    [inner] = json.loads(grammar)["grammars"] if grammar.startswith("{") else [{"lark_grammar": grammar}]
-    return json.dumps({"grammars": [{"lark_grammar": f"start: /{lead}/ @inner"}, inner | {"name": "inner"}]})
+    return grammar
 
 
 def is_gbnf(text: str) -> bool:
     return bool(re.search(r"(?m)^\s*[\w-]+\s*::=", text))
+
+
+def _named(name: str, grammar: str) -> dict[str, Any]:
+    [inner] = json.loads(grammar)["grammars"] if grammar.startswith("{") else [{"lark_grammar": grammar}]
+    return {**inner, "name": name}
 
 
 def _translate(setting: str, value: Any) -> str:
@@ -50,7 +68,7 @@ def _translate(setting: str, value: Any) -> str:
     if setting == "regex":
         return LLMatcher.grammar_from_regex(value)
     if setting == "json_schema":
-        return LLMatcher.grammar_from_json_schema(json.dumps(value), defaults=JSON_OPTIONS)
+        return LLMatcher.grammar_from_json_schema(json.dumps(enforceable(value)), defaults=JSON_OPTIONS)
     text = as_pasted(value)
     return LLMatcher.grammar_from_lark(gbnf_to_lark(text) if is_gbnf(text) else text)
 
@@ -68,16 +86,8 @@ def _in_brief(problem: str) -> str:
 def _locate(schema: dict[str, Any], problem: str) -> str:
     """llguidance names no place in a schema, so find the innermost part that has the same fault by itself."""
     cause = problem.partition("\n")[0]
-    for path, part in islice(_parts(schema, "#"), _PARTS_TRIED):
-        grammar = _translate("json_schema", part)
+    for path, part in islice(subschemas(schema), _PARTS_TRIED):
+        grammar = _translate("json_schema", part if isinstance(part, dict) else {"allOf": [part]})
         if len(grammar) <= HARMLESS and LLMatcher.validate_grammar(grammar).partition("\n")[0] == cause:
             return f"{problem} (at {path})"
     return problem
-
-
-def _parts(value: Any, path: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    children = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
-    for key, child in children:
-        yield from _parts(child, f"{path}/{key}")
-    if isinstance(value, dict):
-        yield path, value

@@ -8,7 +8,7 @@ from llguidance import LLMatcher
 
 from modules.errors import InputError
 from modules.filters.gate import trigger_of
-from modules.filters.grammars import compile_grammar
+from modules.filters.grammars import constraint_grammar
 from modules.filters.guided import Guided
 from modules.filters.vocabulary import Vocabulary
 from modules.messages import END_THINK, THINK
@@ -38,8 +38,8 @@ def require_allowed(settings: Settings, vocabulary: Vocabulary, kept: str, picke
     """For a token that the user puts after the part of a reply that is kept."""
     is_waiting = trigger_of(settings.constraint_trigger) not in kept or (THINK in kept and END_THINK not in kept)
     if settings.constraints and not is_waiting and not settings.forced_prefix.startswith(kept + picked):
-        [(name, value)] = settings.constraints.items()
-        matcher = Guided(name, compile_grammar(name, value)).new_matcher(vocabulary)
+        [name] = settings.constraints
+        matcher = Guided(name, constraint_grammar(settings)).new_matcher(vocabulary)
         before, after = (
             constrained_part(matcher, settings.going_on(text), vocabulary) for text in (kept, kept + picked)
         )

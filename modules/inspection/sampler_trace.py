@@ -22,6 +22,7 @@ from modules.filters.constraints import open_gates
 from modules.messages import Prompt
 from modules.model import Model
 from modules.settings import Settings, controls
+from modules.stopping import StopRules
 from modules.text_generation import generate_reply
 
 _LIKELIEST_BEFORE, _LIKELIEST_AFTER = 12, 6
@@ -58,7 +59,7 @@ def trace_samplers(model: Model, prompt: Prompt, settings: Settings, written: Se
     logits, tokens = _read(model, fit_prompt(model, prompt, settings).tokens, written)
     sampler = _WatchedSampler(settings, model.tokenizer, tokens[: len(tokens) - len(written)].tolist())
     gates = open_gates(settings, [], model.vocabulary, leading_space=False)
-    draft = Draft(model.tokenizer, sampler, ReplyText(model.tokenizer, settings), gates, len(written) + 1)
+    draft = Draft(model.tokenizer, sampler, ReplyText(model.tokenizer, StopRules(settings)), gates, len(written) + 1)
     for token in written:
         draft.accept(token)
     sampler.mask_textless(logits)

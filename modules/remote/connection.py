@@ -9,6 +9,7 @@ from typing import Any, Final
 import httpx
 
 from modules.errors import BusyError, ContextError, InputError, ModelError, TokenloomError, describe
+from modules.limits import LARGEST_REMOTE_ANSWER, MB
 from modules.remote.address import Address
 
 CONNECT_SECONDS: Final = 10
@@ -36,21 +37,25 @@ class Connection:
         direct = httpx.AsyncHTTPTransport(limits=limits) if address.is_loopback else None  # this rules out proxies
         self._client = httpx.AsyncClient(headers=address.headers, limits=limits, transport=direct)
 
-    async def get(self, url: str) -> Any:
-        async with self._request("GET", url, None, CONNECT_SECONDS) as response:
-            return self._parse(await response.aread())
+    async def get(self, url: str, seconds: float = CONNECT_SECONDS) -> Any:
+        async with self._request("GET", url, None, seconds) as response:
+            return self._parse(await self._read(response))
 
     async def post(self, path: str, body: dict[str, Any], from_root: bool = False) -> Any:
         url = (self.address.root if from_root else self.address.base) + path
         async with self._request("POST", url, body, SILENCE_SECONDS) as response:
-            return self._parse(await response.aread())
+            return self._parse(await self._read(response))
 
     async def stream(self, path: str, body: dict[str, Any]) -> AsyncGenerator[Any, None]:
         """The server-sent events of a reply. Closing the generator closes the request."""
         async with self._request("POST", self.address.base + path, body, SILENCE_SECONDS) as response:
-            rest = b""
+            rest = bytearray()
             async for block in response.aiter_bytes():
-                *lines, rest = (rest + block).split(b"\n")  # httpx's own lines also end at U+2028, within JSON
+                self._append(rest, block)
+                if b"\n" not in block:
+                    continue
+                *lines, last = bytes(rest).split(b"\n")  # httpx's own lines also end at U+2028, within JSON
+                rest = bytearray(last)
                 for field, _, data in (line.strip().partition(b":") for line in lines):
                     if data.strip() == b"[DONE]":
                         return
@@ -68,7 +73,7 @@ class Connection:
         try:
             async with self._client.stream(method, url, json=body, timeout=timeout) as response:
                 if not response.is_success:
-                    raise self._failure(response.status_code, await response.aread())
+                    raise self._failure(response.status_code, await self._read(response))
                 yield response
         except httpx.ConnectTimeout:
             raise ModelError(f"{self.label} did not take the connection in {CONNECT_SECONDS} seconds.") from None
@@ -78,6 +83,17 @@ class Connection:
             raise ModelError(f"{self.label} cannot be reached ({self.address.conceal(describe(error))}).") from None
         except httpx.HTTPError:
             raise self.cut_off() from None
+
+    async def _read(self, response: httpx.Response) -> bytes:
+        data = bytearray()
+        async for block in response.aiter_bytes():
+            self._append(data, block)
+        return bytes(data)
+
+    def _append(self, data: bytearray, block: bytes) -> None:
+        if len(data) + len(block) > LARGEST_REMOTE_ANSWER:
+            raise ModelError(f"{self.label} sent more than {LARGEST_REMOTE_ANSWER // MB} MB in one piece.")
+        data += block
 
     def cut_off(self) -> ModelError:
         return ModelError(f"{self.label} broke off before the end of its reply.")

@@ -37,6 +37,8 @@ class Dialect:
     takes_tools: bool = True
     enforces_calls: bool = True
     """Whether a forced tool call is the whole of its answer."""
+    mixes_calls_and_schema: bool = False
+    """Whether a reply may call a tool although it has a schema."""
     tokenizer: Callable[[str], tuple[str, Fields]] | None = None
     """The path and the body that ask for a text's `tokens`."""
     text_logprobs: bool = True
@@ -114,7 +116,11 @@ TEMPLATE_CHAT: Final[Mapping[str, ChatRule]] = {
 _RUNNING_USAGE: Final = {"stream_options": {"include_usage": True, "continuous_usage_stats": True}}
 
 OPENAI: Final = Dialect(
-    "OpenAI-compatible", {**_OPENAI, **_BIASES}, _OPENAI_CHAT, chat_only={"json_schema": _response_format}
+    "OpenAI-compatible",
+    {**_OPENAI, **_BIASES},
+    _OPENAI_CHAT,
+    chat_only={"json_schema": _response_format},
+    mixes_calls_and_schema=True,
 )
 
 # Read from vllm/entrypoints/openai/{completion,chat_completion}/protocol.py.
@@ -188,6 +194,7 @@ TOKENLOOM: Final = Dialect(
     {**TEMPLATE_CHAT, "thinking_budget": "thinking_budget"},
     always=_RUNNING_USAGE,
     seeds=2**64,
+    mixes_calls_and_schema=True,
     tokenizer=lambda text: ("/v1/internal/encode", {"text": text}),
     scores_prompts=True,
 )

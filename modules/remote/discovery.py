@@ -3,13 +3,13 @@
 import asyncio
 import time
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any, Final, NamedTuple
+from urllib.parse import urlencode
 
 from modules.errors import ModelError, TokenloomError
-from modules.remote.connection import Connection, StatusError
+from modules.remote.connection import CONNECT_SECONDS, Connection, StatusError
 from modules.remote.dialects import OLLAMA, OPENAI, SGLANG, TOKENLOOM, VLLM, Dialect
-from modules.remote.llama_dialect import LLAMA_CPP
+from modules.remote.llama_dialect import LLAMA_CPP, llama_cpp_for
 
 LOADING_SECONDS: Final = 120
 _OWNERS: Final[Mapping[str, Dialect]] = {"llamacpp": LLAMA_CPP, "vllm": VLLM, "sglang": SGLANG, "tokenloom": TOKENLOOM}
@@ -19,21 +19,30 @@ class Served(NamedTuple):
     dialect: Dialect
     model: str
     context_size: int | None
+    slots: int | None = None
+    """How many replies it writes at once, if it makes the others wait in line."""
 
 
 async def discover(connection: Connection, wanted: str | None) -> Served:
     card = _choose(await _list_models(connection), wanted)
-    dialect, size = _OWNERS.get(str(card.get("owned_by"))), card.get("max_model_len")
+    dialect = _OWNERS.get(str(card.get("owned_by")))
     if dialect is LLAMA_CPP:
-        # Its list of models is open to all, so this is also where a wrong key shows.
-        properties = await _optional(connection, "/props", needs_key=True)
-        size = (properties.get("default_generation_settings") or {}).get("n_ctx")
-        # It drops tools without a word if the model's template knows none.
-        template = properties.get("chat_template_caps") or {}
-        dialect = replace(dialect, takes_tools=template.get("supports_tools", True))
-    elif dialect is None:  # Ollama names each model's publisher as its owner
+        return await _describe_llama_cpp(connection, card["id"])
+    if dialect is None:  # Ollama names each model's publisher as its owner
         dialect = OLLAMA if "models" in await _optional(connection, "/api/tags") else OPENAI
-    return Served(dialect, card["id"], size if isinstance(size, int) and size > 0 else None)
+    return Served(dialect, card["id"], _positive(card.get("max_model_len")))
+
+
+async def _describe_llama_cpp(connection: Connection, model: str) -> Served:
+    """Its list of models is open to all, so a wrong key first shows here. A router loads the model to answer."""
+    properties = await _optional(connection, f"/props?{urlencode({'model': model})}", needs_key=True)
+    size = _positive((properties.get("default_generation_settings") or {}).get("n_ctx"))
+    takes_tools = (properties.get("chat_template_caps") or {}).get("supports_tools", True)
+    return Served(llama_cpp_for(size, takes_tools), model, size, _positive(properties.get("total_slots")))
+
+
+def _positive(value: object) -> int | None:
+    return value if isinstance(value, int) and value > 0 else None
 
 
 async def _list_models(connection: Connection) -> list[dict[str, Any]]:
@@ -64,7 +73,7 @@ def _choose(cards: list[dict[str, Any]], wanted: str | None) -> dict[str, Any]:
 
 async def _optional(connection: Connection, path: str, needs_key: bool = False) -> dict[str, Any]:
     try:
-        answer = await connection.get(connection.address.root + path)
+        answer = await connection.get(connection.address.root + path, LOADING_SECONDS if needs_key else CONNECT_SECONDS)
     except TokenloomError as error:
         if needs_key and isinstance(error, StatusError) and error.status == 401:
             raise

@@ -2,19 +2,19 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
-from contextlib import aclosing, suppress
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager, aclosing, suppress
 from typing import Final
 
 from modules.engine.draft import FinishReason
 from modules.engine.job import Piece, Update
 from modules.engine.logprobs import TokenLogprob
 from modules.errors import ModelError, TokenloomError, describe
+from modules.messages import END_THINK, THINK
 from modules.remote.connection import Connection
 from modules.remote.request import Request
 from modules.remote.transcript import Transcript, read_logprobs
-from modules.settings import Settings
-from modules.stopping import Stops
+from modules.stopping import StopMatcher, StopRules
 
 _RECANCEL_SECONDS: Final = 0.2
 
@@ -23,13 +23,13 @@ class RemoteJob:
     """Any thread may `cancel`. The rest runs on the model's event loop."""
 
     def __init__(
-        self, index: int, seed: int, request: Request, settings: Settings, send: Callable[[Update], None]
+        self, index: int, seed: int, request: Request, rules: StopRules, send: Callable[[Update], None]
     ) -> None:
-        self.seed = seed
+        self.seed, self.is_urgent = seed, False
         self._index, self._request, self._send = index, request, send
-        self._stops, self._alternatives = Stops(settings.stops), settings.logprobs or 0
-        self._transcript = Transcript(settings.logprobs)
-        self._held = ""  # the tail that could still become a stop
+        self._matcher, self._alternatives = StopMatcher(rules), request.alternatives or 0
+        is_thinking = THINK in rules.so_far and END_THINK not in rules.so_far
+        self._transcript = Transcript(request.alternatives, is_thinking)
         self._logprobs: tuple[TokenLogprob, ...] = ()
         self._scored: tuple[TokenLogprob, ...] = ()
         self._task: asyncio.Task[None] | None = None
@@ -43,12 +43,12 @@ class RemoteJob:
             with suppress(RuntimeError):  # the model is closed, and so the job has ended
                 task.get_loop().call_soon_threadsafe(self._abort, task)
 
-    async def run(self, connection: Connection, prepare: Callable[[], Awaitable[None]]) -> None:
+    async def run(self, connection: Connection, slot: Callable[[], AbstractAsyncContextManager[None]]) -> None:
         self._task = asyncio.current_task()
         try:
             if not self._cancelled:
-                await prepare()
-                await self._read(connection)
+                async with slot():
+                    await self._read(connection)
         except TokenloomError as error:
             self._end("error", error=error)
         except Exception as error:
@@ -84,31 +84,22 @@ class RemoteJob:
                     return
         if transcript.finish_reason in (None, "abort", "error"):
             raise connection.cut_off()
-        self._held += transcript.ending()  # our own wording, which no stop should cut
-        self._end("length" if transcript.finish_reason == "length" else "stop")
+        self._end(transcript.reason, ending=transcript.ending())
 
     def _take(self, text: str) -> None:
-        text = self._held + text
-        cut = self._stops.cut(text)
-        if cut.stop is not None:
-            self._held = text[: cut.length]
-            self._end("stop", cut.stop)
-        else:
-            self._held = text[cut.length :]
-            if cut.length:
-                self._report(text[: cut.length])
+        self._matcher.add(text, max(self._transcript.written, 1))
+        if self._matcher.stop is not None:
+            self._end("stop")
+        elif released := self._matcher.release():
+            self._report(released)
 
-    def _end(self, reason: FinishReason, stop: str | None = None, error: TokenloomError | None = None) -> None:
-        self._report(self._held, reason, stop, error)
+    def _end(self, reason: FinishReason, error: TokenloomError | None = None, ending: str = "") -> None:
+        """The `ending` is in our own wording, which no stop should cut."""
+        text = self._matcher.release(finished=True)
+        self._report(text + ending if self._matcher.stop is None else text, reason, error)
         self._finished = True
 
-    def _report(
-        self,
-        text: str,
-        reason: FinishReason | None = None,
-        stop: str | None = None,
-        error: TokenloomError | None = None,
-    ) -> None:
+    def _report(self, text: str, reason: FinishReason | None = None, error: TokenloomError | None = None) -> None:
         if self._finished:
             return
         now, transcript = time.perf_counter(), self._transcript
@@ -117,7 +108,11 @@ class RemoteJob:
         self._logprobs = self._scored = ()
         counts = (transcript.prompt_tokens, transcript.cached_tokens)
         times = (first - self._submitted_at, now - first)
-        self._send(Update(self._index, piece, *counts, *times, reason, stop, error, scored))
+        self._send(
+            Update(
+                self._index, piece, *counts, *times, reason, self._matcher.stop, error, scored, self._matcher.withheld
+            )
+        )
 
 
 def _interrupt(task: asyncio.Task[None]) -> None:

@@ -1,9 +1,12 @@
 """llama.cpp's table. It has most of our samplers, and is told to run them in our order."""
 
 from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
 from typing import Final
 
 from modules.engine.samplers import STAGES
+from modules.limits import LENGTH_WITHOUT_CONTEXT
 from modules.messages import Messages
 from modules.remote.dialects import TEMPLATE_CHAT, Dialect, Fields, gbnf_rules, same, schema_of
 from modules.settings import Settings
@@ -14,7 +17,6 @@ _SAMPLERS: Final[Mapping[str, str]] = {
     "dynamic_temperature": "temperature",
     "typical_p": "typ_p",
 }
-_EVERYTHING: Final = -1
 
 
 def _order(settings: Settings) -> Fields:
@@ -42,8 +44,10 @@ def _mirostat(settings: Settings) -> Fields | str:
     return f"mirostat_mode together with {others[0]}" if others else {"mirostat": settings.mirostat_mode}
 
 
-def _range(settings: Settings) -> Fields:
-    return dict.fromkeys(("repeat_last_n", "dry_penalty_last_n"), settings.repetition_penalty_range or _EVERYTHING)
+def _range(context_size: int, settings: Settings) -> Fields:
+    """It has no value for "all", and it allocates whatever it is sent."""
+    tokens = min(settings.repetition_penalty_range or context_size, context_size)
+    return dict.fromkeys(("repeat_last_n", "dry_penalty_last_n"), tokens)
 
 
 def _breakers(settings: Settings) -> Fields:
@@ -62,7 +66,7 @@ def _tool_choice(chat: Messages) -> Fields:
     return {"tool_choice": "required", "tools": [tool for tool in chat.tools if tool["function"]["name"] == name]}
 
 
-# Read from tools/server/server-task.cpp.
+# Read from tools/server/server-schema.cpp.
 LLAMA_CPP: Final = Dialect(
     "llama.cpp",
     {
@@ -78,7 +82,6 @@ LLAMA_CPP: Final = Dialect(
         "top_n_sigma": lambda s: {"top_n_sigma": s.top_n_sigma or -1},
         "mirostat_mode": _mirostat,
         "repetition_penalty": "repeat_penalty",
-        "repetition_penalty_range": _range,
         "dry_sequence_breakers": _breakers,
         "ban_eos_token": "ignore_eos",
         "json_schema": lambda s: {"json_schema": schema_of(s)},
@@ -90,3 +93,9 @@ LLAMA_CPP: Final = Dialect(
     tokenizer=lambda text: ("/tokenize", {"content": text, "add_special": True}),
     seeds=2**32 - 1,  # the last one means "draw one"
 )
+
+
+def llama_cpp_for(context_size: int | None, takes_tools: bool) -> Dialect:
+    """The table for one model. The server drops tools without a word if the model's template knows none."""
+    ranges = {"repetition_penalty_range": partial(_range, context_size or LENGTH_WITHOUT_CONTEXT)}
+    return replace(LLAMA_CPP, settings={**LLAMA_CPP.settings, **ranges}, takes_tools=takes_tools)

@@ -21,6 +21,7 @@ from modules.remote.llama_server import LlamaServer
 from modules.remote.request import build_request
 from modules.remote.runner import Runner
 from modules.settings import Settings
+from modules.stopping import StopRules
 
 _PROBE_SECONDS: Final = 2  # between two probes
 _PATIENCE_SECONDS: Final = 3
@@ -43,7 +44,7 @@ class RemoteModel(Loaded):
         except BaseException:
             self.close()
             raise
-        dialect, model, context_size = self._served
+        dialect, model, context_size, _ = self._served
         self.context_size = min(filter(None, (options.ctx_size, context_size)), default=None)
         self.description = f"remote {dialect.name} server, {'started for this file' if child else f'running {model}'}"
 
@@ -70,15 +71,22 @@ class RemoteModel(Loaded):
         """With its BOS. None if the server does not tell."""
         if route := self.dialect.tokenizer:
             path, fields = route(text)
+            fields |= {"model": self._served.model}  # llama.cpp's router serves several
             return list(self._runner.wait_for(self._connection.post(path, fields, from_root=True))["tokens"])
         return None
 
     def make_job(
-        self, index: int, choice: int, prompt: Prompt, settings: Settings, send: Callable[[Update], None]
+        self,
+        index: int,
+        choice: int,
+        prompt: Prompt,
+        settings: Settings,
+        rules: StopRules,
+        send: Callable[[Update], None],
     ) -> Task:
         """Raises InputError, with the name of each setting that the server cannot honour."""
         seed = settings.draw_seed()
-        return RemoteJob(index, seed, build_request(self._served, prompt, settings, seed, choice), settings, send)
+        return RemoteJob(index, seed, build_request(self._served, prompt, settings, seed, choice), rules, send)
 
     def submit(self, jobs: Sequence[Task]) -> None:
-        self._runner.submit(cast(list[RemoteJob], list(jobs)))
+        self._runner.submit(cast(list[RemoteJob], list(jobs)), self._served.slots or len(jobs))

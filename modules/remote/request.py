@@ -1,33 +1,27 @@
 """From a prompt and settings to one server's request, or to a refusal that names what it cannot do."""
 
 import json
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, Final
 
 from modules.errors import InputError
+from modules.limits import LENGTH_WITHOUT_CONTEXT
 from modules.messages import Messages, Prompt, guess_tokens
 from modules.remote.dialects import TOKENLOOM, Fields
 from modules.remote.discovery import Served
-from modules.settings import CONSTRAINT_NAMES, Settings
+from modules.settings import CONSTRAINT_NAMES, SWITCHES, UNLIMITED, Settings
 
 # The same on every server, or done on this side.
-_OURS: Final = ("custom_stopping_strings", "stop", "stopping_strings", "stream", "n", "seed", "logprobs")
-_PENALTIES: Final = ("repetition_penalty", "presence_penalty", "frequency_penalty", "dry_multiplier")
-# Settings that do nothing unless one of some others is on.
-_SWITCHES: Final[Mapping[str, Sequence[str]]] = {
-    **dict.fromkeys(("dynatemp_low", "dynatemp_high", "dynatemp_exponent"), ("dynamic_temperature",)),
-    **dict.fromkeys(("dry_base", "dry_allowed_length", "dry_sequence_breakers"), ("dry_multiplier",)),
-    **dict.fromkeys(("mirostat_tau", "mirostat_eta"), ("mirostat_mode",)),
-    **dict.fromkeys(("length_penalty", "early_stopping"), ("num_beams",)),
-    "smoothing_curve": ("smoothing_factor",),
-    "xtc_threshold": ("xtc_probability",),
-    "penalty_decay": ("frequency_penalty",),
-    "no_repeat_ngram_reply_only": ("no_repeat_ngram_size",),
-    "repetition_penalty_range": _PENALTIES,
-    "constraint_trigger": CONSTRAINT_NAMES,
-    "reply_so_far": (*CONSTRAINT_NAMES, "forced_prefix"),
-}
+_OURS: Final = (
+    "custom_stopping_strings",
+    "stop",
+    "stopping_strings",
+    "stream",
+    "n",
+    "seed",
+    "logprobs",
+    "reply_format",
+)
 _CHAT_WORDS: Final = {"continues": "continuing a message", "template_options": "chat_template_kwargs"}
 _READING: Final = ("model", "logprobs", "add_bos_token", "add_special_tokens", "truncation_length")
 _SEED_STRIDE: Final = 0x9E3779B1  # so that the second choice of seed 1 is not the first of seed 2
@@ -42,6 +36,7 @@ class Request:
     """A request that only scores the prompt. Within a stream, servers do not mark where an echo ends."""
     prefix: str
     """A forced prefix that went into the prompt, and so will not come back."""
+    alternatives: int | None
 
 
 def build_request(served: Served, prompt: Prompt, settings: Settings, seed: int, choice: int) -> Request:
@@ -49,7 +44,10 @@ def build_request(served: Served, prompt: Prompt, settings: Settings, seed: int,
     refused = _check_prompt(served, prompt)
     if "truncation_length" not in dialect.settings and guess_tokens(prompt) < settings.truncation_length:
         settings = settings.model_copy(update={"truncation_length": 0})  # some clients always send it
-    prefix = "" if "forced_prefix" in dialect.settings else settings.forced_prefix
+    if settings.max_new_tokens == UNLIMITED and dialect is not TOKENLOOM:  # servers have no common word for it
+        room = (served.context_size or LENGTH_WITHOUT_CONTEXT) - (0 if is_chat else guess_tokens(prompt))
+        settings = settings.model_copy(update={"max_new_tokens": max(room, 1)})
+    prefix = "" if "forced_prefix" in dialect.settings else settings.unwritten_prefix
     if (sent := _with_prefix(served, prompt, settings, prefix)) is None:
         refused.append(f"forced_prefix with {next(iter(settings.constraints), 'this kind of prompt')}")
     body: Fields = {"model": served.model, "stream": True, "stream_options": {"include_usage": True}, **dialect.always}
@@ -78,7 +76,7 @@ def build_request(served: Served, prompt: Prompt, settings: Settings, seed: int,
     _require_json(body)
     path = "/chat/completions" if is_chat else "/completions"
     scoring = _scoring(body, prompt) if settings.prompt_logprobs else None
-    return Request(path, body if settings.max_new_tokens else None, scoring, prefix)
+    return Request(path, body if settings.max_new_tokens else None, scoring, prefix, settings.logprobs)
 
 
 def _scoring(body: Fields, prompt: Prompt) -> Fields:
@@ -107,7 +105,7 @@ def _matters(served: Served, settings: Settings, name: str) -> bool:
         return False
     if name == "truncation_length" and served.context_size and settings.truncation_length >= served.context_size:
         return False  # what fits the server needs no cut, and it refuses the rest
-    return settings.is_on(name) and any(map(settings.is_on, _SWITCHES.get(name, (name,))))
+    return settings.is_on(name) and any(map(settings.is_on, SWITCHES.get(name, (name,))))
 
 
 def _translate_chat(served: Served, chat: Messages, body: Fields) -> list[str]:

@@ -2,7 +2,9 @@
 
 import asyncio
 import threading
-from collections.abc import Coroutine, Sequence
+from collections.abc import AsyncIterator, Coroutine, Sequence
+from contextlib import asynccontextmanager
+from functools import partial
 from typing import Any, TypeVar
 
 from modules.errors import ModelError
@@ -30,11 +32,12 @@ class Runner:
             future = asyncio.run_coroutine_threadsafe(work, self._loop)
         return future.result()
 
-    def submit(self, jobs: Sequence[RemoteJob]) -> None:
+    def submit(self, jobs: Sequence[RemoteJob], at_once: int) -> None:
+        """Jobs past `at_once` wait here, so that a server with one queue does not make other requests wait for all."""
         with self._lock:
             if self._closed:
                 raise ModelError("The model has been closed.")
-            self._loop.call_soon_threadsafe(self._start, jobs)
+            self._loop.call_soon_threadsafe(self._start, jobs, at_once)
 
     def close(self) -> None:
         with self._lock:
@@ -52,15 +55,19 @@ class Runner:
             if self._child:
                 self._child.close()
 
-    def _start(self, jobs: Sequence[RemoteJob]) -> None:
+    def _start(self, jobs: Sequence[RemoteJob], at_once: int) -> None:
+        slot = partial(self._slot, asyncio.Semaphore(at_once))
         for job in jobs:
-            task = self._loop.create_task(job.run(self._connection, self._prepare))
+            task = self._loop.create_task(job.run(self._connection, slot))
             self._jobs[task] = job
             task.add_done_callback(self._jobs.pop)
 
-    async def _prepare(self) -> None:
-        if self._child and not self._child.is_ready:
-            await asyncio.to_thread(self._child.start)
+    @asynccontextmanager
+    async def _slot(self, slots: asyncio.Semaphore) -> AsyncIterator[None]:
+        async with slots:
+            if self._child and not self._child.is_ready:
+                await asyncio.to_thread(self._child.start)
+            yield
 
     async def _wind_down(self) -> None:
         for job in self._jobs.values():

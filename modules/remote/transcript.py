@@ -1,16 +1,19 @@
 """From the chunks of a server's stream to a reply's text, as a local model would have written it."""
 
+import codecs
 import json
 import math
 import re
 from dataclasses import dataclass
 from typing import Any, Final
 
+from modules.engine.draft import FinishReason
 from modules.engine.logprobs import TokenLogprob
 from modules.messages import CALL, END_CALL, END_THINK, THINK
 
 UNKNOWN_ID: Final = -1  # OpenAI's log-probabilities name a token only by its text
 _SPELLED_BYTES: Final = re.compile(r"bytes:((?:\\x[0-9a-f]{2})+)")  # part of a character
+_COMPLETE: Final = ("stop", "tool_calls", "function_call", "eos", "eos_token", "end_turn", "stop_sequence")
 
 
 @dataclass
@@ -18,17 +21,19 @@ class _Call:
     name: str = ""
     arguments: str = ""
 
-    def __str__(self) -> str:
+    def text(self, is_cut: bool) -> str:
         # Arguments go in as they came, so those that were cut short stay broken, as a local model's would.
-        name = json.dumps(self.name, ensure_ascii=False)
-        return f'{CALL}\n{{"name": {name}, "arguments": {self.arguments.strip() or "{}"}}}\n{END_CALL}'
+        name, arguments = json.dumps(self.name, ensure_ascii=False), self.arguments.strip() or ("" if is_cut else "{}")
+        return f'{CALL}\n{{"name": {name}, "arguments": {arguments}}}\n{END_CALL}'
 
 
 class Transcript:
-    def __init__(self, alternatives: int | None) -> None:
+    def __init__(self, alternatives: int | None, is_thinking: bool) -> None:
+        """`is_thinking` says that the reply goes on from within its reasoning."""
         self.prompt_tokens = self.cached_tokens = self.written = 0
         self.finish_reason: str | None = None
-        self._alternatives, self._is_thinking = alternatives, False
+        self._alternatives, self._resumes_thinking, self._is_thinking = alternatives, is_thinking, False
+        self._utf16 = codecs.getincrementaldecoder("utf-16-le")("replace")
         self._calls: dict[object, _Call] = {}
 
     def add(self, chunk: dict[str, Any]) -> tuple[str, tuple[TokenLogprob, ...]]:
@@ -37,7 +42,8 @@ class Transcript:
         self.finish_reason = choice.get("finish_reason") or self.finish_reason
         text = ""
         if thought := delta.get("reasoning_content") or delta.get("reasoning"):
-            text, self._is_thinking = ("" if self._is_thinking else THINK) + thought, True
+            text = thought if self._is_thinking or self._resumes_thinking else THINK + thought
+            self._is_thinking, self._resumes_thinking = True, False
         if answer := choice.get("text") or delta.get("content") or delta.get("refusal"):
             text += self._end_thought() + answer
         for part in delta.get("tool_calls") or ():
@@ -45,12 +51,27 @@ class Transcript:
         logprobs = () if self._alternatives is None else read_logprobs(choice.get("logprobs"), self._alternatives)
         self.written += len(logprobs) or bool(text or delta.get("tool_calls"))  # a guess, until the server counts
         self._count(chunk)
-        return text, logprobs
+        return self._whole_characters(text), logprobs
+
+    @property
+    def reason(self) -> FinishReason:
+        """A reason that we do not know may mean that the reply was cut short, so it never passes for complete."""
+        if self.finish_reason == "content_filter":
+            return "content_filter"
+        return "stop" if self.finish_reason in _COMPLETE else "length"
 
     def ending(self) -> str:
         """What follows the text of a reply that the server finished."""
-        is_cut = self.finish_reason == "length" and not self._calls
-        return "" if is_cut else self._end_thought() + "\n".join(map(str, self._calls.values()))
+        is_cut = self.reason != "stop"
+        if is_cut and not self._calls:
+            return ""
+        return self._whole_characters(
+            self._end_thought() + "\n".join(call.text(is_cut) for call in self._calls.values())
+        )
+
+    def _whole_characters(self, text: str) -> str:
+        """JSON spells an emoji as two surrogates, and a server may send them in two chunks."""
+        return self._utf16.decode(text.encode("utf-16-le", "surrogatepass"))
 
     def _end_thought(self) -> str:
         was_thinking, self._is_thinking = self._is_thinking, False

@@ -8,6 +8,7 @@ from modules.stop_field import format_stop_field
 _ENDINGS: Final = {
     "stop": "Finished",
     "length": "Reached the length limit",
+    "content_filter": "Cut short by the server's content filter",
     "cancelled": "Stopped by you",
     "error": "Ended by an error",
     None: "Interrupted",

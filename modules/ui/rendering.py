@@ -16,6 +16,7 @@ from pygments.util import ClassNotFound
 from modules.ui.maths import add_maths
 
 _LONGEST_HIGHLIGHTED: Final = 30_000
+_STRETCH: Final = re.compile(r"(?:.*\n){20,60}?(?=\n)|(?:.*\n){1,60}")  # of lines, up to a blank one if that comes soon
 _CLOSER: Final = re.compile(r"^```[ \t]*$\n?", re.MULTILINE)
 _FENCED: Final = re.compile(rf"^```([^`\n]*)\n(.*?){_CLOSER.pattern}", re.MULTILINE | re.DOTALL)
 _ACTION: Final = re.compile(r"(?<!\S)\*[^\s*][^*\n]*(?<!\s)\*(?![\w*])")
@@ -35,7 +36,7 @@ class Renderer:
     def growing(self, text: str) -> str:
         """Finished blocks come from the cache, so a frame costs the same however long the reply is."""
         *finished, last = _blocks(text)
-        return "".join([*map(self.reply, finished), self._markdown.render(last)])
+        return "".join([*map(self.reply, finished), self._markdown.render(last, {"is_growing": True})])
 
 
 def as_typed(text: str) -> str:
@@ -65,18 +66,27 @@ def _blocks(text: str) -> Iterator[str]:
     yield "".join(lines)
 
 
-def _render_code(_: Any, tokens: Sequence[Token], index: int, *__: Any) -> str:
-    return _code_block(tokens[index].content, tokens[index].info)
+def _render_code(_: Any, tokens: Sequence[Token], index: int, __: Any, env: dict[str, Any]) -> str:
+    return _code_block(tokens[index].content, tokens[index].info, env.get("is_growing", False))
 
 
-def _code_block(code: str, info: str) -> str:
+def _code_block(code: str, info: str, is_growing: bool = False) -> str:
+    """Growing code is highlighted in stretches, so that a frame pays only for the last. That may miss a long string."""
     language, code = "".join(info.split()[:1]), code.removesuffix("\n")
-    lexer = _lexer(language.lower()) if len(code) <= _LONGEST_HIGHLIGHTED else None
-    marked = highlight(f"{code}\n", lexer, _formatter()).removesuffix("\n") if lexer else escape(code)
+    if len(code) > _LONGEST_HIGHLIGHTED or not _lexer(language.lower()):
+        marked = escape(code)
+    else:
+        stretches = _STRETCH.findall(f"{code}\n") if is_growing else [f"{code}\n"]
+        marked = "".join(_highlight(stretch, language.lower()) for stretch in stretches).removesuffix("\n")
     caption = f'<span>{escape(language)}</span><button class="copy-code quiet" data-icon="copy">Copy code</button>'
     return (
         f'<figure class="code"><figcaption>{caption}</figcaption><pre tabindex="0"><code>{marked}</code></pre></figure>'
     )
+
+
+@lru_cache(maxsize=256)
+def _highlight(code: str, language: str) -> str:
+    return highlight(code, _lexer(language), _formatter())
 
 
 @lru_cache(maxsize=256)

@@ -1,6 +1,7 @@
 """`/v1/chat/completions`."""
 
 import json
+import logging
 import secrets
 from dataclasses import replace
 from functools import partial
@@ -12,27 +13,32 @@ from modules.api.bodies import read_body
 from modules.api.openai.requests import ChatRequest
 from modules.api.openai.responses import Answer, Json, ReturnedTokens, finite
 from modules.api.traffic import Traffic
+from modules.chat.calls import Call
 from modules.chat.formats import Layout
-from modules.chat.prompt import ChatPrompt, count_tokens, write_prompt
+from modules.chat.notes import with_notes
+from modules.chat.prompt import ChatPrompt, count_tokens, name_stops, write_prompt
 from modules.chat.splitting import Splitter
-from modules.chat.tools import Call
 from modules.content import Content
 from modules.context import context_limit
 from modules.engine.logprobs import TokenLogprob
 from modules.errors import InputError
 from modules.extensions import Hooks
+from modules.filters.schemas import needs_check, require_fit
 from modules.library.card_files import load_card
-from modules.library.characters import Character, card_macros, meet
+from modules.library.card_lore import card_lorebooks
+from modules.library.characters import DEFAULT_CHARACTER, Character, card_macros, card_notes, meet
 from modules.library.lore import at_depths, lore_budget, recall, surround
-from modules.library.lorebooks import Entry, parse_lorebook
+from modules.limits import LENGTH_WITHOUT_CONTEXT
 from modules.messages import Messages, text_of
 from modules.model import AnyModel, hidden_tokens
 from modules.reply import Reply
+from modules.reply_format import with_opened_reasoning
 from modules.settings import Settings
 from modules.text_generation import Generation, generate_reply
 from modules.workspace import Workspace
 
-_LENGTH_WITHOUT_CONTEXT: Final = 8192
+logger = logging.getLogger(__name__)
+
 # transformers would take these as its own arguments, and not pass them to the template.
 _RESERVED: Final = frozenset(
     """chat_template conversation tokenize tools add_generation_prompt continue_final_message padding truncation
@@ -54,7 +60,8 @@ async def complete_chat(request: Request, workspace: Workspace, traffic: Traffic
         tools = [] if body.tool_choice == "none" else [tool.model_dump() for tool in body.tools]
 
         def choice(_: int) -> _Choice:
-            splitter = Splitter(written.is_thinking, written.calls.marker, tools, keep_leading_space=body.continue_)
+            so_far = with_opened_reasoning(written.settings["reply_so_far"], written.is_thinking)
+            splitter = Splitter(written.settings["reply_format"], tools, so_far, keeps_space=body.continue_)
             return _Choice(splitter, ReturnedTokens(hidden_tokens(model, settings)) if body.logprobs else None, body)
 
         extras = {"dropped_messages": written.dropped_messages} if written.dropped_messages else {}
@@ -66,51 +73,63 @@ async def complete_chat(request: Request, workspace: Workspace, traffic: Traffic
 
 
 def _settings(body: ChatRequest, workspace: Workspace, context_size: int | None = None) -> Settings:
-    length = context_size or _LENGTH_WITHOUT_CONTEXT
+    length = context_size or LENGTH_WITHOUT_CONTEXT
     return body.settings(workspace.content, length, logprobs=body.top_logprobs if body.logprobs else None)
 
 
 def prepare(model: AnyModel, body: ChatRequest, workspace: Workspace) -> tuple[ChatPrompt, Hooks]:
     settings = _settings(body, workspace, model.context_size)
-    character, lore = Character("Assistant", body.name1 or "User"), list[Entry]()
+    character, notes = Character(DEFAULT_CHARACTER, body.name1 or "User"), list[tuple[int, str]]()
     if body.character:
-        character, lore = _meet(model, body, settings, workspace.content)
-        settings = settings.adding_stops(f"\n{character.user}:", f"\n{character.name}:")
+        character, notes = _meet(model, body, settings, workspace.content)
+    layout = Layout(character.user, character.name)
     hooks = Hooks.in_chat(
         workspace.extensions, settings, character.user, character.name, character.context, character.greeting
     )
-    settings = hooks.modify_state()
+    settings = hooks.modify_state().adding_stops(*name_stops(layout))
 
     messages = [message.model_dump(exclude_none=True) for message in body.messages]
     messages = [message | {"role": "system"} if message["role"] == "developer" else message for message in messages]
     if body.continue_ and messages[-1]["role"] != "assistant":
         raise InputError("continue_ needs the last message to be the assistant's.")
-    if body.continue_:
-        settings = settings.going_on(text_of(messages[-1]))
     for index, message in enumerate(messages):
         if "content" not in message and message["role"] != "assistant":
             raise InputError(f"messages[{index}].content: Field required.")
-    if messages[-1]["role"] == "user" and isinstance(text := messages[-1].get("content"), str):
-        messages[-1]["content"] = hooks.modify_input(text)
+    if messages[-1]["role"] == "user" and hooks.having("input_modifier"):
+        messages[-1]["content"] = _modified(messages[-1], hooks)
     first = next((index for index, message in enumerate(messages) if message["role"] != "system"), len(messages))
     if character.greeting and not (messages[first:] and messages[first]["role"] == "assistant"):
         messages.insert(first, {"role": "assistant", "content": character.greeting})
-    places = [(max(len(messages) - max(depth, body.continue_), 0), text) for depth, text in at_depths(lore)]
-    for place, text in sorted(places, key=lambda pair: pair[0])[::-1]:
-        messages.insert(place, {"role": "system", "content": text})
-    if context := str(hooks.state["context"]):
-        messages.insert(0, {"role": "system", "content": context})
-    return write_prompt(model, _as_messages(body, messages), settings, Layout(character.user, character.name)), hooks
+    begun = [messages.pop()] if body.continue_ else []
+    if begun:
+        settings = settings.going_on(text_of(begun[0]))
+    messages = [*with_notes(messages, str(hooks.state["context"]), notes), *begun]
+    return write_prompt(model, _as_messages(body, messages), settings, layout), hooks
 
 
-def _meet(model: AnyModel, body: ChatRequest, settings: Settings, content: Content) -> tuple[Character, list[Entry]]:
-    """With what the messages call up of the card's lorebook."""
-    card = load_card(path := content.find("character", body.character))
-    macros, book = card_macros(card, body.name1), parse_lorebook(card.data.get("character_book"), path.name)
-    texts = [text_of(message.model_dump()) for message in body.messages] if book.entries else []
-    lore = recall([book], texts, macros, partial(count_tokens, model), lore_budget(context_limit(model, settings)))
+def _modified(message: Json, hooks: Hooks) -> str | list[Json]:
+    """A modifier runs once, on all of the message's text, which takes the place of its first text part."""
+    text, parts = hooks.modify_input(text_of(message)), message["content"]
+    if isinstance(parts, str):
+        return text
+    others = [part for part in parts if part["type"] != "text"]
+    place = next((index for index, part in enumerate(parts) if part["type"] == "text"), len(parts))
+    return [*others[:place], {"type": "text", "text": text}, *others[place:]]
+
+
+def _meet(
+    model: AnyModel, body: ChatRequest, settings: Settings, content: Content
+) -> tuple[Character, list[tuple[int, str]]]:
+    """The character with the lore that the messages call up, and the notes that stand among the messages."""
+    card, problems = load_card(content.find("character", body.character)), list[str]()
+    macros, books = card_macros(card, body.name1), card_lorebooks(content, card, problems)
+    for problem in problems:
+        logger.warning("%s: %s", body.character, problem)
+    texts = [text_of(message.model_dump()) for message in body.messages] if any(b.entries for b in books) else []
+    lore = recall(books, texts, macros, partial(count_tokens, model), lore_budget(context_limit(model, settings)))
     character = meet(card, macros)
-    return replace(character, description=surround(character.description, lore)), lore
+    notes = [*at_depths(lore), *card_notes(card, macros)]
+    return replace(character, description=surround(character.description, lore)), notes
 
 
 def _as_messages(body: ChatRequest, messages: list[Json]) -> Messages:
@@ -126,7 +145,7 @@ def _as_messages(body: ChatRequest, messages: list[Json]) -> Messages:
         continues=body.continue_,
         template_options=body.chat_template_kwargs | ({} if thinking is None else {"enable_thinking": thinking}),
         reasoning_effort=body.reasoning_effort,
-        thinking_budget=body.thinking_budget,
+        thinking_budget=None if body.thinking_budget == -1 else body.thinking_budget,
     )
 
 
@@ -134,10 +153,18 @@ class _Choice:
     def __init__(self, splitter: Splitter, tokens: ReturnedTokens | None, body: ChatRequest) -> None:
         self._splitter, self._tokens = splitter, tokens
         self._most_calls = None if body.parallel_tool_calls else 1
+        self._strict = {
+            function.name: function.parameters
+            for function in (tool.function for tool in body.tools)
+            if function.strict and function.parameters and body.tool_choice != "auto"
+        }
         self._role: Json = {"role": "assistant", "content": ""}
 
     def delta(self, reply: Reply) -> Json | None:
         parts = self._splitter.add(reply.delta, finished=bool(reply.finish_reason))
+        for name, arguments in parts.calls:
+            if needs_check(schema := self._strict.get(name, {})):
+                require_fit(arguments, schema, f"The call of {name}")
         calls = [_tool_call(index, call) for index, call in enumerate(parts.calls[: self._most_calls])]
         said = {"content": parts.answer, "reasoning_content": parts.reasoning, "tool_calls": calls}
         delta, self._role = self._role | {name: value for name, value in said.items() if value}, {}

@@ -69,18 +69,10 @@ class _Choice:
             self._offset += sum(byte & 0xC0 != 0x80 for byte in entry.piece)  # the bytes that begin a character
         known = [None if math.isnan(entry.logprob) else entry for entry in entries]  # a prompt's first token has none
         return {
-            "tokens": [_spelling(entry) for entry in entries],
+            "tokens": [entry.spelling for entry in entries],
             "token_logprobs": [entry and finite(entry.logprob) for entry in known],
             "top_logprobs": [
-                entry and {_spelling(each): finite(each.logprob) for each in (*entry.top, entry)} for entry in known
+                entry and {each.spelling: finite(each.logprob) for each in (*entry.top, entry)} for entry in known
             ],
             "text_offset": offsets,
         }
-
-
-def _spelling(entry: TokenLogprob) -> str:
-    """Parts of characters are spelled as OpenAI does, so that they stay apart as keys."""
-    try:
-        return entry.piece.decode()
-    except UnicodeError:
-        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in entry.piece)

@@ -4,12 +4,12 @@ import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Final, Literal
 
-from pydantic import AliasChoices, ConfigDict, Field, StrictInt
+from pydantic import AliasChoices, ConfigDict, Field, StrictInt, field_validator
 
 from modules.api.bodies import Body
 from modules.content import Content
 from modules.errors import InputError
-from modules.limits import MOST_LOGPROBS, MOST_MESSAGES, MOST_REPLIES, MOST_TOOLS
+from modules.limits import MOST_LOGPROBS, MOST_MESSAGES, MOST_REPLIES, MOST_TOOLS, require_at_most
 from modules.presets import request_settings
 from modules.settings import Settings
 
@@ -72,7 +72,7 @@ class Common(Body):
 
 def _other_dialects(given: Mapping[str, Any]) -> dict[str, Any]:
     """What clients of vLLM and llama.cpp send for "off", and for a bias."""
-    values = {name: value for name, value in given.items() if (name, value) not in (("top_k", -1), ("json_schema", {}))}
+    values = {name: value for name, value in given.items() if (name, value) != ("json_schema", {})}
     if values.get("logprobs") is False:
         del values["logprobs"]
     pairs = values.get("logit_bias")
@@ -81,8 +81,8 @@ def _other_dialects(given: Mapping[str, Any]) -> dict[str, Any]:
     return values
 
 
-Some = Field(min_length=1, max_length=MOST_REPLIES, fail_fast=True)
-TokenIds = Annotated[list[StrictInt], Field(min_length=1, fail_fast=True)]
+Some = Field(min_length=1, fail_fast=True)
+TokenIds = Annotated[list[StrictInt], Some]
 
 
 class CompletionRequest(Common):
@@ -93,6 +93,14 @@ class CompletionRequest(Common):
     """Begin the text, and the log-probabilities, with the prompt's."""
     suffix: Literal[""] = ""
     best_of: int | None = None
+
+    @field_validator("prompt", mode="before")
+    @classmethod
+    def _within_limit(cls, prompt: object) -> object:
+        """Before the union, which would blame the list for not being one of token ids."""
+        if isinstance(prompt, list) and not any(isinstance(item, int) for item in prompt[:1]):
+            require_at_most("it", len(prompt), MOST_REPLIES, "prompts")
+        return prompt
 
 
 class Part(Body):
@@ -120,6 +128,7 @@ class Function(Body):
     name: Annotated[str, Field(min_length=1)]
     description: str | None = None
     parameters: dict[str, Any] | None = None
+    strict: bool | None = None
 
 
 class Tool(Body):
@@ -144,10 +153,10 @@ class ChatRequest(Common):
     """Go on from the end of the last message, which is the assistant's."""
     enable_thinking: bool | None = None
     reasoning_effort: str | None = None
-    thinking_budget: Annotated[int, Field(ge=0)] | None = Field(
+    thinking_budget: Annotated[int, Field(ge=-1)] | None = Field(
         None, validation_alias=AliasChoices("thinking_budget", "thinking_token_budget")
     )
-    """The most tokens that the reasoning may have."""
+    """The most tokens that the reasoning may have. -1 sets no limit."""
     chat_template_kwargs: dict[str, Any] = Field({})
     functions: Annotated[list[Any], Field(max_length=0)] = Field([])
     """Replaced by `tools`."""

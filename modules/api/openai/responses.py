@@ -3,9 +3,9 @@
 import json
 import secrets
 import time
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Final, Protocol
 
 from fastapi.responses import JSONResponse, Response, StreamingResponse
 
@@ -16,6 +16,9 @@ from modules.engine.logprobs import TokenLogprob
 from modules.reply import Reply
 
 Json = dict[str, Any]
+
+# A reply that was stopped must not look complete. One that failed gets no reason, and the error follows.
+_REASONS: Final[Mapping[str | None, str | None]] = {"cancelled": "length", "error": None}
 
 
 class Choice(Protocol):
@@ -75,8 +78,7 @@ class Answer:
                 self._open[reply.index] = self.choices(reply.index)
             if (chunk := self._open[reply.index].delta(reply)) is None:
                 continue
-            # A reply that failed gets no finish reason, as none would be true. The error follows.
-            reason = {None: None, "error": None, "length": "length"}.get(reply.finish_reason, "stop")
+            reason = _REASONS.get(reply.finish_reason, reply.finish_reason)
             ending = {"stop_string": reply.stop_string, "seed": reply.seed} if reason else {}
             yield {"index": reply.index, "finish_reason": reason, **ending, **chunk}
 
