@@ -248,7 +248,7 @@ def test_a_character_brings_its_notes_and_its_linked_lorebook(tmp_path):
     with chatting(model := scripted("Aye."), tmp_path) as chat:
         asked = [{"role": "user", "content": "The weir?"}]
         chat(asked, character="Odo", name1="Pip")
-        assert last_prompt(model) == "It is broken.\nOdo is wet.\nPip: The weir?\nBe brief.\nOdo:"
+        assert last_prompt(model) == "It is broken.\n\nOdo is wet.\nPip: The weir?\nBe brief.\nOdo:"
         chat([*asked, {"role": "assistant", "content": "It"}], character="Odo", name1="Pip", continue_=True)
         assert last_prompt(model).endswith("Pip: The weir?\nBe brief.\nOdo: It")
 
