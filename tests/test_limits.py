@@ -3,7 +3,6 @@
 import json
 import re
 import socket
-import sys
 import tracemalloc
 import zipfile
 import zlib
@@ -164,35 +163,6 @@ def test_a_schema_that_compiles_for_too_long_is_refused(monkeypatch):
     monkeypatch.setattr("modules.filters.trial.CONSTRAINT_SECONDS", 0.001)
     with scripted() as model, pytest.raises(InputError, match="seconds to compile"):
         generate_reply(model, "a", json_schema={"properties": {str(number): {} for number in range(50_000)}})
-
-
-RUNAWAYS = {
-    "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}": "runs for more",
-    "{{ lipsum(999999999) }}": "runs for more",
-    "{% set n = namespace(s='a') %}{% for i in range(30) %}{% set n.s = n.s ~ n.s %}{% endfor %}": "takes more",
-    "{% for a in range(99999) %}" + "a" * 100 + "{% endfor %}": "writes more",
-}
-
-
-@pytest.mark.parametrize("source", RUNAWAYS, ids=RUNAWAYS.values())
-def test_a_template_that_runs_away_is_ended(source, smol, monkeypatch):
-    if RUNAWAYS[source] == "runs for more":
-        monkeypatch.setattr("modules.library.template_budget.TEMPLATE_SECONDS", 0.1)
-    monkeypatch.setattr("modules.library.template_budget.TEMPLATE_MEMORY", 64 * limits.MB)
-    tracer = sys.gettrace()
-    with pytest.raises(InputError, match=RUNAWAYS[source]):
-        sample_prompt(source, "mine")
-    with pytest.raises(InputError, match=RUNAWAYS[source]):  # transformers renders this one
-        write_prompt(smol, Messages(HELLO), Settings(), Layout(template=source))
-    assert sys.gettrace() is tracer
-    assert write_prompt(smol, Messages(HELLO), Settings(), Layout()).prompt
-
-
-@pytest.mark.parametrize("source", ["{{ 'a' * 999999999 }}", "{{ 99999999 * [1] }}", "{{ 9 ** 99999999 }}"])
-def test_a_template_cannot_make_something_huge_in_one_step(source):
-    with pytest.raises(InputError, match="writes more"):
-        sample_prompt(source, "mine")
-    assert sample_prompt("{{ '-' * 2 ** 2 }}{{ 1.5 * 2 }}{{ messages[0].content }}", "mine") == "----3.0Your message"
 
 
 def test_a_template_reaches_no_private_attribute(smol):

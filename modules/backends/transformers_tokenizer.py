@@ -3,12 +3,15 @@
 import re
 import threading
 from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
 from itertools import takewhile
 from typing import Any, Final
 
 import numpy as np
 from transformers.convert_slow_tokenizer import bytes_to_unicode
+from transformers.utils.chat_template_utils import mark_control_tokens
 
+from modules.library.template_rendering import render_template
 from modules.messages import CALL, END_CALL, END_THINK, THINK
 
 _BYTE_TOKEN: Final = re.compile(r"<0x([0-9A-F]{2})>")
@@ -23,6 +26,7 @@ class TransformersTokenizer:
         self._lock = threading.Lock()  # `encode_chat` flips a switch in the tokenizer while it runs
         self._added = tokenizer.added_tokens_decoder
         self._pieces: dict[int, bytes] = {}
+        self._control_tokens = lru_cache(maxsize=16)(self._find_control_tokens)
         self._anchor = self.encode("a")
         self._byte_level = self._tokenizer.convert_tokens_to_string(["Ã©"]) == "é"
         self.kind = kind
@@ -47,15 +51,34 @@ class TransformersTokenizer:
             self._pieces[token] = self._spell(token)
         return self._pieces[token]
 
-    def render_chat(self, messages: Sequence[Mapping[str, str]], **options: Any) -> str:
-        """The chat template's text. transformers runs it in Jinja's sandbox."""
-        return str(self._tokenizer.apply_chat_template(messages, tokenize=False, **options))
+    def render_chat(
+        self, messages: Sequence[Mapping[str, Any]], chat_template: str | None = None, **options: Any
+    ) -> str:
+        """The text of the tokenizer's chat template, or of the given one."""
+        source = self._tokenizer.get_chat_template(chat_template, options.get("tools"))
+        return render_template(source, messages, **self._tokenizer.special_tokens_map | options)
 
-    def encode_chat(self, messages: Sequence[Mapping[str, str]], **options: Any) -> list[int]:
+    def encode_chat(
+        self, messages: Sequence[Mapping[str, Any]], chat_template: str | None = None, **options: Any
+    ) -> list[int]:
         """The chat template's ids. A control token that someone typed in a message stays plain text."""
-        options |= {"sanitize_control_tokens": True, "return_dict": False, "tokenizer_kwargs": {"verbose": False}}
+        source = self._tokenizer.get_chat_template(chat_template, options.get("tools"))
+        messages, options = mark_control_tokens([messages, options], self._control_tokens(source))
+        text = self.render_chat(messages, source, **options)
         with self._lock:
-            return list(self._tokenizer.apply_chat_template(messages, **options))
+            encoded = self._tokenizer(text, add_special_tokens=False, sanitize_control_tokens=True, verbose=False)
+        return list(encoded["input_ids"])
+
+    def _find_control_tokens(self, source: str) -> re.Pattern[str]:
+        """A pattern for the special tokens, and the added ones that a template writes.
+
+        transformers' own search compiles the template, which already runs its constant expressions.
+        """
+        listed = self._tokenizer.chat_control_tokens
+        written = source if listed is None else listed
+        added = self._added.values()
+        tokens = [each.content for each in added if each.special or (each.content.strip() and each.content in written)]
+        return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")
 
     def _spell(self, token: int) -> bytes:
         name = self._tokenizer.convert_ids_to_tokens(token) or ""

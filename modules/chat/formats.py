@@ -8,8 +8,7 @@ from os.path import commonprefix
 from typing import Any, Final, Literal, Protocol
 
 from modules.errors import InputError, describe
-from modules.library.template_budget import RunawayError, within_budget
-from modules.library.templates import render_template
+from modules.library.template_rendering import RunawayError, render_template
 from modules.messages import END_THINK, THINK
 from modules.model import AnyModel, Model, ends_in_thinking
 
@@ -99,18 +98,19 @@ class Layout:
 
 
 class TemplateFormat:
-    """A Jinja template. transformers writes it where it can, because it keeps typed control tokens as text."""
+    """A Jinja template. A tokenizer of transformers' encodes it, because that keeps typed control tokens as text."""
 
-    def __init__(self, model: AnyModel, source: str, for_user: bool) -> None:
+    def __init__(self, model: AnyModel, source: str, for_user: bool, layout: Layout) -> None:
         self._model, self._for_user = model, for_user
         self.can_think = THINK in source
         tokenizer: Any = model.tokenizer if isinstance(model, Model) else None
-        self._render: Callable[..., str] = partial(within_budget, render_template, source)
+        names = {"name1": layout.user, "name2": layout.character}  # for templates that came from other tools
+        self._render: Callable[..., str] = partial(render_template, source, **names)
         self._write: Callable[..., Any] = self._render
         if hasattr(tokenizer, "encode_chat"):
             chosen = {} if source == tokenizer.chat_template else {"chat_template": source}
-            self._render = partial(within_budget, tokenizer.render_chat, **chosen)
-            self._write = partial(within_budget, tokenizer.encode_chat, **chosen)
+            self._render = partial(tokenizer.render_chat, **chosen, **names)
+            self._write = partial(tokenizer.encode_chat, **chosen, **names)
 
     def write(self, turns: Sequence[Turn], opening: str, options: Mapping[str, Any]) -> Written:
         prompt: Any
@@ -175,7 +175,7 @@ def chat_format(model: AnyModel, layout: Layout) -> ChatFormat | None:
     chosen = None if layout.style == "chat" else layout.template or own_format(model)
     for_user = layout.for_user and layout.style != "chat-instruct"
     if isinstance(chosen, str):
-        return TemplateFormat(model, chosen, for_user)
+        return TemplateFormat(model, chosen, for_user, layout)
     if chosen is None:
         if layout.style != "chat" and not isinstance(model, Model):
             return None
