@@ -30,6 +30,7 @@ class Replay(Run):
     """Output modifiers are left out: they cannot change the raw text, and some of them speak it."""
 
     def __init__(self, host: ModelHost, receipt: Receipt, extensions: Sequence[Extension]) -> None:
+        receipt.require_prompt()
         self._receipt = receipt
         self.changes: list[str] = []
         """What is not as it was."""

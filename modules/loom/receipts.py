@@ -8,12 +8,17 @@ from typing import Any, Final, Self
 
 from modules.errors import InputError
 from modules.files import json_bytes
-from modules.loom.tokens import Choice, Token
+from modules.loom.tokens import Choice, Token, retyped_tokens
 from modules.messages import Messages, Prompt
 from modules.model import AnyModel, decode
 from modules.reply import Reply
 from modules.store import Store
 from modules.text_generation import Generation
+
+PROMPT_PURGED: Final = (
+    "This reply's prompt was erased, because it held a message that has been deleted for good. "
+    "The reply cannot be replayed or copied as code."
+)
 
 _WITHOUT_EFFECT: Final = {"stream", "logprobs", "prompt_logprobs", "n"}
 
@@ -38,6 +43,10 @@ class Receipt:
     """Raw, and without what the message began with."""
     is_whole: bool = False
     """Whether the model and the settings alone ended it."""
+    completion_tokens: int | None = None
+    """How many tokens it has, counted as `max_new_tokens` counts them."""
+    is_purged: bool = False
+    """Whether its prompt was erased, because it held a message that was deleted for good."""
 
     @classmethod
     def of(cls, model: AnyModel, generation: Generation, thinking: tuple[int, bool] | None) -> Self:
@@ -58,7 +67,12 @@ class Receipt:
 
     def with_reply(self, reply: Reply) -> Self:
         is_whole = reply.finish_reason in ("stop", "length") and not (self.modifiers and reply.stop_string)
-        return replace(self, settings=self.settings | {"seed": reply.seed}, text=reply.raw_text, is_whole=is_whole)
+        settings, count = self.settings | {"seed": reply.seed}, reply.completion_tokens - retyped_tokens(reply)
+        return replace(self, settings=settings, text=reply.raw_text, is_whole=is_whole, completion_tokens=count)
+
+    def require_prompt(self) -> None:
+        if self.is_purged:
+            raise InputError(PROMPT_PURGED)
 
     def prompt_for(self, model: AnyModel) -> Prompt:
         """Token ids mean something else to another model."""
@@ -74,13 +88,20 @@ def prompt_as_text(model: AnyModel, prompt: Prompt) -> str:
 
 
 def save_receipt(store: Store, message: int, receipt: Receipt, tokens: Sequence[Token]) -> None:
-    packed = (zlib.compress(json.dumps(value).encode(), 1) for value in (vars(receipt), tokens))
-    store.query("INSERT OR REPLACE INTO receipts VALUES (?, ?, ?)", message, *packed)
+    store.query("INSERT OR REPLACE INTO receipts VALUES (?, ?, ?)", message, _pack(vars(receipt)), _pack(tokens))
+
+
+def purge_prompt(store: Store, message: int) -> None:
+    """Erase a receipt's prompt. Its settings and tokens stay."""
+    receipt = replace(load_receipt(store, message), prompt="", prompt_text="", is_purged=True)
+    store.query("UPDATE receipts SET receipt = ? WHERE message = ?", _pack(vars(receipt)), message)
 
 
 def load_receipt(store: Store, message: int) -> Receipt:
-    for (packed,) in store.query("SELECT receipt FROM receipts WHERE message = ?", message):
-        return Receipt(**json.loads(zlib.decompress(packed)))
+    select = """SELECT receipt, json_extract(details, '$.completion_tokens')
+                FROM receipts JOIN messages ON id = message WHERE message = ?"""
+    for packed, count in store.query(select, message):  # an older receipt has its count only in the message
+        return Receipt(**{"completion_tokens": count} | json.loads(zlib.decompress(packed)))
     raise InputError("This text has no receipt. Only a reply that a model wrote here has one.")
 
 
@@ -91,3 +112,7 @@ def load_tokens(store: Store, message: int) -> list[Token]:
         for (packed,) in rows
         for start, end, chosen, top in json.loads(zlib.decompress(packed))
     ]
+
+
+def _pack(value: object) -> bytes:
+    return zlib.compress(json.dumps(value).encode(), 1)

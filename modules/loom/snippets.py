@@ -27,9 +27,12 @@ with urlopen(Request({url!r}, json.dumps(body).encode(), headers)) as response:
 
 def snippets(receipt: Receipt, model: AnyModel | None, origin: str) -> dict[str, str]:
     """By language. `origin` is the server as the user reaches it."""
+    receipt.require_prompt()
     body = _prompt_fields(receipt, model) | receipt.settings
+    if not receipt.is_whole and receipt.completion_tokens is not None:  # the settings alone would not end it there
+        body["max_new_tokens"] = receipt.completion_tokens
     is_chat = "messages" in body
-    url = f"{origin}/v1/{'chat/' * is_chat}completions"
+    url = f"{origin}/v1/chat/completions" if is_chat else f"{origin}/v1/completions"
     headers = f"-H 'Content-Type: application/json' -H \"Authorization: Bearer ${_KEY}\""
     # On standard input, because an argument cannot hold a long prompt. No line of the JSON can end the quotation.
     fields = _lines(f"{json.dumps(name)}: {json.dumps(value)}" for name, value in body.items()).removesuffix(",\n")

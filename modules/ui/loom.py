@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, Final
 
 from modules.inspection.replay import Replay
-from modules.loom.receipts import Receipt, load_receipt
+from modules.loom.receipts import PROMPT_PURGED, Receipt, load_receipt
 from modules.loom.snippets import snippets
 from modules.loom.tokens import Choice, token_at
 from modules.ui.following import Frame
@@ -38,7 +38,8 @@ def loom_functions(workspace: Workspace, view: TokenView) -> list[Callable[..., 
             "settings": settings,
             "extensions": list(dict.fromkeys([*kept.processors, *kept.modifiers])),
             "thinking": kept.thinking and kept.thinking[0],
-            "code": snippets(kept, workspace.host.model, intent["origin"]),
+            "purged": PROMPT_PURGED if kept.is_purged else None,
+            "code": None if kept.is_purged else snippets(kept, workspace.host.model, intent["origin"]),
         }
 
     @answering

@@ -17,10 +17,13 @@ async function showReceipt(message) {
     Settings: Object.entries(others).map(([name, value]) => `${name} ${value}`).join(" · "),
     Extensions: kept.extensions.join(", "),
     "Thinking budget": kept.thinking !== null && `${counted(kept.thinking, "token")}, which the copied code leaves out`,
+    Prompt: kept.purged,
   };
   const rows = Object.entries(facts).filter(([, value]) => value);
   find("dl", receipt).replaceChildren(...rows.flatMap(([name, value]) => [make("dt", { textContent: name }), make("dd", { textContent: value })]));
   find("pre", receipt).textContent = kept.prompt_text;
+  find("pre", receipt).hidden = Boolean(kept.purged);
+  for (const button of findAll("footer button", receipt)) button.disabled = Boolean(kept.purged);
   for (const button of findAll("[data-language]", receipt)) button.onclick = () => copy(kept.code[button.dataset.language]);
   find(".replay", receipt).onclick = () => replaying || replay(asking);
   replayed.hidden = true;
