@@ -1,6 +1,7 @@
 """Set Tokenloom up and run it. This needs nothing but Python.
 
 python start.py [flags]          serve the page and the API
+python start.py COMMAND ...      import, backup, restore or bench, as `tokenloom COMMAND` does
 python start.py test [options]   check the code and run the tests; with options, run only pytest with them
 """
 

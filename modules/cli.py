@@ -47,6 +47,8 @@ def _command(arguments: Sequence[str]) -> Callable[[], None]:
     match arguments:
         case ["import", *rest]:
             return partial(import_module("modules.importing.command").main, rest)
+        case ["backup" | "restore" as name, *rest]:
+            return partial(getattr(import_module("modules.maintenance.commands"), name), rest)
         case ["bench", *rest]:
             options = flags.bench_parser().parse_args(rest)
             return lambda: import_module("modules.bench").bench(options)

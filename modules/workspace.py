@@ -3,7 +3,7 @@
 import logging
 from argparse import Namespace
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, closing
 from typing import Any
 
 from modules.chat.chats import Chats
@@ -17,14 +17,16 @@ from modules.extensions import Extension, load_extension
 from modules.files import read_mapping
 from modules.flags import DEFAULT_MODEL
 from modules.load_options import load_options
+from modules.maintenance.daily import DailyMaintenance
 from modules.management.catalogue import Catalogue
 from modules.management.host import ModelHost
 from modules.management.launcher import Launcher
 from modules.messages import Prompt
 from modules.model import AnyModel
 from modules.settings import Settings
-from modules.store import Message, StorageError, Store, open_store
-from modules.store.purging import purge
+from modules.store import Message, Store, open_store
+from modules.store.layout import STATES
+from modules.store.locking import exclusive_use
 from modules.writer import Writer
 
 logger = logging.getLogger(__name__)
@@ -41,6 +43,9 @@ class Workspace:
     ) -> None:
         self.launcher = launcher or Launcher(store, Catalogue.under(content.data_dir))
         self.content, self.store, self.host, self.extensions = content, store, host, extensions
+        self.resources = ExitStack()
+        """What is released on closing, once the replies are saved."""
+        self.resources.enter_context(closing(store))
         self.writer = Writer(host, store)
         self.scenes = Scenes(store, content, host, extensions)
         self.chats = Chats(store, self.writer, self.scenes)
@@ -64,20 +69,23 @@ class Workspace:
     def close(self) -> None:
         self.previews.stop_reading()
         self.writer.close()
-        self.store.close()
+        self.resources.close()
         self.host.close()
 
 
 def open_workspace(flags: Namespace) -> Workspace:
     content = Content(flags.user_data_dir)
-    extensions = _load_extensions(flags, content)
-    store = open_store(content.data_dir)
-    with suppress(StorageError):  # on a full disk, chats can still be read
-        purge(store)
-    first = flags.model or store.preference("model", DEFAULT_MODEL)
-    catalogue = Catalogue.under(content.data_dir, flags.model_dir, flags.lora_dir)
-    launcher = Launcher(store, catalogue, content.data_dir / "states", first, load_options(flags))
-    return Workspace(content, store, ModelHost(first, launcher.load), extensions, launcher)
+    with ExitStack() as resources:
+        resources.enter_context(exclusive_use(content.data_dir, "Stop it, or pass another --user-data-dir."))
+        extensions = _load_extensions(flags, content)
+        store = resources.enter_context(closing(open_store(content.data_dir)))
+        resources.enter_context(closing(DailyMaintenance(store, states := content.data_dir / STATES)))
+        first = flags.model or store.preference("model", DEFAULT_MODEL)
+        catalogue = Catalogue.under(content.data_dir, flags.model_dir, flags.lora_dir)
+        launcher = Launcher(store, catalogue, states, first, load_options(flags))
+        workspace = Workspace(content, store, ModelHost(first, launcher.load), extensions, launcher)
+        workspace.resources = resources.pop_all()  # these include the store
+    return workspace
 
 
 def _load_extensions(flags: Namespace, content: Content) -> list[Extension]:

@@ -11,8 +11,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from modules.maintenance.erasing import purge
 from modules.settings import Settings
-from modules.store import StorageError, Store, open_store, purging, splicing
+from modules.store import StorageError, Store, open_store, splicing
 from modules.store.schema import STEPS
 from modules.store.search import search
 from modules.ui.chat_frames import ChatFrames
@@ -124,14 +125,14 @@ def test_no_query_is_taken_for_syntax(query):
         assert [hit.chat.id for hit in search(store, query)] in ([], [chat])
 
 
-def test_what_was_deleted_goes_for_good_only_after_its_time(store, monkeypatch):
+def test_what_was_deleted_goes_for_good_only_after_its_time(store, monkeypatch, tmp_path):
     gone, kept = chat_of(store, "secret", "two"), chat_of(store, "secret", "stays")
     store.set_deleted(gone, True)
     splicing.delete(store, kept, store.branch(kept)[0])
     for days, left in ((29, 4), (31, 1)):
         with monkeypatch.context() as patch:
             patch.setattr(time, "time", lambda later=time.time() + days * 86400: later)  # noqa: B008
-            purging.purge(store)
+            purge(store, tmp_path / "states")
         assert store.query("SELECT count(*) FROM messages") == [(left,)]
     assert not store.query("SELECT 1 FROM words WHERE words MATCH 'secret'")
 

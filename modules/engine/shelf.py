@@ -23,6 +23,7 @@ logger = logging.getLogger(__name__)
 WORTH_KEEPING: Final = 256  # tokens
 _OF_ONE_TEXT: Final = 4  # those of its last two turns
 _SUFFIX: Final = ".state"
+_PARTIAL: Final = "partial"
 
 
 class Shelf:
@@ -52,7 +53,7 @@ class Shelf:
         """The state for a regenerate, and that for the next turn, whose text may split the last token differently."""
         if lane.tokens[: lane.prompt_length].tobytes() not in self._expected:
             return
-        partial = self._folder / "partial"
+        partial = self._folder / _PARTIAL
         try:
             for length in {lane.reach(lane.prompt_length - 1), lane.reach(lane.read - 1)}:
                 if length >= WORTH_KEEPING:
@@ -84,6 +85,12 @@ class Shelf:
         for path in sorted(self._folder.glob(f"*{_SUFFIX}"), key=lambda path: -path.stat().st_mtime_ns):
             if (room := room - path.stat().st_size) < 0:
                 path.unlink()
+
+
+def clear_states(folder: Path) -> None:
+    """Delete every state. A file's name does not tell which chat it is of, and each can be computed again."""
+    for path in [*folder.glob(f"*{_SUFFIX}"), folder / _PARTIAL]:
+        path.unlink(missing_ok=True)
 
 
 def _name(length: int, digest: str) -> str:
