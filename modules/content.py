@@ -1,10 +1,12 @@
 """Find the characters, presets and other files that are shipped or that the user added, and save the user's."""
 
 import os
+import re
 import shutil
+import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
@@ -43,11 +45,24 @@ def file_name(name: str) -> str:
     return " ".join(cleaned.split()).strip(". ") or "Unnamed"
 
 
+def name_number(stem: str, name: str) -> str | None:
+    """The ` (2)` that a file added under this name got, or an empty text. None if it has another name."""
+    found = re.fullmatch(rf"{re.escape(file_name(name))}( \(\d+\)|)", stem)
+    return found[1] if found else None
+
+
+def shown_name(stem: str, own_name: str) -> str:
+    """What a list calls a character or persona: its own name, with the number that its file got if that was taken."""
+    return own_name + (name_number(stem, own_name) or "")
+
+
 @dataclass(frozen=True)
 class Content:
     """A name is looked up in a listing, or cleaned before it is saved under, so none can point outside its folder."""
 
     data_dir: Path = field(default_factory=default_data_dir)
+    lock: AbstractContextManager[object] = field(default_factory=threading.RLock, compare=False, repr=False)
+    """Held from reading a file to saving it, so that two requests cannot undo each other."""
 
     def listing(self, kind: str) -> dict[str, Path]:
         """Everything of a kind (one in SUFFIXES, or "extension") by name. The user's own replace shipped ones."""
@@ -70,10 +85,11 @@ class Content:
 
     def add(self, kind: str, name: str, suffix: str, data: bytes) -> Path:
         """Save under a name that is free."""
-        name, taken = file_name(name), self._index(kind)
-        candidates = (f"{name} ({number})" if number > 1 else name for number in count(1))
-        free = next(candidate for candidate in candidates if candidate.casefold() not in taken)
-        return write_atomically(self.data_dir / f"{kind}s" / f"{free}{suffix}", data)
+        with self.lock:
+            name, taken = file_name(name), self._index(kind)
+            candidates = (f"{name} ({number})" if number > 1 else name for number in count(1))
+            free = next(candidate for candidate in candidates if candidate.casefold() not in taken)
+            return write_atomically(self.data_dir / f"{kind}s" / f"{free}{suffix}", data)
 
     def replace(self, kind: str, name: str, suffix: str, data: bytes) -> Path:
         """The user's earlier files of that name go to the trash, once the new one is safely written."""
@@ -116,6 +132,11 @@ class Content:
                     raise InputError(f"There is a new {path.name} by now. The deleted one is in {path.parent}.")
                 with _explained(target):
                     path.rename(target)
+
+    def last_receipt(self, kind: str, name: str) -> str | None:
+        """What `restore` takes for the newest file of this name in the trash."""
+        paths = (self.data_dir / "trash" / f"{kind}s").glob("*/*")
+        return max((path.parent.name for path in paths if path.stem.casefold() == name.casefold()), default=None)
 
     def _index(self, kind: str) -> dict[str, tuple[str, Path, str]]:
         folders = SHIPPED / f"{kind}s", self.data_dir / f"{kind}s"

@@ -43,6 +43,10 @@ def v3(**data):
     return {"spec": "chara_card_v3", "spec_version": "3.0", "data": data}
 
 
+def world(**contents):
+    return {"entries": {str(uid): {"key": [key], "content": text} for uid, (key, text) in enumerate(contents.items())}}
+
+
 def as_bytes(data):
     if isinstance(data, list):
         return "\n".join(map(json.dumps, data)).encode()

@@ -1,5 +1,6 @@
 import json
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from io import BytesIO
 
@@ -10,14 +11,17 @@ from PIL import Image
 
 from modules.content import Content
 from modules.errors import InputError
+from modules.library import png
 from modules.library.card_files import load_card, read_card, write_card
 from modules.library.card_lore import card_lorebooks
 from modules.library.characters import card_macros, card_notes, meet
-from modules.library.forms import read_form, save_form, set_picture
+from modules.library.comma_lists import join_list, split_list
+from modules.library.forms import read_form, replaced_entries, save_form, set_picture
 from modules.library.lore import recall
 from modules.library.lorebooks import parse_lorebook
 from modules.library.macros import Macros
-from tests.cards import file, lay_out, load_character, picture, png_card, v2, v3, zipped
+from modules.library.merging import ConflictError
+from tests.cards import file, lay_out, load_character, picture, png_card, v2, v3, world, zipped
 
 RICH = v3(
     name="Odo",
@@ -219,6 +223,8 @@ TAVERN = {"use_regex": True, "extensions": {"selectiveLogic": 0}}
         ({"key": ["lamp"], "selective": True, "keysecondary": ["lit"], "selectiveLogic": 2}, False),
         ({"key": ["lamp"], "selective": True, "keysecondary": ["lit", "oil"], "selectiveLogic": 3}, False),
         ({"key": ["amp"], "matchWholeWords": True}, False),
+        ({"key": ["amp"], "matchWholeWords": None}, True),
+        ({"key": ["the lam"], "matchWholeWords": True}, True),
         ({"keys": ["l.mp"], "use_regex": True}, True),
         ({"keys": ["l.mp"], **TAVERN}, False),
         ({"keys": ["/L[aeiou]MP/i"]}, True),
@@ -251,10 +257,6 @@ def test_a_world_file_stays_one_when_it_is_edited(tmp_path):
     save_form(content, "lorebook", "W", {"entries": [{"index": 0, "keys": "b, c", "enabled": False}]})
     entry = json.loads(content.find("lorebook", "W").read_text())["entries"]["0"]
     assert entry == {"uid": 0, "key": ["b", "c"], "content": "A", "sticky": 3, "disable": True}
-
-
-def world(**contents):
-    return {"entries": {str(uid): {"key": [key], "content": text} for uid, (key, text) in enumerate(contents.items())}}
 
 
 def lore_of(content, name, *chosen):
@@ -301,3 +303,127 @@ def test_a_cards_notes_come_with_their_depths(given, depth):
     card = read_card(file("a.json", v2(name="Odo", post_history_instructions="Be brief.", extensions=note)))
     assert card_notes(card, Macros("Odo", "Pip")) == [(depth, "Odo is shy."), (0, "Be brief.")]
     assert card_notes(read_card(file("a.json", v2(name="Odo"))), Macros("Odo", "Pip")) == []
+
+
+@pytest.mark.parametrize(
+    ("key", "text", "is_called"),
+    [
+        ("ash", "I wash.", False),
+        ("ash", "(Ash's)", True),
+        ("caf", "café", False),
+        ("灯塔", "我们去灯塔吧", True),
+        ("Odo", "我们找Odo吧", True),
+        ("タワー", "あのタワーへ", True),
+        ("등대", "등대에 가자", True),
+        ("灯塔", "A灯塔B", True),
+    ],
+)
+def test_a_whole_word_ends_where_its_script_lets_it(key, text, is_called):
+    assert bool(recalled([{"key": [key], "matchWholeWords": True}], text)) == is_called
+
+
+@pytest.mark.parametrize("kind", ["character", "lorebook"])
+def test_a_new_entry_matches_whole_words_and_a_stored_one_as_it_did(tmp_path, kind):
+    old = v2(character_book={"entries": [{"keys": ["ash"]}]}) if kind == "character" else world(ash="Old")
+    content = Content(lay_out(tmp_path, {f"{kind}s/W.json": old}))
+
+    def switches(*edits):
+        save_form(content, kind, "W", {"entries": list(edits)})
+        return [entry["whole_words"] for entry in read_form(content, kind, "W")["entries"]]
+
+    assert switches({"index": 0, "content": "Edited"}, {"keys": "oil"}) == [False, True]
+    assert switches({"index": 0, "whole_words": True}, {"index": 1, "whole_words": False}) == [True, False]
+    assert ("matchWholeWords" if kind == "lorebook" else "match_whole_words") in content.find(kind, "W").read_text()
+
+
+def test_typed_keys_keep_the_commas_of_a_pattern_or_a_quoted_name():
+    typed = r' lamp,/a{1,2}/i , "Smith, John", /help, /a\/b,c/, 5" nail,,'
+    assert split_list(typed) == ["lamp", "/a{1,2}/i", "Smith, John", "/help", r"/a\/b,c/", '5" nail']
+
+
+@given(st.lists(st.text('ai/\\", ', min_size=1, max_size=6).map(str.strip).filter(bool), max_size=4))
+def test_any_keys_come_back_from_the_line_that_shows_them(keys):
+    assert split_list(join_list(keys)) == keys
+
+
+def test_the_editor_shows_and_changes_a_cards_link(tmp_path):
+    card = v2(name="Odo", extensions={"world": "Harbour", "fav": True}, character_book=TAVERN_COPY)
+    content = Content(lay_out(tmp_path, {"characters/Odo.json": card, "lorebooks/Harbour.json": world(pier="New.")}))
+    assert (read_form(content, "character", "Odo")["world"], replaced_entries(content, "Odo")) == ("Harbour", [0, 1])
+    save_form(content, "character", "Odo", {"world": ""})
+    assert (lore_of(content, "Odo"), replaced_entries(content, "Odo")) == (["Old pier.", "Old gull."], [])
+    assert load_card(content.find("character", "Odo")).extensions["fav"]
+
+
+def test_a_new_picture_keeps_a_cards_assets(tmp_path):
+    smile = {"type": "emotion", "uri": "__asset:1", "name": "smile", "ext": "png"}
+    icon = {"type": "icon", "uri": "embeded://assets/icon/images/main.png", "name": "night", "ext": "png"}
+    files = {
+        "characters/Odo.png": png_card(ccv3=v3(name="Odo", assets=[smile]), **{"chara-ext-asset_:1": "mine"}),
+        "characters/Ida.charx": zipped({"card.json": json.dumps(v3(assets=[icon])), icon["uri"][10:]: picture()}),
+    }
+    content = Content(lay_out(tmp_path, files))
+    for name in ("Odo", "Ida", "Ida"):
+        set_picture(content, name, png_card(chara=FLAT, **{"chara-ext-asset_:1": "another card's"}))
+    odo, ida = (load_card(content.find("character", name)) for name in ("Odo", "Ida"))
+    assert odo.data["assets"] == [smile]
+    assert (
+        png.read_texts(odo.picture)["chara-ext-asset_:1"]
+        == png.read_texts(files["characters/Odo.png"])["chara-ext-asset_:1"]
+    )
+    assert (ida.data["assets"][1:], ida.assets[icon["uri"][10:]]) == ([icon], picture())
+
+
+@pytest.fixture(params=["character", "lorebook"])
+def two_tabs(request, tmp_path):
+    """Saves from editors that all opened the entries A, B and C. Each returns what the file then holds."""
+    kind, content = request.param, Content(tmp_path)
+    save_form(content, kind, None, {"name": "W", "entries": [{"keys": key, "content": key} for key in "ABC"]})
+    seen = json.loads(json.dumps(read_form(content, kind, "W")))
+
+    def save(*edits, insist=False):
+        entries = [{"index": edit} if isinstance(edit, int) else edit for edit in edits]
+        save_form(content, kind, "W", {"entries": entries}, seen, insist)
+        return [entry["content"] for entry in read_form(content, kind, "W")["entries"]]
+
+    return save
+
+
+def test_two_tabs_keep_each_others_entries(two_tabs):
+    assert two_tabs(1, 2, {"content": "First"}) == ["B", "C", "First"]
+    second = 0, {"index": 1, "content": "B2"}, {"keys": "a, b", "content": "Second", "depth": "2"}
+    assert two_tabs(*second) == ["B2", "First", "Second"]
+    assert two_tabs(*second) == ["B2", "First", "Second"]  # as when its answer was lost
+
+
+def test_an_entry_that_two_tabs_changed_is_asked_about_and_then_kept_twice(two_tabs):
+    two_tabs({"index": 0, "content": "First"}, 1, 2)
+    with pytest.raises(ConflictError, match="“A” was changed or removed elsewhere"):
+        two_tabs({"index": 0, "content": "Second"}, 1, 2)
+    assert two_tabs({"index": 0, "content": "Second"}, 1, 2, insist=True) == ["First", "B", "C", "Second"]
+
+
+def test_saves_at_the_same_moment_all_count(two_tabs):
+    with ThreadPoolExecutor(8) as threads:
+        list(threads.map(lambda text: two_tabs(0, 1, 2, {"content": text}), "12345678"))
+    assert sorted(two_tabs(0, 1, 2)) == list("12345678ABC")
+
+
+@pytest.mark.parametrize(
+    ("kind", "field"),
+    [("character", "description"), ("persona", "description"), ("prompt", "text"), ("template", "text")],
+)
+def test_a_stale_tab_asks_before_it_undoes_a_save_or_a_deletion(tmp_path, kind, field):
+    content = Content(tmp_path)
+    old, first, second = ({field: word + "{{ messages[0].content }}"} for word in ("Old", "First", "Second"))
+    assert [save_form(content, kind, None, {"name": "W"} | old) for _ in range(2)] == ["W", "W"]
+    for _ in range(2):
+        save_form(content, kind, "W", first, old)
+    with pytest.raises(ConflictError, match="also changed elsewhere"):
+        save_form(content, kind, "W", second, old)
+    assert read_form(content, kind, "W")[field] == first[field]
+    content.remove(kind, "W")
+    with pytest.raises(ConflictError, match="W was deleted elsewhere"):
+        save_form(content, kind, "W", second, old)
+    save_form(content, kind, "W", second, old, insist=True)
+    assert read_form(content, kind, "W")[field] == second[field]

@@ -2,8 +2,10 @@
 
 import base64
 import zipfile
+from contextlib import suppress
 from dataclasses import replace
 from io import BytesIO
+from itertools import count
 from pathlib import Path
 from typing import Any, Final
 
@@ -16,7 +18,8 @@ from modules.limits import LARGEST_CARD, require_size
 
 _KEYWORDS: Final = ("ccv3", "chara")
 _EMBEDDED: Final = "embeded://"  # as the V3 specification spells it
-_ICON: Final = "assets/icon/images/main.png"
+_ICON: Final = "assets/icon/images/main{}.png"
+_ASSET_KEYWORD: Final = "chara-ext-asset_"
 
 
 def load_card(path: Path) -> Card:
@@ -34,6 +37,14 @@ def read_card(file: File) -> Card:
         raise InputError(f"{file.name} holds no character card: it is not a PNG. Download the original file.")
     require_size(file.name, len(file.data), LARGEST_CARD)
     return parse_card(file.mapping(TextLoader), file.name, file.stem)
+
+
+def with_picture(card: Card, picture: bytes) -> Card:
+    """The card with a new picture. A V3 card may keep its assets in text chunks of the old one, so those move over."""
+    earlier = as_png(None)
+    with suppress(InputError):  # a picture that cannot be read must still be replaceable
+        earlier = as_png(card.picture)
+    return replace(card, picture=png.with_texts_of(as_png(picture), earlier, _ASSET_KEYWORD))
 
 
 def fullest_suffix(card: Card) -> str:
@@ -86,9 +97,13 @@ def _read_charx(file: File) -> Card:
 def _write_charx(card: Card) -> bytes:
     files = dict(card.assets)
     if card.picture and card.picture != files.get(_icon_path(card)):
-        files[_ICON] = png.with_texts(as_png(card.picture), {}, dropping=_KEYWORDS)
-        icon = {"type": "icon", "uri": _EMBEDDED + _ICON, "name": "main", "ext": "png"}
-        others = [asset for asset in as_list(card.data.get("assets")) if asset != _main_icon(card)]
+        # Only an icon named `main` is replaced. Any other asset stays, with its file.
+        replaced = [icon] if (icon := _main_icon(card)) and icon.get("name") == "main" else []
+        others = [asset for asset in as_list(card.data.get("assets")) if asset not in replaced]
+        taken = {_embedded_path(asset) for asset in others}
+        path = next(free for number in count() if (free := _ICON.format(number or "")) not in taken)
+        files[path] = png.with_texts(as_png(card.picture), {}, dropping=_KEYWORDS)
+        icon = {"type": "icon", "uri": _EMBEDDED + path, "name": "main", "ext": "png"}
         card = card.changed({"assets": [icon, *others]})
     files["card.json"] = json_bytes(card.document | V3 | {"data": {"group_only_greetings": []} | card.data})
     with zipfile.ZipFile(output := BytesIO(), "w") as archive:
@@ -103,4 +118,8 @@ def _main_icon(card: Card) -> dict[str, Any] | None:
 
 
 def _icon_path(card: Card) -> str:
-    return as_text((_main_icon(card) or {}).get("uri")).replace("embedded://", _EMBEDDED).removeprefix(_EMBEDDED)
+    return _embedded_path(_main_icon(card))
+
+
+def _embedded_path(asset: object) -> str:
+    return as_text(as_mapping(asset).get("uri")).replace("embedded://", _EMBEDDED).removeprefix(_EMBEDDED)

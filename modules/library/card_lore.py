@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from modules.content import Content
-from modules.files import as_text
+from modules.files import as_mapping, as_text
 from modules.library.cards import Card
 from modules.library.lorebooks import Lorebook, open_lorebooks, parse_lorebook
 
@@ -31,15 +31,35 @@ def linked_world(card: Card) -> str:
     return as_text(card.extensions.get("world"))
 
 
+def relinked(card: Card, world: str) -> Card:
+    """The card linked to a world under another name. Its copy of that world is renamed too, and so stays a copy."""
+    card, is_copy = with_link(card, world), _embeds_a_copy(card)
+    return card.changed({"character_book": card.data["character_book"] | {"name": world}}) if is_copy else card
+
+
+def with_link(card: Card, world: str) -> Card:
+    return card.changed({"extensions": card.extensions | {"world": world}})
+
+
+def shares_entries(book: Lorebook, other: Lorebook) -> bool:
+    """Whether two books have an entry with the same content, as two versions of one book do."""
+    return bool({entry.content for entry in book.entries} & {entry.content for entry in other.entries})
+
+
 def copied_entries(card: Card, world: Lorebook) -> set[int]:
     """The indexes of the embedded entries that are copies from the linked world.
 
     SillyTavern names the copy after the world, and gives each entry an id. Other tools' copies are known by their keys.
     """
     book, keys = embedded_book(card), {tuple(entry.keys) or entry.content for entry in world.entries}
-    is_copy = book.name.casefold() == linked_world(card).casefold()
+    is_copy = _embeds_a_copy(card)
     return {
         index
         for index, entry in enumerate(book.entries)
         if not entry.is_cards_own and ((is_copy and entry.id) or (tuple(entry.keys) or entry.content) in keys)
     }
+
+
+def _embeds_a_copy(card: Card) -> bool:
+    name = as_text(as_mapping(card.data.get("character_book")).get("name"))
+    return bool(name) and name.casefold() == linked_world(card).casefold()

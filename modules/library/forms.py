@@ -1,21 +1,21 @@
 """Files as the fields of an editor. Saving takes only the fields that changed, and keeps all else in the file."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import replace
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Final, NamedTuple
 
-from modules.content import Content
+from modules.content import Content, name_number
 from modules.errors import InputError
 from modules.files import File, as_list, as_mapping, as_text, json_bytes
-from modules.library.card_files import fullest_suffix, load_card, write_card
+from modules.library.card_files import fullest_suffix, load_card, with_picture, write_card
+from modules.library.card_lore import copied_entries, embedded_book, linked_world, with_link
 from modules.library.cards import NOTES, TEXTS, blank_card
-from modules.library.lorebooks import Lorebook, parse_lorebook, read_lorebook, with_entries
+from modules.library.comma_lists import join_list, split_list
+from modules.library.lorebooks import EDITABLE, Lorebook, open_lorebooks, read_lorebook, with_entries
+from modules.library.merging import ConflictError, Fields, merged_changes
 from modules.library.personas import Persona, read_persona
-from modules.library.pictures import as_png, thumbnail
+from modules.library.pictures import thumbnail
 from modules.library.templates import read_template, sample_prompt
-
-Fields = Mapping[str, Any]
 
 
 class _Form(NamedTuple):
@@ -29,19 +29,47 @@ def read_form(content: Content, kind: str, name: str) -> Fields:
     return {"name": path.stem, **_FORMS[kind].read(path)}
 
 
-def save_form(content: Content, kind: str, name: str | None, changes: Fields) -> str:
-    """Without a `name`, this adds a file. Returns the file's name."""
+def save_form(
+    content: Content, kind: str, name: str | None, changes: Fields, seen: Fields | None = None, insist: bool = False
+) -> str:
+    """Save the changed fields, or without a `name` add a file. Returns the file's name.
+
+    `seen` has those fields as `read_form` gave them, so that what was saved since is kept. Where it cannot be, this
+    raises a ConflictError unless told to `insist`.
+    """
     if (name is None or "name" in changes) and not as_text(changes.get("name")).strip():
         raise InputError("Give it a name first.")
-    if name is None:
-        return content.add(kind, as_text(changes["name"]), *_FORMS[kind].write(None, changes)).stem
-    return content.replace(kind, name, *_FORMS[kind].write(content.find(kind, name), changes)).stem
+    with content.lock:
+        if name is None:
+            return _add_once(content, kind, as_text(changes["name"]), *_FORMS[kind].write(None, changes))
+        if seen is not None:
+            if not content.get(kind, name) and (receipt := content.last_receipt(kind, name)):
+                if not insist:
+                    raise ConflictError(f"{name} was deleted elsewhere. Bring it back, with your changes?")
+                content.restore(kind, receipt)
+            changes = merged_changes(changes, seen, read_form(content, kind, name), insist)
+        return content.replace(kind, name, *_FORMS[kind].write(content.find(kind, name), changes)).stem
 
 
 def set_picture(content: Content, name: str, picture: bytes) -> None:
     thumbnail(picture)  # fails if it is not one
-    card = replace(load_card(content.find("character", name)), picture=as_png(picture))
-    content.replace("character", name, suffix := fullest_suffix(card), write_card(card, suffix))
+    with content.lock:
+        card = with_picture(load_card(content.find("character", name)), picture)
+        content.replace("character", name, suffix := fullest_suffix(card), write_card(card, suffix))
+
+
+def replaced_entries(content: Content, name: str) -> list[int]:
+    """The indexes of a card's entries that have no effect, because its linked world replaces them."""
+    card = load_card(content.find("character", name))
+    worlds = open_lorebooks(content, [linked_world(card)], "card", [])
+    return sorted(copied_entries(card, worlds[0])) if worlds else []
+
+
+def _add_once(content: Content, kind: str, name: str, suffix: str, data: bytes) -> str:
+    """A save that arrives twice finds the file that it made, also under a number."""
+    namesakes = (path for stem, path in content.listing(kind).items() if name_number(stem, name) is not None)
+    same = next((path for path in namesakes if File.read(path).data == data), None)
+    return (same or content.add(kind, name, suffix, data)).stem
 
 
 def _read_character(path: Path) -> Fields:
@@ -49,8 +77,9 @@ def _read_character(path: Path) -> Fields:
     return {
         **{key: card.text(key) for key in (*TEXTS, *NOTES)},
         "alternate_greetings": card.texts("alternate_greetings"),
-        "tags": ", ".join(card.texts("tags")),
-        "entries": _entries(parse_lorebook(card.data.get("character_book"), path.name)),
+        "tags": join_list(card.texts("tags")),
+        "world": linked_world(card),
+        "entries": _entries(embedded_book(card)),
         "has_picture": bool(card.picture),
     }
 
@@ -61,7 +90,9 @@ def _write_character(path: Path | None, changes: Fields) -> tuple[str, bytes]:
     if "alternate_greetings" in changes:
         values["alternate_greetings"] = list(filter(None, map(as_text, as_list(changes["alternate_greetings"]))))
     if "tags" in changes:
-        values["tags"] = list(filter(None, map(str.strip, as_text(changes["tags"]).split(","))))
+        values["tags"] = split_list(as_text(changes["tags"]))
+    if "world" in changes:
+        card = with_link(card, as_text(changes["world"]))
     if "entries" in changes:
         book = as_mapping(card.data.get("character_book")) or {"extensions": {}}
         values["character_book"] = with_entries(book, changes["entries"])
@@ -69,7 +100,12 @@ def _write_character(path: Path | None, changes: Fields) -> tuple[str, bytes]:
 
 
 def _entries(book: Lorebook) -> list[Fields]:
-    return [entry.model_dump() for entry in book.entries]
+    """Each with `lines`, its lists of keys as they are typed."""
+    return [
+        entry.model_dump(include=set(EDITABLE))
+        | {"lines": {"keys": join_list(entry.keys), "secondary_keys": join_list(entry.secondary_keys)}}
+        for entry in book.entries
+    ]
 
 
 def _write_lorebook(path: Path | None, changes: Fields) -> tuple[str, bytes]:

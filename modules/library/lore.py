@@ -14,6 +14,14 @@ from modules.limits import LORE_SECONDS
 
 _SHARE: Final = 0.25  # of the context, at most
 _SLASHED: Final = regex.compile(r"/(.+)/([dgimsuy]*)", regex.DOTALL)
+# Korean joins particles to a word, and the other scripts have no spaces, so a word may end at any of their letters.
+_UNSPACED: Final = "".join(
+    rf"\p{{scx={script}}}"
+    for script in ("Han", "Hiragana", "Katakana", "Hangul", "Thai", "Lao", "Khmer", "Myanmar", "Tibetan")
+)
+_IN_A_WORD: Final = rf"[^\W{_UNSPACED}]"
+_WORD_START: Final = rf"(?:(?<!{_IN_A_WORD})|(?=[{_UNSPACED}]))"
+_WORD_END: Final = rf"(?:(?!{_IN_A_WORD})|(?<=[{_UNSPACED}]))"
 _DECORATOR: Final = regex.compile(r"^@@.*\n?", regex.MULTILINE)
 
 
@@ -93,7 +101,9 @@ class _Scan:
         if slashed := _SLASHED.fullmatch(key):
             return self._matches(slashed[1], regex.sub("[^ims]", "", slashed[2]), text)
         if (key if entry.case_sensitive else key.lower()) in folded:
-            return not entry.whole_words or self._matches(rf"(?<!\w){regex.escape(key)}(?!\w)", flags, text)
+            if not entry.whole_words or len(key.split()) > 1:  # as in SillyTavern, a phrase matches anywhere
+                return True
+            return self._matches(_WORD_START + regex.escape(key) + _WORD_END, flags, text)
         return entry.use_regex and self._matches(key, flags, text)
 
     def _matches(self, pattern: str, flags: str, text: str) -> bool:

@@ -19,11 +19,24 @@ from pydantic import (
 from modules.content import Content
 from modules.errors import InputError
 from modules.files import File, as_flag, as_list, as_mapping, as_text, lower_keys
+from modules.library.comma_lists import split_list
 from modules.limits import MOST_LORE_ENTRIES, require_at_most
 
 BEFORE, AFTER, AT_DEPTH = 0, 1, 4  # SillyTavern's numbers. Its other places count as AFTER.
 _CARDS_OWN: Final = "tokenloom/own"
-_WORLD_NAMES: Final = {"keys": "key", "secondary_keys": "keysecondary", "insertion_order": "order"}
+_DEFAULTS: Final = "tokenloom/defaults"
+_KEY_FIELDS: Final = ("keys", "secondary_keys")
+EDITABLE: Final = (
+    *_KEY_FIELDS,
+    *("comment", "content", "position", "depth", "insertion_order", "enabled", "constant", "whole_words"),
+)
+_WORLD_NAMES: Final = {
+    "keys": "key",
+    "secondary_keys": "keysecondary",
+    "insertion_order": "order",
+    "whole_words": "matchWholeWords",
+}
+_EXTENSION_NAMES: Final = {"position": "position", "depth": "depth", "whole_words": "match_whole_words"}
 
 
 def _keys(value: object) -> list[str]:
@@ -71,11 +84,12 @@ class Entry(_Lenient):
     position: int = _named(AFTER, "position", "position")
     depth: int = _named(4, "depth", "depth")
     scan_depth: int | None = _named(None, "scan_depth", "scanDepth")
-    case_sensitive: bool = Field(
-        False,
+    case_sensitive: bool | None = Field(
+        None,
         validation_alias=AliasChoices("case_sensitive", "caseSensitive", AliasPath("extensions", "case_sensitive")),
     )
-    whole_words: bool = _named(False, "match_whole_words", "matchWholeWords")
+    whole_words: bool | None = _named(None, "match_whole_words", "matchWholeWords", "whole_words")
+    """Where this or `case_sensitive` is not set, `parse_lorebook` gives it the book's default."""
     use_regex: bool = False
     probability: float = _named(100, "probability", "probability")
     use_probability: bool = _named(True, "useProbability", "useProbability")
@@ -119,7 +133,24 @@ def open_lorebooks(content: Content, names: Sequence[str], owner: str, warnings:
 def parse_lorebook(values: object, source: str) -> Lorebook:
     book = _book(as_mapping(values))
     require_at_most(source, len(entries := _raw_entries(book)), MOST_LORE_ENTRIES, "lorebook entries")
-    return Lorebook.model_validate(book | {"entries": list(map(_parse_entry, entries))})
+    defaults = as_mapping(as_mapping(book.get("extensions")).get(_DEFAULTS))
+    parsed = [_parse_entry(entry, defaults) for entry in entries]
+    return Lorebook.model_validate(defaults | _without_nulls(book) | {"entries": parsed})
+
+
+def with_defaults(values: dict[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """A book that carries what SillyTavern keeps in its settings, unless it does already.
+
+    The `defaults` are any of `whole_words`, `case_sensitive`, `scan_depth` and `recursive_scanning`.
+    """
+    return _changed(values, {"extensions": {_DEFAULTS: dict(defaults)} | as_mapping(_book(values).get("extensions"))})
+
+
+def typed_fields(edit: Mapping[str, Any]) -> dict[str, Any]:
+    """An entry's fields from the editor, with the types that a parsed entry has. Keys may come as a line of text."""
+    given = {name: edit[name] for name in EDITABLE if name in edit}
+    keys = {name: split_list(given[name]) for name in _KEY_FIELDS if isinstance(given.get(name), str)}
+    return Entry.model_validate(given | keys).model_dump(include=set(given))
 
 
 def with_entries(values: dict[str, Any], edited: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
@@ -128,8 +159,16 @@ def with_entries(values: dict[str, Any], edited: Sequence[Mapping[str, Any]]) ->
     earlier, is_world = dict(enumerate(_raw_entries(book))), isinstance(_listed(book), dict)
     entries = [_edited(earlier.get(each.get("index", -1)), each, is_world) for each in edited]
     numbered = {str(uid): entry | {"uid": uid} for uid, entry in enumerate(entries)}
-    changed = book | {"entries": numbered if is_world else entries}
-    return changed if book is values else values | {"data": changed}
+    return _changed(values, {"entries": numbered if is_world else entries})
+
+
+def _changed(values: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    book = _book(values)
+    return book | changes if book is values else values | {"data": book | changes}
+
+
+def _without_nulls(values: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if value is not None}
 
 
 def _book(values: dict[str, Any]) -> dict[str, Any]:
@@ -145,7 +184,7 @@ def _raw_entries(book: dict[str, Any]) -> list[dict[str, Any]]:
     return [entry for entry in as_list(entries) or as_mapping(entries).values() if isinstance(entry, dict)]
 
 
-def _parse_entry(raw: dict[str, Any]) -> Entry:
+def _parse_entry(raw: dict[str, Any], defaults: Mapping[str, Any]) -> Entry:
     raw = raw | lower_keys(raw)  # the keys that people type themselves are all in lower case
     meant: dict[str, Any] = {}
     if as_flag(raw.get("disable")):
@@ -154,15 +193,16 @@ def _parse_entry(raw: dict[str, Any]) -> Entry:
         meant["position"] = BEFORE
     if "selectiveLogic" in as_mapping(raw.get("extensions")):  # SillyTavern sets it on every entry that it exports
         meant["use_regex"] = False
-    return Entry.model_validate({key: value for key, value in raw.items() if value is not None} | meant)
+    entry = Entry.model_validate(_without_nulls(raw) | meant)
+    unset = (name for name in ("whole_words", "case_sensitive") if getattr(entry, name) is None)
+    return entry.model_copy(update={name: as_flag(defaults.get(name)) for name in unset})
 
 
 def _edited(raw: dict[str, Any] | None, edit: Mapping[str, Any], is_world: bool) -> dict[str, Any]:
-    changes = Entry.model_validate(edit).model_dump(exclude_unset=True)
-    if raw is None:
-        changes = (
-            Entry.model_validate({}).model_dump(include={*_WORLD_NAMES, "content", "enabled", "position"}) | changes
-        )
+    changes = typed_fields(edit)
+    if raw is None:  # whole words, as in SillyTavern
+        required = {*_KEY_FIELDS, "insertion_order", "content", "enabled", "position"}
+        changes = Entry.model_validate({}).model_dump(include=required) | {"whole_words": True} | changes
     raw = raw or ({} if is_world else {"extensions": {_CARDS_OWN: True}})
     if changes.get("secondary_keys"):
         changes["selective"] = True
@@ -170,7 +210,7 @@ def _edited(raw: dict[str, Any] | None, edit: Mapping[str, Any], is_world: bool)
         if "enabled" in changes:
             changes["disable"] = not changes.pop("enabled")
         return raw | {_WORLD_NAMES.get(name, name): value for name, value in changes.items()}
-    if extended := {name: changes.pop(name) for name in ("position", "depth") if name in changes}:
+    if extended := {theirs: changes.pop(ours) for ours, theirs in _EXTENSION_NAMES.items() if ours in changes}:
         changes["extensions"] = as_mapping(raw.get("extensions")) | extended
     if "position" in extended:
         changes["position"] = "before_char" if extended["position"] == BEFORE else "after_char"

@@ -2,6 +2,7 @@
 
 from modules.chat.formats import RWKV_FORMATS, own_format
 from modules.chat.options import ChatOptions
+from modules.library.personas import persona_titles
 from modules.model import AnyModel, Model
 from modules.ui.following import Frame
 from modules.ui.saved_prompts import saved_prompts
@@ -20,6 +21,7 @@ def build_chat_options(workspace: Workspace) -> None:
         return {
             "values": values | {"template": scenes.template_name},
             "choices": choices,
+            "personas": persona_titles(content),
             "formats": list(RWKV_FORMATS),
             "own": {"label": _own_label(model), "text": own if isinstance(own, str) else ""},
         }

@@ -2,9 +2,12 @@
 
 from typing import Final
 
+from modules.content import shown_name
 from modules.library.characters import DEFAULT_USER
-from modules.library.forms import read_form, save_form
+from modules.library.forms import read_form, replaced_entries, save_form
 from modules.library.macros import Macros
+from modules.library.merging import ConflictError
+from modules.library.personas import persona_titles
 from modules.library.templates import sample_prompt
 from modules.ui.following import Frame
 from modules.ui.transfers import picture_url
@@ -20,8 +23,15 @@ def build_library(workspace: Workspace) -> None:
     @answering
     def listing(intent: Frame) -> Frame:
         """Names alone. A tile asks for its summary when it comes into view, as a folder can hold gigabytes of cards."""
-        files = content.listing(kind := intent["kind"]).items()
-        return {"items": [{"name": name, "own": content.is_own(kind, path)} for name, path in files]}
+        kind = intent["kind"]
+        titles = persona_titles(content) if kind == "persona" else {}
+        if kind == "character":
+            titles = {stem: shown_name(stem, name) for stem, name in workspace.store.character_names().items()}
+        items = [
+            {"name": name, "title": titles.get(name, name), "own": content.is_own(kind, path)}
+            for name, path in content.listing(kind).items()
+        ]
+        return {"items": sorted(items, key=lambda item: str(item["title"]).casefold())}
 
     def fields_of(intent: Frame) -> Frame:
         fields = dict(read_form(content, intent["kind"], intent["name"]))
@@ -29,7 +39,13 @@ def build_library(workspace: Workspace) -> None:
 
     @answering
     def load(intent: Frame) -> Frame:
-        return {"fields": fields_of(intent)}
+        """Without a name, what a new file's editor needs."""
+        name, is_card = intent.get("name"), intent["kind"] == "character"
+        return {
+            "fields": fields_of(intent) if name else {},
+            "worlds": list(content.listing("lorebook")) if is_card else [],
+            "replaced": replaced_entries(content, name) if name and is_card else [],
+        }
 
     @answering
     def summary(intent: Frame) -> Frame:
@@ -37,15 +53,22 @@ def build_library(workspace: Workspace) -> None:
         topics = ", ".join(key for entry in fields.get("entries", ()) for key in entry["keys"][:1])
         texts = (fields.get(key) for key in ("creator_notes", "description", "text", "first_mes"))
         blurb = next(filter(None, texts), topics)[:_BLURB_CHARACTERS]
+        title = None  # of the other kinds, the listing has it
         if intent["kind"] == "character":
+            title = shown_name(intent["name"], fields["name"])
             blurb = Macros(fields["name"], DEFAULT_USER).fill_names(blurb)
         elif intent["kind"] == "template":
             blurb = sample_prompt(fields["text"], intent["name"])[:_BLURB_CHARACTERS]
-        return {"title": fields["name"], "blurb": blurb, "picture": fields["picture"]}
+        return {"title": title, "blurb": blurb, "picture": fields["picture"]}
 
     @answering
     def save(intent: Frame) -> Frame:
-        name = save_form(content, intent["kind"], intent.get("name"), intent["changes"])
+        try:
+            name = save_form(
+                content, intent["kind"], intent.get("name"), intent["changes"], intent["seen"], intent["insist"]
+            )
+        except ConflictError as error:
+            return {"question": str(error)}
         if intent["kind"] == "character":
             workspace.scenes.card(name)  # so that the list of chats learns of a new name
         return {"name": name}

@@ -6,13 +6,13 @@ function arrange(persona, style) {
 }
 
 // A file that is gone stays in its list, so that the choice can be seen and undone.
-function offer(select, first, names, chosen) {
-  const options = [...new Set([...names, chosen])].filter(Boolean).map((name) => new Option(name, name));
+function offer(select, first, names, chosen, titles = new Map()) {
+  const options = [...new Set([...names, chosen])].filter(Boolean).map((name) => new Option(titles.get(name) ?? name, name));
   select.replaceChildren(new Option(first, ""), ...options);
 }
 
-function drawForm({ values, choices, formats, own }) {
-  offer(fields.persona, "None", choices.persona, values.persona);
+function drawForm({ values, choices, personas, formats, own }) {
+  offer(fields.persona, "None", choices.persona, values.persona, new Map(Object.entries(personas)));
   offer(fields.template, own.label, [...choices.template, ...formats], values.template);
   arrange(values.persona, values.style);
 }

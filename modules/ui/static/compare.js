@@ -3,6 +3,7 @@ const given = find("form", comparison).elements;
 const sides = [stamp(".reply-side"), stamp(".reply-side")];
 const wins = new Map(); // by preset, until another pair is chosen
 let ticket = null;
+let decided = null; // the ticket of the last comparison whose pick was counted
 let seed;
 let isComparing = false;
 
@@ -52,8 +53,11 @@ async function compare() {
 
 // `index` is null for a tie.
 async function vote(index) {
+  const voted = ticket;
   const frame = await call("reveal", { ticket });
   if (frame.error) return complain(frame.error);
+  if (voted !== ticket || voted === decided) return;
+  decided = voted;
   frame.presets.forEach((name, at) => wins.set(name, (wins.get(name) ?? 0) + (at === index)));
   sides[index]?.classList.add("preferred");
   drawComparison(frame);
@@ -74,6 +78,16 @@ find("form", comparison).addEventListener("submit", async (event) => {
   await compare();
   [isComparing, find(".run").textContent] = [false, "Compare"];
 });
+// The second click of a double click would repeat an action, or press whichever button has moved under the pointer.
+comparison.addEventListener(
+  "click",
+  (event) => {
+    if (event.detail < 2 || !event.target.closest("button")) return;
+    event.preventDefault();
+    event.stopPropagation();
+  },
+  { capture: true },
+);
 find(".sides").append(...sides);
 sides.forEach((side, index) => find(".prefer", side).addEventListener("click", () => vote(index)));
 find(".tie").addEventListener("click", () => vote(null));

@@ -16,23 +16,29 @@ async function summarise(tile) {
   const { title, blurb, picture, error } = await call("summary", { ...tile.dataset });
   tile.classList.toggle("broken", Boolean(error));
   find(".blurb", tile).textContent = tile.title = error ?? blurb;
-  if (error) return;
-  if (!tile.dataset.name.startsWith(title)) find(".title", tile).textContent = title;
+  if (title) nameTile(tile, title, picture);
+}
+
+// A character or a persona goes by its own name, which may no longer be its file's.
+function nameTile(tile, title, picture) {
+  find(".title", tile).textContent = title;
+  find(".open", tile).ariaLabel = `${tile.dataset.kind === "character" ? "Chat with" : "Edit"} ${title}`;
+  find(".options", tile).ariaLabel = `Options for ${title}`;
   drawAvatar(find(".avatar", tile), title, picture);
 }
 
-async function remove(file) {
+async function remove(file, title) {
   const { receipt, error } = await call("remove", file);
   if (error) return complain(error);
   announce("files");
   filter.focus();
-  notify(`Moved ${file.name} to the trash folder.`, async () => {
+  notify(`Moved ${title} to the trash folder.`, async () => {
     const { error } = await call("restore", { ...file, receipt });
     error ? notify(error) : announce("files");
   });
 }
 
-function drawTile({ name, own }) {
+function drawTile({ name, title, own }) {
   const [tile, file] = [stamp(".tile"), { kind, name }];
   const [open, options] = [find(".open", tile), find(".options", tile)];
   const isCharacter = kind === "character";
@@ -42,16 +48,13 @@ function drawTile({ name, own }) {
     () => download("card", { name, suffix }),
   ]);
   Object.assign(tile.dataset, file);
-  find(".title", tile).textContent = name;
-  drawAvatar(find(".avatar", tile), name, null);
-  open.ariaLabel = `${isCharacter ? "Chat with" : "Edit"} ${name}`;
+  nameTile(tile, title, null);
   open.onclick = () => (isCharacter ? visit("chat", { character: name }) : edit(file.kind, file));
-  options.ariaLabel = `Options for ${name}`;
   options.onclick = () =>
     openMenu(options, [
       ["Edit", "edit", () => edit(file.kind, file)],
       ...(isCharacter ? cardExports : [["Export", "download", () => download("file", file)]]),
-      own && ["Delete", "trash", () => remove(file)],
+      own && ["Delete", "trash", () => remove(file, find(".title", tile).textContent)],
     ]);
   sight.observe(tile);
   return tile;
@@ -59,7 +62,7 @@ function drawTile({ name, own }) {
 
 function applyFilter() {
   const wanted = filter.value.trim().toLowerCase();
-  for (const tile of tiles.children) tile.hidden = !`${tile.dataset.name} ${find(".title", tile).textContent}`.toLowerCase().includes(wanted);
+  for (const tile of tiles.children) tile.hidden = !find(".title", tile).textContent.toLowerCase().includes(wanted);
   const nothing = tiles.children.length ? "No name has those letters." : `You have no ${kind}s yet. Make a new one, or import yours.`;
   say(find(".library .empty"), find(".tile:not([hidden])") ? null : nothing);
 }
@@ -92,6 +95,16 @@ async function runErrand(errand) {
 }
 
 for (const button of findAll(".kinds button")) button.addEventListener("click", () => showKind(button.dataset.kind));
+// The second click of a double click would repeat an action, or press whichever button has moved under the pointer.
+element.addEventListener(
+  "click",
+  (event) => {
+    if (event.detail < 2 || !event.target.closest("button")) return;
+    event.preventDefault();
+    event.stopPropagation();
+  },
+  { capture: true },
+);
 filter.addEventListener("input", applyFilter);
 find(".new").addEventListener("click", () => edit(kind, {}));
 takeFiles(find(".import"), find(".library"), (files) => announce("import", files));
