@@ -1,6 +1,7 @@
 """Presets: named files of settings. A request beats its preset, which beats the defaults."""
 
 import logging
+import re
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import Any
@@ -48,10 +49,23 @@ def checked_preset(values: Mapping[str, Any], source: str) -> dict[str, Any]:
         raise InputError(f"{source}: {error}") from None
 
 
+def is_preset_text(text: str) -> bool:
+    """Whether a `.txt` file is a preset. Prose has colons too, so with those every line must be a setting."""
+    lines = [_split_line(line) for line in text.splitlines() if line.strip() and not line.lstrip().startswith("#")]
+    signs = [line[1] for line in lines if line and is_setting(line[0])]
+    return "=" in signs or 0 < len(signs) == len(lines)
+
+
+def _split_line(line: str) -> tuple[str, str, str] | None:
+    """The key, the sign and the value of `top_p=0.9` or `top_p: 0.9`."""
+    found = re.match(r"([^=:#]*)([=:])(.*)", line.strip().rstrip(","))
+    return (found[1].strip().strip("'\"").lower(), found[2], found[3].strip().strip("'\"")) if found else None
+
+
 def _read_lines(file: File) -> dict[str, Any]:
     """The `key=value` lines of text-generation-webui's first presets, which also had a top-k of their own."""
-    pairs = (line.strip().rstrip(",").partition("=") for line in file.text().splitlines())
-    values = lower_keys({key: value.strip().strip("'\"") for key, equals, value in pairs if equals and "#" not in key})
+    pairs = filter(None, map(_split_line, file.text().splitlines()))
+    values: dict[str, Any] = {key: value for key, _, value in pairs}
     values.pop("tokens", None)
     if not values:
         raise InputError(f"{file.name} should hold lines such as `temperature=0.7`.")

@@ -4,6 +4,7 @@ import json
 
 from modules.files import File, json_bytes
 from modules.library.card_files import read_card, write_card
+from modules.loom.receipts import Receipt
 
 _ENTRY = {"keys": ["ferry"], "content": "It sails at dawn.", "insertion_order": 5, "extensions": {"depth": 2}}
 _CARD = {"name": "Odo", "description": "An owl, {{user}}'s friend.", "first_mes": "Hoo.\nWho?", "tags": ["bird"]}
@@ -14,6 +15,9 @@ _TAVERN = [
 ]
 _VERSIONS = {"versions": [{"content": "Hoo"}, {"content": "Who?"}, {"content": "Hoo"}], "current_version_index": 2}
 _LINE = {"role": "user", "speaker": "Pip", "text": "Hi", "created": 1700000000, "attachments": [["a.txt", "b"]]}
+_RECEIPT = Receipt("small", "", "", {"messages": [{"role": "user"}]}, "Hi", {"seed": 1}, [], [], None)
+_PROVENANCE = {"receipt": vars(_RECEIPT), "tokens": [[0, 2, [7, "Hi", -0.5, "text"], [[8, "Ho", -2.5, "text"]]]]}
+_REPLY = {"parent": 0, "role": "assistant", "details": {"completion_tokens": 2}, "provenance": _PROVENANCE}
 _JSON = {
     "card.json": {"spec": "chara_card_v2", "data": _CARD | {"character_book": {"entries": [_ENTRY]}}},
     "world.json": {"entries": {"0": {"key": ["ferry"], "content": "It sails.", "order": 5, "disable": True}}},
@@ -25,7 +29,7 @@ _JSON = {
         "character": "Odo",
         "head": 1,
         "options": {"note_depth": 3},
-        "messages": [_LINE, _LINE | {"parent": 0, "role": "assistant", "details": {"completion_tokens": 2}}],
+        "messages": [_LINE, _LINE | _REPLY],
     },
     "system prompt.json": {"name": "Brief", "content": "Be brief.\nVery."},
     "instruct.json": {"input_sequence": "### In", "output_sequence": "### Out", "wrap": True},

@@ -23,7 +23,7 @@ from tests.cards import pdf
 from tests.saved_files import SAMPLES
 
 # Where a key starts a line, or a JSON object: at the top of a file, and in what people write themselves.
-_KEY = r'(?m)^(?:  ?")?\w+(?=["=:])|(?<=")(?:description|first_mes|keys?|mes|is_user)(?=":)'
+_KEY = r'(?m)^(?:  ?")?\w+(?=["=:])|(?<=")(?:description(?!": "")|first_mes|keys?|mes|is_user)(?=":)'
 HABITS = {
     "BOM": lambda text: f"\ufeff{text}",
     "CRLF": lambda text: text.replace("\n", "\r\n"),

@@ -5,7 +5,9 @@ import json
 import re
 from contextlib import suppress
 from datetime import datetime
+from pathlib import PurePosixPath
 from typing import Any, Final
+from urllib.parse import unquote
 
 from dateutil import parser as dates
 from pydantic import ValidationError
@@ -14,7 +16,7 @@ from modules.chat.options import ChatOptions
 from modules.chat.rows import BEFORE_GREETING, ROLES
 from modules.errors import InputError
 from modules.files import File, as_flag, as_list, as_mapping, as_text, as_whole, lower_keys
-from modules.importing.transcript import FORMAT, Line, Transcript
+from modules.importing.transcript import FORMAT, Line, Origin, Transcript
 from modules.library.characters import DEFAULT_CHARACTER, DEFAULT_USER
 from modules.library.macros import Macros
 from modules.limits import MOST_FILE_VALUES, json_values, require_at_most
@@ -61,6 +63,7 @@ def _read_rows(file: File, values: dict[str, Any], character: str, otherwise: st
     if not isinstance(rows, list):
         raise InputError(f"{file.name}: `internal` should be a list of [user, bot] rows.")
     persistent = re.fullmatch(r"(.+)_(?:persistent|\d{8}-\d{6})", file.stem)
+    origin = Origin(names_character=bool(character or persistent))
     character = character or (persistent[1] if persistent else otherwise)
     is_named = not persistent and not re.fullmatch(r"[\d\W]+|persistent", file.stem)
     transcript = Transcript(character=character, title=file.stem if is_named else "")
@@ -92,7 +95,7 @@ def _read_rows(file: File, values: dict[str, Any], character: str, otherwise: st
                 for each in versions
             ]
             transcript.append(lines, chosen)
-    return transcript
+    return transcript.coming_from(origin)
 
 
 def _read_tavern(file: File, character: str, notes: list[str]) -> Transcript:
@@ -107,10 +110,7 @@ def _read_tavern(file: File, character: str, notes: list[str]) -> Transcript:
 
     macros = Macros(name(False, "character_name") or DEFAULT_CHARACTER, name(True, "user_name") or DEFAULT_USER)
     about = as_mapping(header.get("chat_metadata"))
-    given = as_whole(about.get("note_depth"))
-    depth: dict[str, Any] = {} if given is None or given < 0 else {"note_depth": given}
-    books = list(filter(None, [as_text(about.get("world_info"))]))
-    options = ChatOptions(user=macros.user, note=as_text(about.get("note_prompt")), lorebooks=books, **depth)
+    options = ChatOptions(user=macros.user, **tavern_options(about))
     title = "" if _TAVERN_STAMP.search(file.stem) else file.stem
     transcript = Transcript(character=character or macros.character, title=title, options=options)
     for record in records:
@@ -134,7 +134,26 @@ def _read_tavern(file: File, character: str, notes: list[str]) -> Transcript:
             for each in versions
         ]
         transcript.append(lines, chosen)
-    return transcript
+    own = (each.get("original_avatar") for each in records if each.get("name") == macros.character)
+    card = character or PurePosixPath(next(filter(None, map(as_text, own)), "")).stem
+    pictures = [as_text(each.get("force_avatar")) for each in records if as_flag(each.get("is_user"))]
+    return transcript.coming_from(Origin(character=card, persona=_picture_name(pictures), metadata=about))
+
+
+def tavern_options(about: dict[str, Any]) -> dict[str, Any]:
+    """The chat options that SillyTavern's `chat_metadata` sets."""
+    depth, world = as_whole(about.get("note_depth")), as_text(about.get("world_info"))
+    options = {
+        "note": as_text(about.get("note_prompt")) or None,
+        "note_depth": depth if depth is None or depth >= 0 else None,
+        "lorebooks": [world] if world else None,
+    }
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def _picture_name(urls: list[str]) -> str:
+    """The file that the last of them names, as `User Avatars/a.png` or `/thumbnail?type=persona&file=a.png`."""
+    return unquote(re.split(r"/|[?&]file=", urls[-1])[-1]).partition("&t=")[0] if urls else ""
 
 
 def _records(file: File, notes: list[str]) -> list[dict[str, Any]]:

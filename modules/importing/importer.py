@@ -1,27 +1,31 @@
 """Take in one file of any kind. What has been taken in before is recognised, also after it was edited here."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Final
 
-from modules.chat.options import ChatOptions
-from modules.content import DATA_SUFFIXES, SUFFIXES, Content, file_name
+from modules.content import DATA_SUFFIXES, SUFFIXES, Content
 from modules.documents.documents import import_document
 from modules.errors import InputError
-from modules.files import File, as_text, lower_keys, yaml_bytes
+from modules.files import File, as_text, json_bytes, lower_keys, yaml_bytes
 from modules.importing.histories import is_history, read_history
-from modules.importing.tavern_presets import is_tavern_preset, translate_preset
+from modules.importing.links import Key, Links
+from modules.importing.source import Source
+from modules.importing.tavern_presets import is_tavern_preset, translate_preset, untranslated
 from modules.library.card_files import read_card, write_card
+from modules.library.card_lore import embedded_book
 from modules.library.cards import is_card
 from modules.library.characters import DEFAULT_CHARACTER
-from modules.library.lorebooks import is_lorebook, read_lorebook
-from modules.library.personas import Persona, read_persona
+from modules.library.lorebooks import is_lorebook, read_lorebook, with_defaults
+from modules.library.personas import Persona, is_persona, read_persona
 from modules.library.pictures import PICTURE_SUFFIXES, as_png
 from modules.library.templates import is_template, read_template
-from modules.presets import checked_preset, preset_values
+from modules.presets import checked_preset, is_preset_text, preset_values
 from modules.settings import is_setting
 from modules.store import Store
+
+_NOT_IN_TEMPLATES: Final = ("system_prompt", "user_alignment_message")  # of SillyTavern's instruct presets
 
 
 @dataclass(frozen=True)
@@ -34,11 +38,28 @@ class Imported:
     chat: int | None = None
 
 
+class DeletedError(InputError):
+    """A folder's file was imported before, and the user has deleted it since."""
+
+    def __init__(self) -> None:
+        super().__init__("it was imported before, and has been deleted or renamed here since")
+
+
 class Importer:
-    def __init__(self, store: Store, content: Content, character: str = DEFAULT_CHARACTER) -> None:
-        """A history that does not say whose it is becomes the `character`'s."""
-        self._store, self._content, self._character = store, content, character
-        self._renamed: dict[tuple[str, str], str] = {}  # a chat must find the files that came with it
+    def __init__(
+        self, store: Store, content: Content, character: str = DEFAULT_CHARACTER, source: Source | None = None
+    ) -> None:
+        """A history that does not say whose it is becomes the `character`'s.
+
+        With a `source`, the files are a whole folder's, and what was deleted here stays deleted. Without, the user
+        has picked each file, and gets it back.
+        """
+        self._store, self._content, self._character, self._source = store, content, character, source
+        self._links = Links(store, content, source)
+        self._lore_defaults = (source or Source()).lore_defaults
+
+    def for_folder(self, source: Source) -> "Importer":
+        return Importer(self._store, self._content, self._character, source)
 
     def anything(self, file: File) -> Imported:
         if (reader := self._reader(file)) == self.character and file.suffix not in (".yaml", ".yml"):
@@ -47,30 +68,44 @@ class Importer:
         return reader(file)
 
     def character(self, file: File, picture: File | None = None, by_own_name: bool = False) -> Imported:
-        card, note = read_card(file), ""
+        card, notes = read_card(file), list[str]()
         data, suffix = file.data, file.suffix if file.suffix in SUFFIXES["character"] else ".png"
         if picture and not card.picture:
             try:
-                data, suffix = write_card(replace(card, picture=as_png(picture.data)), ".png"), ".png"
+                card = replace(card, picture=as_png(picture.data))
+                data, suffix = write_card(card, ".png"), ".png"
             except InputError:
-                note = f"{picture.name} cannot be read, and is left out"
-        name = card.text("name") if by_own_name else ""
-        return replace(self._add("character", name or file.stem, suffix, data), note=note)
+                notes.append(f"{picture.name} cannot be read, and is left out")
+        own_name, stored = card.text("name"), self._links.link_card(card, notes)
+        if embedded_book(stored).entries:
+            book = with_defaults(stored.data["character_book"], self._lore_defaults)
+            stored = stored.changed({"character_book": book})
+        adapted = None
+        if stored != card:
+            adapted = write_card(stored, suffix := ".json" if suffix in DATA_SUFFIXES else suffix)
+        identities: dict[Key, str] = {"character": file.stem, "character name": own_name}
+        added = self._add("character", own_name if by_own_name else file.stem, suffix, data, adapted, identities)
+        return replace(added, note="; ".join(notes) if added.is_new else "")
 
     def lorebook(self, file: File) -> Imported:
         read_lorebook(file)
-        return self._add("lorebook", file.stem, ".json", file.data)
+        adapted = json_bytes(with_defaults(file.mapping(), self._lore_defaults))
+        added = self._add("lorebook", file.stem, ".json", file.data, adapted, {"lorebook": file.stem})
+        if self._source and file.stem in self._source.chat_worlds():
+            return replace(added, note="it is on only in the imported chats that had it. Tick it in a new chat")
+        return added
 
     def persona(self, file: File) -> Imported:
-        return self.described_persona(read_persona(file))
+        return self.described_persona(read_persona(file), file.name)
 
-    def described_persona(self, persona: Persona) -> Imported:
-        return self._add("persona", persona.name, ".yaml", persona.to_bytes())
+    def described_persona(self, persona: Persona, identity: str) -> Imported:
+        identities: dict[Key, str] = {"persona": identity, "persona name": persona.name}
+        return self._add("persona", persona.name, ".yaml", persona.to_bytes(), identities=identities)
 
     def preset(self, file: File) -> Imported:
         values = preset_values(file)
         if is_tavern := is_tavern_preset(values):
-            values = translate_preset(values)
+            left_out, values = untranslated(values), translate_preset(values)
         elif file.suffix != ".txt" and "repetition_penalty" in values:
             values = {"repetition_penalty_range": 1024} | values  # text-generation-webui's default, and not ours
         if not (known := {name: value for name, value in values.items() if is_setting(name)}):
@@ -78,7 +113,9 @@ class Importer:
         checked = checked_preset(known, file.name)
         plain = {name: list(value) if isinstance(value, tuple) else value for name, value in checked.items()}
         unknown = ", ".join(name for name in values if name not in known)
-        note = "only its samplers are taken" if is_tavern else unknown and f"unknown settings are left out: {unknown}"
+        note = f"unknown settings are left out: {unknown}" if unknown else ""
+        if is_tavern:
+            note = "only its samplers are taken" + (f", without {', '.join(left_out)}" if left_out else "")
         return replace(self._add("preset", file.stem, ".yaml", yaml_bytes(plain)), note=note)
 
     def prompt(self, file: File) -> Imported:
@@ -90,35 +127,37 @@ class Importer:
     def notebook(self, file: File) -> Imported:
         key = _key("notebook", file.stem, file.data)
         with self._store.transaction():
-            if is_new := not self._store.has(self._store.preference(key)):
+            if is_new := not self._is_kept(key):
                 self._store.prefer(key, import_document(self._store, "notebook", file))
         return Imported("notebook", file.stem, is_new)
 
     def template(self, file: File) -> Imported:
-        return self._add("template", file.stem, ".jinja", read_template(file).encode())
+        added = self._add("template", file.stem, ".jinja", read_template(file).encode())
+        values = {} if file.suffix == ".jinja" else file.mapping()
+        left_out = ", ".join(key for key in _NOT_IN_TEMPLATES if values.get(key))
+        return replace(added, note=f"this is left out: {left_out}" if left_out else "")
 
-    def chat(self, file: File, character: str = "", changed: float | None = None) -> Imported:
+    def chat(self, file: File, character: str = "", changed: float | None = None, is_plain: bool = False) -> Imported:
+        """`is_plain` marks a chat with no character and no persona, as in text-generation-webui's instruct mode."""
         notes: list[str] = []
         transcript = read_history(file, notes, character, self._character)
-        key, note = f"imported.chat.{transcript.fingerprint()}", "; ".join(dict.fromkeys(notes))
-        transcript.character = self._name_here("character", transcript.character)
-        given = transcript.options
-        options: dict[str, Any] = {"lorebooks": [self._name_here("lorebook", name) for name in given.lorebooks]}
-        if not given.persona and self._content.get("persona", persona := self._name_here("persona", given.user)):
-            options["persona"] = persona
-        transcript.options = ChatOptions.parse(given.model_dump() | options)
-        with self._store.transaction():
+        key = f"imported.chat.{transcript.fingerprint()}"
+        if self._is_kept(key):
             chat = self._store.preference(key)
-            if is_new := not self._store.has(chat):
-                self._store.prefer(key, chat := transcript.save(self._store, changed))
-        return Imported("chat", self._store.conversation(chat).title, is_new, note, chat)
+            if is_new := bool(self._store.conversation(chat).deleted):
+                self._store.set_deleted(chat, False)
+        else:
+            if not is_plain:
+                self._links.link_chat(transcript, file.stem, notes)
+            chat, is_new = transcript.save(self._store, key, changed), True
+        return Imported("chat", self._store.conversation(chat).title, is_new, "; ".join(dict.fromkeys(notes)), chat)
 
     def _reader(self, file: File) -> Callable[[File], Imported]:
         by_suffix: dict[str, Callable[[File], Imported]] = {".jsonl": self.chat, ".jinja": self.template}
         if file.suffix in by_suffix:
             return by_suffix[file.suffix]
         if file.suffix == ".txt":
-            return self.preset if any(map(is_setting, _keys_of_lines(file))) else self.prompt
+            return self.preset if is_preset_text(file.text()) else self.prompt
         if file.suffix in (".charx", *PICTURE_SUFFIXES):
             return self.character
         if file.suffix in DATA_SUFFIXES:
@@ -129,35 +168,51 @@ class Importer:
                 return self.template
             if is_lorebook(values):
                 return self.lorebook
+            if is_persona(file, values):
+                return self.persona
             if is_card(values):
                 return self.character
             if is_tavern_preset(values) or any(map(is_setting, values)):
                 return self.preset
-            if "content" in values or "user_bio" in values:
-                return self.prompt if "content" in values else self.persona
-        raise InputError(f"{file.name} is not a character, chat, lorebook, preset, prompt or template.")
+            if "content" in values:
+                return self.prompt
+        raise InputError(f"{file.name} is not a character, chat, lorebook, persona, preset, prompt or template.")
 
-    def _add(self, kind: str, name: str, suffix: str, data: bytes) -> Imported:
-        key = _key(kind, name, data)
+    def _is_kept(self, key: str) -> bool:
+        """Whether the database has the chat or notebook that was imported under this key, if only under Deleted."""
         earlier = self._store.preference(key)
-        path = self._content.get(kind, earlier or name)
-        is_new = path is None or not (earlier or File.read(path).data == data)
-        if path is None or is_new:
-            path = self._content.add(kind, name, suffix, data)
-            self._store.prefer(key, path.stem)
-        self._renamed[kind, name] = path.stem
-        return Imported(kind, path.stem, is_new)
+        is_kept = self._store.has(earlier)
+        if self._source and earlier and (not is_kept or self._store.conversation(earlier).deleted):
+            raise DeletedError
+        return is_kept
 
-    def _name_here(self, kind: str, name: str) -> str:
-        if (kind, name) in self._renamed:
-            return self._renamed[kind, name]
-        is_cleaned = name and not self._content.get(kind, name) and self._content.get(kind, file_name(name))
-        return file_name(name) if is_cleaned else name
+    def _add(
+        self,
+        kind: str,
+        name: str,
+        suffix: str,
+        data: bytes,
+        adapted: bytes | None = None,
+        identities: Mapping[Key, str] | None = None,
+    ) -> Imported:
+        """A file is recognised by its `data`, and stored as `adapted` if that is given."""
+        key = _key(kind, name, data)
+        with self._content.lock:
+            earlier = self._store.preference(key)
+            path = self._content.get(kind, earlier or name)
+            is_known = path is not None and bool(earlier or File.read(path).data in (data, adapted))
+            stays_deleted = bool(self._source and earlier and not path)
+            if not (is_known or stays_deleted):
+                path = self._content.add(kind, name, suffix, adapted or data)
+            stem = path.stem if path else earlier
+            if stem != earlier:
+                self._store.prefer(key, stem)
+        for identity in (identities or {}).items():
+            self._links.remember(*identity, stem)
+        if stays_deleted:
+            raise DeletedError
+        return Imported(kind, stem, not is_known)
 
 
 def _key(kind: str, name: str, data: bytes) -> str:
     return f"imported.{kind}.{hashlib.sha256(name.encode(errors='replace') + data).hexdigest()}"
-
-
-def _keys_of_lines(file: File) -> list[str]:
-    return [line.partition("=")[0].strip().lower() for line in file.text().splitlines() if "=" in line]

@@ -4,14 +4,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Final
+from typing import Any, Final
 
 from modules.content import DATA_SUFFIXES
 from modules.errors import InputError
-from modules.files import File, as_mapping, as_text
+from modules.files import File, TextLoader
 from modules.importing.importer import Imported, Importer
+from modules.importing.source import Source
 from modules.library.characters import DEFAULT_CHARACTER
-from modules.library.personas import Persona
 from modules.library.pictures import PICTURE_SUFFIXES, picture_beside
 
 _SIGNS: Final = ("characters", "chats", "logs", "presets", "worlds")
@@ -39,12 +39,20 @@ _Step = tuple[Path, Callable[[File], Imported]]
 def import_installation(folder: Path, importer: Importer) -> Iterator[Outcome]:
     """What became of each file. One that is broken does not stop the rest."""
     for root in data_folders(folder):
-        yield from _personas(root / "settings.json", importer)
-        for path, take in _steps(root, importer):
+        # text-generation-webui has had both, and now reads the YAML file.
+        settings = root / ("settings.yaml" if (root / "settings.yaml").is_file() else "settings.json")
+        read: dict[Path, dict[str, Any]] = {}
+        for path in filter(Path.is_file, [settings, *sorted(root.glob("groups/*.json"))]):
             try:
-                yield path, take(File.read(path))
+                read[path] = File.read(path).mapping(TextLoader)
             except InputError as error:
                 yield path, Skipped(str(error))
+        source = Source(read.pop(settings, {}), list(read.values()))
+        own = importer.for_folder(source)
+        for identity, persona in source.personas.items():
+            yield settings, _attempt(partial(own.described_persona, persona, identity))
+        for path, take in _steps(root, own):
+            yield path, _attempt(partial(_take, path, take))
         yield from ((root / name, Skipped(why)) for name, why in _LEFT_BEHIND.items() if any((root / name).glob("*")))
 
 
@@ -60,7 +68,7 @@ def data_folders(folder: Path) -> list[Path]:
 
 
 def _steps(root: Path, importer: Importer) -> Iterator[_Step]:
-    """Chats come last, because they name the rest."""
+    """Each comes after the files that it may refer to."""
 
     def files(*patterns: str) -> list[Path]:
         found = (path for pattern in patterns for path in sorted(root.glob(pattern)))
@@ -70,16 +78,16 @@ def _steps(root: Path, importer: Importer) -> Iterator[_Step]:
         picture = picture_beside(path) if file.suffix in DATA_SUFFIXES else None
         return importer.character(file, File.read(picture) if picture else None)
 
-    def chat(path: Path, name: str, file: File) -> Imported:
-        return importer.chat(file, name, path.stat().st_mtime)
+    def chat(path: Path, name: str, file: File, is_plain: bool = False) -> Imported:
+        return importer.chat(file, name, path.stat().st_mtime, is_plain)
 
+    yield from ((path, importer.lorebook) for path in files("worlds/*"))
     characters = files("characters/*")
     described = {path.stem for path in characters if path.suffix.lower() in DATA_SUFFIXES}
     for path in characters:
         if path.suffix.lower() not in PICTURE_SUFFIXES or path.stem not in described:
             yield path, partial(character, path)
     for take, patterns in (
-        (importer.lorebook, ["worlds/*"]),
         (importer.persona, [f"users/*{suffix}" for suffix in DATA_SUFFIXES]),
         (importer.preset, [f"{name}/*" for name in _PRESETS]),
         (importer.prompt, ["prompts/*", "sysprompt/*"]),
@@ -88,16 +96,16 @@ def _steps(root: Path, importer: Importer) -> Iterator[_Step]:
     ):
         yield from ((path, take) for path in files(*patterns))
     yield from ((path, partial(chat, path, "")) for path in files("logs/*.json", "group chats/*"))
-    yield from ((path, partial(chat, path, DEFAULT_CHARACTER)) for path in files("logs/instruct/*"))
+    yield from ((path, partial(chat, path, DEFAULT_CHARACTER, is_plain=True)) for path in files("logs/instruct/*"))
     yield from ((path, partial(chat, path, path.parent.name)) for path in files("logs/chat/*/*", "chats/*/*"))
 
 
-def _personas(path: Path, importer: Importer) -> Iterator[Outcome]:
-    """SillyTavern keeps them in its settings, by the name of their picture."""
+def _take(path: Path, take: Callable[[File], Imported]) -> Imported:
+    return take(File.read(path))
+
+
+def _attempt(step: Callable[[], Imported]) -> Imported | Skipped:
     try:
-        user = as_mapping(File.read(path).mapping().get("power_user")) if path.is_file() else {}
-        for picture, name in as_mapping(user.get("personas")).items():
-            about = as_mapping(as_mapping(user.get("persona_descriptions")).get(picture))
-            yield path, importer.described_persona(Persona(as_text(name), as_text(about.get("description"))))
+        return step()
     except InputError as error:
-        yield path, Skipped(str(error))
+        return Skipped(str(error))

@@ -19,19 +19,33 @@ _OUR_NAMES: Final = {
     "nsigma": "top_n_sigma",
     "mirostat": "mirostat_mode",
     "tail_free_sampling": "tfs",
+    "repetition_penalty_frequency": "frequency_penalty",
+    "repetition_penalty_presence": "presence_penalty",
     "genamt": "max_new_tokens",
     "openai_max_tokens": "max_new_tokens",
 }
+_UNTRANSLATED: Final = (
+    *("rep_pen_slope", "rep_pen_decay", "repetition_penalty_slope", "phrase_rep_pen", "math1_quad", "skew"),
+    *("order", "banned_tokens", "logit_bias"),
+)
 _OFF_BELOW_ZERO: Final = ("top_k", "repetition_penalty_range")
 
 
 def is_tavern_preset(values: dict[str, Any]) -> bool:
-    return bool(values.keys() & {"temp", "rep_pen", "openai_max_tokens"})
+    return bool(values.keys() & {"temp", "rep_pen", "openai_max_tokens", "tail_free_sampling"})
 
 
 def translate_preset(values: dict[str, Any]) -> dict[str, Any]:
     """Only the samplers and the reply's length. The rest is about SillyTavern's connections."""
     samplers = {name for name, control in controls().items() if control.topic in PRESET_TOPICS}
     wanted = {*samplers, *UNSUPPORTED, "max_new_tokens"} - {"negative_prompt"}
-    named = {ours: value for name, value in values.items() if (ours := _OUR_NAMES.get(name, name)) in wanted}
+    names = _OUR_NAMES
+    if "tail_free_sampling" in values:  # NovelAI's. In the other presets, this is the context's length.
+        names = names | {"max_length": "max_new_tokens"}
+    named = {ours: value for name, value in values.items() if (ours := names.get(name, name)) in wanted}
     return named | {name: 0 for name in _OFF_BELOW_ZERO if as_whole(named.get(name)) == -1}
+
+
+def untranslated(values: dict[str, Any]) -> list[str]:
+    """The names of the samplers that are on in it, and that `translate_preset` leaves out."""
+    return [name for name in _UNTRANSLATED if values.get(name) and values[name] not in ("off", "0")]

@@ -1,18 +1,39 @@
 """A chat on its way in or out, in the form that Tokenloom exports as JSON."""
 
 import hashlib
-from typing import Annotated, Any, Final, Literal, Self
+import time
+from collections.abc import Iterator
+from typing import Annotated, Any, Final, Literal, NamedTuple, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PrivateAttr, field_validator, model_validator
 
 from modules.chat.chats import title_from
 from modules.chat.options import ChatOptions
 from modules.chat.splitting import split_thinking
 from modules.files import as_text, json_bytes
+from modules.importing.provenance import Provenance, packed
+from modules.limits import LARGEST_FILE, MOST_FILE_VALUES, json_values
+from modules.loom.receipts import save_receipt
 from modules.store import Attachment, Role, Store
+from modules.store.bulk import NewMessage, StagedChat, run_in_batches
 
 FORMAT: Final = "tokenloom-chat"
+_READABLE_SHARE: Final = 0.25  # of what an imported file may hold
 Text = Annotated[str, AfterValidator(as_text)]
+# Its line breaks stay as they are, because tokens refer to places in it.
+Said = Annotated[str, AfterValidator(lambda text: text.encode(errors="replace").decode())]
+
+
+class Origin(NamedTuple):
+    """How another tool's chat refers to that tool's other files."""
+
+    names_character: bool = True
+    character: str = ""
+    """The name of its character's file, if it gives that."""
+    persona: str = ""
+    """The picture that its user's messages have."""
+    metadata: dict[str, Any] | None = None
+    """SillyTavern's `chat_metadata`."""
 
 
 class Line(BaseModel):
@@ -22,12 +43,21 @@ class Line(BaseModel):
     """The place of an earlier line."""
     role: Role
     speaker: Text
-    text: Text
-    shown: Text | None = None
+    text: Said
+    shown: Said | None = None
     hidden: bool = False
     created: float | None = None
     details: dict[str, Any] = {}
     attachments: list[Attachment] = []
+    provenance: dict[str, Any] | str | None = None
+    """Unparsed, because a long chat's would not fit in memory at once."""
+
+    @field_validator("provenance")
+    @classmethod
+    def _readable(cls, given: dict[str, Any] | str | None) -> dict[str, Any] | str | None:
+        if given is not None:
+            Provenance.parse(given)
+        return given
 
     @field_validator("details")
     @classmethod
@@ -60,6 +90,16 @@ class Transcript(BaseModel):
     options: ChatOptions = Field(default_factory=ChatOptions)
     head: int | None = None
     messages: list[Line] = []
+    _origin: Origin | None = PrivateAttr(None)
+
+    @property
+    def origin(self) -> Origin | None:
+        """None for our own export, whose names are ours already."""
+        return self._origin
+
+    def coming_from(self, origin: Origin) -> Self:
+        self._origin = origin
+        return self
 
     @model_validator(mode="after")
     def _is_a_tree(self) -> Self:
@@ -80,43 +120,60 @@ class Transcript(BaseModel):
         said = self.model_dump(include={"character", "options", "messages"}, exclude_defaults=True)
         return hashlib.sha256(json_bytes(said, None)).hexdigest()
 
-    def save(self, store: Store, changed: float | None = None) -> int:
-        """`changed` stands in for the date, if the messages have none."""
+    def save(self, store: Store, key: str, changed: float | None = None) -> int:
+        """Store it, and its id in the preference `key`. If another import got there first, that chat is returned.
+
+        `changed` stands in for the date, if the messages have none.
+        """
+        chat = StagedChat(store, self.character, self.options.model_dump(exclude_defaults=True))
         ids: dict[int | None, int | None] = {None: None}
-        with store.transaction():
-            chat = store.create("chat", self.character, self.options.model_dump(exclude_defaults=True))
+
+        def write() -> Iterator[None]:
             for place, line in enumerate(self.messages):
-                kept = {name: getattr(line, name) for name in ("details", "attachments", "hidden")}
-                said = line.role, line.speaker, line.text, line.shown
-                ids[place] = store.add(chat, ids[line.parent], *said, created=line.created or changed, **kept)
-            asked = next((line.text for line in self.messages if line.role == "user"), "")
-            store.set_title(chat, self.title or title_from(asked) or f"Chat with {self.character}")
-            store.set_pinned(chat, self.pinned)
-            last = max(filter(None, (line.created for line in self.messages)), default=changed)
-            store.set_head(chat, ids[self.head], last)
-        return chat
+                said = line.role, line.speaker, line.text, line.text if line.shown is None else line.shown
+                created = line.created or changed or time.time()
+                message = NewMessage(*said, line.hidden, created, line.details, line.attachments)
+                ids[place] = added = chat.add(ids[line.parent], message)
+                if line.provenance is not None:
+                    save_receipt(store, added, *Provenance.parse(line.provenance))
+                yield
+
+        run_in_batches(store, write())
+        asked = next((line.text for line in self.messages if line.role == "user"), "")
+        title = self.title or title_from(asked) or f"Chat with {self.character}"
+        last = max(filter(None, (line.created for line in self.messages)), default=changed)
+        with store.transaction():
+            if not store.has(store.preference(key)):
+                chat.publish(title, self.pinned, ids[self.head], last)
+                store.prefer(key, chat.id)
+            return int(store.preference(key))
 
 
 def export_json(store: Store, chat: int) -> bytes:
-    """Every branch."""
+    """Every branch, with a line for each message.
+
+    Each receipt holds a whole prompt. So that a long chat can be imported again, its later ones are packed.
+    """
     with store.transaction():
         conversation, messages = store.conversation(chat), store.below(chat, None)
     places: dict[int | None, int] = {message.id: place for place, message in enumerate(messages)}
-    lines = [
-        Line.model_validate(
-            {name: getattr(message, name) for name in Line.model_fields} | {"parent": places.get(message.parent)}
-        )
-        for message in messages
-    ]
+    lines, share = [], 0.0
+    for message in messages:
+        fields = {name: getattr(message, name) for name in Line.model_fields if name != "provenance"}
+        line = Line.model_validate(fields | {"parent": places.get(message.parent)}).model_dump(exclude={"provenance"})
+        if provenance := Provenance.load(store, message.id):
+            data = json_bytes(readable := provenance.as_json(), None)
+            share += max(len(data) / LARGEST_FILE, json_values(data) / MOST_FILE_VALUES)
+            line["provenance"] = readable if share < _READABLE_SHARE else packed(data)
+        lines.append(json_bytes(line, None))
     transcript = Transcript(
         title=conversation.title,
         character=conversation.character,
         pinned=conversation.pinned,
         options=ChatOptions.parse(conversation.options),
-        head=places.get(conversation.head),
-        messages=lines,
     )
-    return json_bytes(transcript.model_dump())
+    header = json_bytes(transcript.model_dump(exclude={"messages"}) | {"head": places.get(conversation.head)})
+    return header.removesuffix(b"\n}") + b',\n  "messages": [\n    ' + b",\n    ".join(lines) + b"\n  ]\n}\n"
 
 
 def export_markdown(store: Store, chat: int) -> bytes:

@@ -18,6 +18,7 @@ from modules.importing.transcript import export_json, export_markdown
 from modules.library.card_files import load_card, write_card
 from modules.library.characters import DEFAULT_CHARACTER
 from modules.library.forms import set_picture
+from modules.library.personas import read_persona
 from modules.library.pictures import picture_beside, thumbnail
 from modules.limits import LARGEST_ATTACHMENT, LARGEST_DOCUMENT, LARGEST_FILE, require_size
 from modules.workspace import Workspace
@@ -73,6 +74,8 @@ def transfer_routes(workspace: Workspace) -> APIRouter:
     @router.get("/file")
     def export_file(kind: Literal["lorebook", "persona", "preset", "prompt", "template"], name: str) -> Response:
         file = File.read(content.find(kind, name))
+        if kind == "persona" and file.suffix == ".json":  # it would be imported as a character
+            file = File(f"{file.stem}.yaml", read_persona(file).to_bytes())
         return _download(file.stem, file.suffix, file.data)
 
     return router
