@@ -4,6 +4,7 @@ import base64
 import json
 import math
 import zlib
+from dataclasses import replace
 from typing import Any, Final, NamedTuple, Self
 
 from pydantic import TypeAdapter
@@ -48,8 +49,8 @@ class Provenance(NamedTuple):
             receipt = _RECEIPT.validate_python(values["receipt"])
             if isinstance(receipt.prompt, dict):
                 _MESSAGES.validate_python(vars(Messages(**receipt.prompt)))
-            Settings.parse(receipt.settings)  # a replay passes them on as arguments
-            return cls(receipt, _TOKENS.validate_python(tokens))
+            settings = Settings.parse(receipt.settings).model_dump(mode="json", exclude_unset=True)
+            return cls(replace(receipt, settings=settings), _TOKENS.validate_python(tokens))
         except (TypeError, KeyError, RecursionError, zlib.error) as error:
             raise ValueError("it is not a receipt with its tokens") from error
 

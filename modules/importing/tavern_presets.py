@@ -2,7 +2,6 @@
 
 from typing import Any, Final
 
-from modules.files import as_whole
 from modules.settings import PRESET_TOPICS, UNSUPPORTED, controls
 
 _OUR_NAMES: Final = {
@@ -28,11 +27,11 @@ _UNTRANSLATED: Final = (
     *("rep_pen_slope", "rep_pen_decay", "repetition_penalty_slope", "phrase_rep_pen", "math1_quad", "skew"),
     *("order", "banned_tokens", "logit_bias"),
 )
-_OFF_BELOW_ZERO: Final = ("top_k", "repetition_penalty_range")
+_NOVELAI_SIGNS: Final = frozenset({"tail_free_sampling", "repetition_penalty_frequency", "phrase_rep_pen"})
 
 
 def is_tavern_preset(values: dict[str, Any]) -> bool:
-    return bool(values.keys() & {"temp", "rep_pen", "openai_max_tokens", "tail_free_sampling"})
+    return bool(values.keys() & {"temp", "rep_pen", "openai_max_tokens", *_NOVELAI_SIGNS})
 
 
 def translate_preset(values: dict[str, Any]) -> dict[str, Any]:
@@ -40,10 +39,9 @@ def translate_preset(values: dict[str, Any]) -> dict[str, Any]:
     samplers = {name for name, control in controls().items() if control.topic in PRESET_TOPICS}
     wanted = {*samplers, *UNSUPPORTED, "max_new_tokens"} - {"negative_prompt"}
     names = _OUR_NAMES
-    if "tail_free_sampling" in values:  # NovelAI's. In the other presets, this is the context's length.
+    if values.keys() & _NOVELAI_SIGNS:  # in the other presets, this is the context's length.
         names = names | {"max_length": "max_new_tokens"}
-    named = {ours: value for name, value in values.items() if (ours := names.get(name, name)) in wanted}
-    return named | {name: 0 for name in _OFF_BELOW_ZERO if as_whole(named.get(name)) == -1}
+    return {ours: value for name, value in values.items() if (ours := names.get(name, name)) in wanted}
 
 
 def untranslated(values: dict[str, Any]) -> list[str]:
