@@ -42,7 +42,6 @@ def visit(page, url):
     page.goto(url)
     expect(page.locator("body[data-chat], .document .text:read-write, .document.busy").first).to_be_attached()
     expect(page.locator("#settings")).to_have_class(re.compile("open"))
-    page.wait_for_function("'dry_base' in (window.tokenloomSettings ?? {})")  # else they would undo typing
 
 
 def tab(page, name):
@@ -50,11 +49,7 @@ def tab(page, name):
 
 
 def unfold(page, title):
-    """For two frames after a section's fields first appear, Gradio writes their values over anything typed."""
-    section = page.locator(".gr-accordion", has=page.get_by_role("button", name=title))
-    section.get_by_role("button", name=title).click()
-    expect(section.locator("input, textarea").first).to_be_visible()
-    page.evaluate("async () => { for (let frame = 0; frame < 4; frame++) await new Promise(requestAnimationFrame) }")
+    page.locator(".gr-accordion").get_by_role("button", name=title).click()
 
 
 def send(page, text):

@@ -7,14 +7,15 @@ from urllib.parse import urlsplit
 import httpx
 from websockets.sync.client import connect
 
+WIDGETS = "/gradio_api/component_server/"
+
 
 def posting(url, path, body):
     """An open connection, for a test to drop."""
     connection = socket.create_connection(("127.0.0.1", urlsplit(url).port))
     data = json.dumps(body).encode()
-    connection.sendall(
-        f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(data)}\r\n\r\n".encode() + data
-    )
+    headers = f"Host: localhost\r\nContent-Type: application/json\r\nContent-Length: {len(data)}"
+    connection.sendall(f"POST {path} HTTP/1.1\r\n{headers}\r\n\r\n".encode() + data)
     return connection
 
 
@@ -43,7 +44,7 @@ def widget_caller(http, name):
     [widget] = (each["id"] for each in http.get("/config").json()["components"] if each["props"].get("elem_id") == name)
 
     def call(function, value=None, **intent):
-        body = {"component_id": widget, "fn_name": function, "data": value or intent, "session_hash": "tab"}
-        return http.post("/gradio_api/component_server/", json=body).raise_for_status().json()
+        return http.post(WIDGETS, json=call.body(function, value or intent)).raise_for_status().json()
 
+    call.body = lambda name, data: {"component_id": widget, "fn_name": name, "data": data, "session_hash": "tab"}
     return call

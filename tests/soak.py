@@ -145,10 +145,11 @@ class Soak:
         chat, seed = self.chat_tab("open_chat", character="Assistant", count=9)["chat"], chance.randrange(3)
         view = {"chat": chat, "count": 9}
         settings = self.panel | {"seed": seed, "max_new_tokens": 40}
-        intent = {"action": "send", "text": "Hello", "opening": "", "attachments": [], "ticket": seed}
+        del settings["family"]  # the same ones for every model
+        intent = {"action": "send", "text": "Hello", "opening": "", "attachments": [], "ticket": chance.random()}
         frame = self.chat_tab("generate", **view, **intent, settings=settings)
         if chance.random() < 0.5:
-            self.chat_tab("stop", chat)
+            self.chat_tab("stop", chat=chat)
         while frame["busy"]:
             frame = self.chat_tab("follow", **view, version=frame["version"])
         if frame["failure"]:

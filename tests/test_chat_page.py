@@ -371,4 +371,4 @@ def test_an_open_tab_carries_on_after_the_server_is_killed_mid_reply(page, tmp_p
         with closing(open_store(tmp_path)) as store:
             texts = [message.text for message in store.branch(store.preference("chat"))]
         assert texts[::2] == ["Turn 0", "Turn 1"][: turn + 1]
-        assert len(texts[-1]) >= len(seen) - 50  # a second's worth
+        assert len(texts[-1]) >= len(seen)

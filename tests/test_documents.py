@@ -151,7 +151,7 @@ def test_regenerate_adds_a_version_and_keeps_later_corrections():
         desk.documents.show_version(desk.id, first)
         assert desk.text == "Teh fox is red"
         desk.documents.undo(desk.id)
-        desk.documents.redo(desk.id, first)
+        desk.documents.redo(desk.id)
         assert desk.state.head.id == first != second
 
 
@@ -189,7 +189,7 @@ def test_a_long_story_keeps_its_memory_and_newest_text_and_seldom_moves_its_cut(
         cuts.append(story.cut)
     assert cuts == sorted(cuts)
     assert 5 < len(set(cuts)) < len(smol.tokenizer.encode(whole)) / 100
-    with pytest.raises(ContextError, match="memory, lore and author's note come to"):
+    with pytest.raises(ContextError, match="because the memory has 601"):
         tell(smol, whole, StoryOptions(memory="long " * 600), [], chosen)
 
 

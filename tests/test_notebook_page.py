@@ -64,6 +64,8 @@ def test_writing_by_keyboard_with_undo_redo_and_the_cursor(page, server):
     press("Control+Enter")
     expect(page.locator("#notebook .place")).to_have_text("2/2")
     press("Control+z")
+    expect(page.locator("#notebook .place")).to_have_text("1/2")
+    press("Control+z")
     holds(page, both)
     button(page, "Undo").click()
     holds(page, f"🦉 a, b, c,\n{COUNTING} 3, 4,")

@@ -151,7 +151,7 @@ def test_bad_input_gets_one_message_and_the_text_stays(page, tmp_path):
             tab(page, mode)
             for stops, length, text, cause in [
                 ('"open', "9", "mine", "Stopping strings (custom_stopping_strings): the quote at character 1"),
-                ("", "-4", "mine", "(max_new_tokens) should be greater than or equal to 0"),
+                ("", "4.5", "mine", "(max_new_tokens) should be a valid integer"),
                 *[("", "9", "long " * 99, "context of 300")] * (mode == "Chat"),
             ]:
                 box(page, "Stopping strings").fill(stops)

@@ -132,8 +132,7 @@ def test_presets_are_saved_renamed_deleted_and_imported_without_a_reload(page, s
         ("New.yaml", "Temperature: 1.45\nsampler_priority: |-\n  min_p\n  temperature\n", "1.45"),
     ]:
         upload = {"name": file, "mimeType": "text/plain", "buffer": text.encode()}
-        with page.expect_response(lambda response: "run/predict" in response.url):
-            page.locator("#preset-tools input[type=file]").set_input_files(upload)
+        page.locator("#preset-tools input[type=file]").set_input_files(upload)
         choose(page, "Preset", file[:3])
         expect(slider(page, "temperature")).to_have_value(temperature)
     expect(box(page, "Stopping strings")).to_have_value('"mine"')

@@ -87,10 +87,14 @@ def test_editing_a_tree_changes_what_was_asked_and_loses_nothing_else(steps):
                 texts = [each.text for each in store.path_to(wanted)]
                 store.show_version(chat, wanted)
             else:
+                versions = store.children(chat, message.parent)
                 splicing.delete(store, chat, message)
                 if action == "undone":
                     splicing.restore(store, chat, message.id)
                     assert store.below(chat, None) == tree
+                elif len(versions) > 1:
+                    texts[at] = store.branch(chat)[at].text
+                    assert store.branch(chat)[at].id in versions
                 else:
                     del texts[at]
             assert [each.text for each in store.branch(chat)][: len(texts)] == texts

@@ -20,7 +20,7 @@ from modules.model import AnyModel, Model
 from modules.settings import Settings
 from modules.store import Attachment, Message, Store
 from modules.text_generation import generate_reply
-from modules.writer import ENDED, UNFINISHED, Plan, Writer, Writing
+from modules.writer import ENDED, UNFINISHED, Plan, Writer, Writing, withheld_text
 
 
 class Chats:
@@ -42,7 +42,7 @@ class Chats:
             conversation = self._store.conversation(chat)
             is_marked = conversation.title or conversation.pinned or conversation.options.keys() - INHERITED
             if not is_marked and all("greeting" in message.details for message in self._store.below(chat, None)):
-                self._store.set_deleted(chat, True)
+                self._store.set_deleted(chat, True, discarded=True)
 
     def set_options(self, chat: int, changes: Mapping[str, Any]) -> None:
         """Only what changed is given, so that two tabs do not undo each other."""
@@ -104,28 +104,41 @@ class Chats:
     def resend(
         self, chat: int, message: int, text: str, opening: str, settings: Settings, ticket: object = None
     ) -> Writing:
-        """Add a version of a user's message with other words, and answer that."""
-        self._writer.require_idle(chat)
+        """Add a version of a user's message with other words, and answer that. One that is refused is not stored."""
         old = self._store.message(chat, message)
         if not require_text(text).strip() and not old.attachments:
             raise InputError("Write a message first.")
-        if text != old.text:
-            message = self._store.add(chat, old.parent, old.role, old.speaker, text, attachments=old.attachments)
-        return self.regenerate(chat, opening, settings, ticket, message)
+        if text == old.text:
+            return self.regenerate(chat, opening, settings, ticket, message)
+
+        def begin(model: AnyModel) -> Plan:
+            *earlier, old = self._path(chat, message)
+            composer, written = self._answer(
+                model, chat, [*earlier, old._replace(text=text, hidden=False)], opening, settings
+            )
+
+            def store(begun: str) -> int:
+                asked = self._store.add(chat, old.parent, old.role, old.speaker, text, attachments=old.attachments)
+                speaker = composer.scene.character.name
+                return self._store.add(chat, asked, "assistant", speaker, begun, details=UNFINISHED)
+
+            return self._plan(model, composer, written, opening, store)
+
+        return self._writer.start(chat, begin, ticket)
 
     def go_on(self, chat: int, settings: Settings, ticket: object = None, message: int | None = None) -> Writing:
-        """Continue the last reply from its very end."""
+        """Continue the last reply from its very end, and past a stop of the user's that ended it."""
 
         def begin(model: AnyModel) -> Plan:
             earlier = self._store.branch(chat)
             if not earlier or earlier[-1].role != "assistant" or message not in (None, earlier[-1].id):
                 raise InputError("Only a reply at the end of the chat can be continued.")
             last = earlier.pop()
-            composer, written = self._answer(model, chat, earlier, last.text, settings)
+            withheld = withheld_text(last.details, settings)
+            opening, shown = last.text + withheld, last.shown + withheld
+            composer, written = self._answer(model, chat, earlier, opening, settings)
             tokens = [token for token in load_tokens(self._store, last.id) if token.start < token.end]
-            return replace(
-                self._plan(model, composer, written, last.text, lambda _: last.id, last.shown), tokens=tokens
-            )
+            return replace(self._plan(model, composer, written, opening, lambda _: last.id, shown), tokens=tokens)
 
         return self._writer.start(chat, begin, ticket)
 
@@ -162,7 +175,7 @@ class Chats:
             composer = self.composer(model, chat, self._store.branch(chat), typed, settings)
             written = composer.write(None, typed.strip(), for_user=True)
             generation = generate_reply(model, written.prompt, **written.settings)
-            return Plan(generation, (), trim=True, begun=(typed.strip(), typed.strip()))
+            return Plan(generation, trim=True, begun=(typed.strip(), typed.strip()))
 
         return self._writer.start(chat, begin, ticket)
 
@@ -194,13 +207,11 @@ class Chats:
             model, written.prompt, extensions=composer.hooks, filters=written.filters, **settings
         )
         # A block that the template opened becomes part of the message, which then stands on its own.
-        opened = f"{THINK}\n" * (written.is_thinking and THINK not in opening)
-        with self._store.transaction():
-            message = store(opened + opening)
+        opened = f"{THINK}\n" if written.is_thinking and THINK not in opening else ""
         dropped = {"dropped_messages": written.dropped_messages, "dropped_examples": composer.dropped_examples}
         begun = opened + opening, opened + (opening if shown is None else shown)
         thinking = next((each.arguments for each in written.filters if isinstance(each, ThinkingBudget)), None)
-        return Plan(generation, [message], dropped, trim=True, begun=begun, thinking=thinking)
+        return Plan(generation, lambda: [store(begun[0])], dropped, trim=True, begun=begun, thinking=thinking)
 
     def _asking(self, chat: int, message: int | None) -> list[Message]:
         """The branch up to a user's message, or up to the one that a reply answers."""

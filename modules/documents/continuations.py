@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import takewhile
 
 from modules.content import Content
 from modules.documents.documents import Documents, State
@@ -12,13 +14,14 @@ from modules.errors import InputError
 from modules.extensions import Extension
 from modules.filters.resuming import require_allowed
 from modules.library.lorebooks import Lorebook, open_lorebooks
+from modules.limits import LONGEST_STOP
 from modules.loom.receipts import load_tokens
 from modules.loom.tokens import Token, alternatives_for, fork
 from modules.model import AnyModel, Model
 from modules.settings import Settings
 from modules.store import Store
 from modules.text_generation import weave_replies
-from modules.writer import ENDED, UNFINISHED, Plan, Writer, Writing
+from modules.writer import ENDED, UNFINISHED, Plan, Writer, Writing, withheld_text
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,9 @@ class _Site:
     picked: str = ""
     """The end of `begun`, if the user chose it."""
     follows: str = ""
-    """What earlier replies wrote of the same answer, which a constraint goes on from."""
+    """What earlier replies wrote of the same answer, which stops and a constraint go on from."""
+    leftovers: Sequence[Place] = ()
+    """More generated text that it replaces, beyond typed text that stays."""
 
 
 class Continuations:
@@ -48,7 +53,7 @@ class Continuations:
 
     def generate(self, document: int, cursor: Edit | None, settings: Settings, ticket: object = None) -> Writing:
         """In Default, this is a new output."""
-        return self._start(document, lambda state: self._fresh(state, cursor), settings, ticket)
+        return self._start(document, lambda state: self._fresh(document, state, cursor, settings), settings, ticket)
 
     def go_on(self, document: int, settings: Settings, ticket: object = None) -> Writing:
         """From the end of the text, or of the output."""
@@ -57,7 +62,8 @@ class Continuations:
             end, last = _at(state, state.passage.length), state.passage.spans[-1:]
             if not (last and last[0].reply):
                 return end
-            return replace(end, follows=self._answer_to(last[0].reply, last[0].offset + len(last[0].text)))
+            follows = self._answer_to(last[0].reply, last[0].offset + len(last[0].text))
+            return self._past_stop(document, replace(end, follows=follows), settings)
 
         return self._start(document, site, settings, ticket)
 
@@ -70,7 +76,8 @@ class Continuations:
             )
         options = self._documents.options(document)
         brief = settings.model_copy(update={"max_new_tokens": options.weave_length})
-        return self._start(document, lambda state: self._fresh(state, cursor), brief, ticket, options.weave_count)
+        site = partial(self._fresh, document, cursor=cursor, settings=settings)
+        return self._start(document, site, brief, ticket, options.weave_count)
 
     def regenerate(self, document: int, settings: Settings, ticket: object = None) -> Writing:
         """Another version of the newest reply that is in the text."""
@@ -82,14 +89,16 @@ class Continuations:
                 raise InputError("There is no generated text to write again. Press Generate first.")
             places = state.passage.places(reply)
             start = places[0][0] if places else self._revisions.change(reply).start_in(state.before)
-            return self._instead(state, reply, Place(start, _end(places, start)), 0)
+            return self._past_stop(
+                document, self._instead(state, reply, Place(start, _end(places, start)), 0), settings
+            )
 
         return self._start(document, site, settings, ticket)
 
     def branch(
         self, document: int, reply: int, index: int, rank: int | None, settings: Settings, ticket: object = None
     ) -> Writing:
-        """Go on from another token in one place, as in `fork`. What followed stays in the tree."""
+        """Go on from another token in one place, as in `fork`. Typed text stays, and the rest is kept in the tree."""
 
         def site(state: State) -> _Site:
             offset, lead, tokens, is_over = fork(load_tokens(self._store, reply), index, rank)
@@ -102,9 +111,11 @@ class Continuations:
                 raise InputError("That token is no longer in the text.")
             before = self._revisions.before(change)
             start = starts[-1] if starts else change.start_in(before)
-            was_last = change.start_in(before) + change.removed == before.length
-            place = Place(start, state.passage.length if was_last else _end(places, start))
-            found = self._instead(state, reply, place, offset)
+            end = _end(places, start)
+            if change.start_in(before) + change.removed == before.length:  # the replies that continued it go too
+                later = takewhile(lambda span: span.reply, state.passage.part(end, state.passage.length))
+                end += sum(len(span.text) for span in later)
+            found = self._instead(state, reply, Place(start, end), offset)
             tokens = tokens if found.begun else [token.moved(-offset) for token in tokens[index:]]
             return replace(found, begun=found.begun + lead, tokens=tokens, is_over=is_over, picked=lead)
 
@@ -113,15 +124,23 @@ class Continuations:
     def story(self, model: AnyModel, document: int, cursor: Edit | None, settings: Settings) -> Story:
         """What Generate would send."""
         with self._documents.holding(document):
-            site = self._fresh(self._documents.state(document), cursor)
+            site = self._fresh(document, self._documents.state(document), cursor, settings)
         return self._tell(model, document, site, settings)
 
     def lorebooks(self, document: int, warnings: list[str]) -> list[Lorebook]:
         return open_lorebooks(self._content, self._documents.options(document).lorebooks, "text", warnings)
 
-    def _fresh(self, state: State, cursor: Edit | None) -> _Site:
+    def _past_stop(self, document: int, site: _Site, settings: Settings) -> _Site:
+        """Straight after a reply that one of the user's stops ended, the new one begins with what that withheld."""
+        for span in site.passage.part(0, site.place.start)[-1:]:
+            if span.reply and span.offset + len(span.text) == len(self._revisions.change(span.reply).span.text):
+                return replace(site, begun=withheld_text(self._store.message(document, span.reply).details, settings))
+        return site
+
+    def _fresh(self, document: int, state: State, cursor: Edit | None, settings: Settings) -> _Site:
         if state.kind == "notebook":
-            return _at(state, find_place(cursor, state.editable).start if cursor else state.passage.length)
+            site = _at(state, find_place(cursor, state.editable).start if cursor else state.passage.length)
+            return self._past_stop(document, site, settings)
         output = Place(state.passage.typed_length, state.passage.length)
         first = next((span.reply for span in state.passage.spans if span.reply), None)
         return self._instead(state, first, output, 0) if first else _at(state, output.start)
@@ -132,9 +151,12 @@ class Continuations:
         before = self._revisions.before(change)
         start, kept = change.start_in(before), change.span.text[:offset]
         own, then = Place(start, start + change.removed), before.text
-        if (text[: place.start], text[place.end :]) == (then[: own.start] + kept, then[own.end :]):
+        place, *leftovers = map(Place._make, state.passage.between_typed(*place))
+        if not leftovers and (text[: place.start], text[place.end :]) == (then[: own.start] + kept, then[own.end :]):
             return _Site(change.parent, before, own, kept, follows=self._answer_to(reply, 0))
-        return replace(_at(state, place.start), place=place, follows=self._answer_to(reply, offset))
+        return replace(
+            _at(state, place.start), place=place, follows=self._answer_to(reply, offset), leftovers=leftovers
+        )
 
     def _answer_to(self, reply: int, offset: int) -> str:
         """A reply up to a place in it, after the replies that it continues."""
@@ -176,25 +198,26 @@ class Continuations:
             story = self._tell(model, document, site, settings)
             chosen = story.settings.model_copy(update={"logprobs": alternatives_for(model)})
             generation = weave_replies(model, story.prompt, count, self._extensions, chosen)
-            with self._store.transaction():
-                added = [
-                    self._revisions.add(document, site.parent, "assistant", site.begun, site.place, UNFINISHED)
-                    for _ in range(count)
-                ]
-                self._store.set_head(document, added[0])
-            details: dict[str, object] = {
-                "dropped_tokens": story.dropped_tokens,
-                **({"strands": added} if count > 1 else {}),
-            }
-            if site.follows and (settings.constraints or settings.forced_prefix):
-                details["follows"] = site.follows
-            begun = site.begun, site.begun
-            return Plan(
-                generation, added, {**details, **(ENDED if site.is_over else {})}, begun=begun, tokens=site.tokens
-            )
+            details: dict[str, object] = {"dropped_tokens": story.dropped_tokens, **(ENDED if site.is_over else {})}
+            if site.follows:  # only a constraint looks further back than the longest stop
+                is_shaped = settings.constraints or settings.forced_prefix
+                details["follows"] = site.follows if is_shaped else site.follows[-LONGEST_STOP:]
+            add = partial(self._add_replies, document, site, count)
+            return Plan(generation, add, details, begun=(site.begun, site.begun), tokens=site.tokens)
 
         with self._documents.holding(document):
             return self._writer.start(document, begin, ticket)
+
+    def _add_replies(self, document: int, site: _Site, count: int) -> list[int]:
+        self._documents.history.note(document, self._store.conversation(document).head)
+        parent = site.parent
+        for place in reversed(site.leftovers):
+            if place.start < place.end:
+                parent = self._revisions.add(document, parent, "user", "", place, {})
+        add = partial(self._revisions.add, document, parent, "assistant", site.begun, site.place, UNFINISHED)
+        added = [add() for _ in range(count)]
+        self._store.set_head(document, added[0])
+        return added
 
 
 def _at(state: State, position: int) -> _Site:

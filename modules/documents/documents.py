@@ -1,14 +1,14 @@
 """Open documents, type in them, and walk their trees."""
 
-import json
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
-from typing import Any, Final, Literal
+from typing import Any, Literal
 
 from modules.chat.chats import title_from
 from modules.documents.edits import Edit, Place, find_place
+from modules.documents.history import History
 from modules.documents.options import StoryOptions
 from modules.documents.passage import Passage
 from modules.documents.revisions import Change, Revisions
@@ -16,11 +16,10 @@ from modules.errors import InputError
 from modules.files import File, as_text
 from modules.limits import LARGEST_DOCUMENT, require_size
 from modules.store import StorageError, Store
+from modules.store.intents import is_done, once
 from modules.writer import Writer, Writing
 
 Kind = Literal["notebook", "default"]
-
-_TICKETS_KEPT: Final = 2000  # the latest edits, among which one that is sent again is recognised
 
 
 @dataclass(frozen=True)
@@ -41,7 +40,7 @@ class State:
 class Documents:
     def __init__(self, store: Store, writer: Writer) -> None:
         self._store, self._writer = store, writer
-        self.revisions = Revisions(store)
+        self.revisions, self.history = Revisions(store), History(store)
         self._lock = threading.RLock()
 
     def create(self, kind: Kind) -> int:
@@ -80,13 +79,15 @@ class Documents:
                 yield writing
 
     def state(self, document: int) -> State:
-        """A reply may be ahead of what is stored."""
+        """With a growing reply saved first. On a full disk, that is ahead of what is stored."""
         conversation = self._store.conversation(document)
         if conversation.kind == "chat":
             raise InputError("That is a chat, and not a document.")
         if conversation.head is None:
             return State(conversation.kind, None, Passage(), Passage())
         writing = self._writer.latest(document)
+        if writing:
+            writing.catch_up()
         is_ahead = writing and not (writing.done and writing.is_saved)
         head = self.revisions.change(conversation.head)
         if is_ahead and writing and head.id in writing.messages:
@@ -101,65 +102,83 @@ class Documents:
     def edit(self, document: int, edit: Edit) -> bool:
         """False if the text to be replaced had been changed elsewhere. Then both are kept."""
         with self.holding(document) as writing:
-            if self._has(document, edit.ticket):
+            if is_done(self._store, edit.ticket):
                 return True
-            state, details = self.state(document), {"ticket": edit.ticket}
-            place = find_place(edit, state.editable)
-            if not (writing and writing.accepted and self._edit_beside(document, writing, state, place, edit)):
+            state = self.state(document)
+            is_beside = writing and writing.accepted and _is_beside(state, find_place(edit, state.editable))
+            if not is_beside:
                 self._settle(document)
                 state = self.state(document)
-                place = find_place(edit, state.editable)
-                if edit.text or place.start < place.end:
-                    self.revisions.add(document, state.head and state.head.id, "user", edit.text, place, details)
-            if self._store.conversation(document).title in ("", _title(old := state.editable)):
-                self._store.set_title(document, _title(old[: place.start] + edit.text + old[place.end :]))
-            return place.end - place.start == len(edit.removed)
+            place, old = find_place(edit, state.editable), state.editable
+
+            def change() -> bool:
+                self.retitle(document, old)
+                if writing and is_beside:
+                    self._add_beside(document, writing, state, place, edit.text)
+                elif edit.text or place.start < place.end:
+                    self.history.note(document, head := state.head.id if state.head else None)
+                    self.revisions.add(document, head, "user", edit.text, place, {})
+                self.retitle(document, old[: place.start] + edit.text + old[place.end :])
+                return place.end - place.start == len(edit.removed)
+
+            return once(self._store, edit.ticket, change)
+
+    def retitle(self, document: int, text: str) -> None:
+        """A document is named after its first line until the user gives it another name."""
+        conversation, title = self._store.conversation(document), _title(text)
+        follows = conversation.follows_text or conversation.title in ("", title)
+        if follows and (title, True) != (conversation.title, conversation.follows_text):
+            self._store.set_title(document, title, follows_text=True)
 
     def undo(self, document: int) -> None:
+        """Bring back the text as it was before the last action."""
         with self._idle(document):
-            if head := self.state(document).head:
-                self._store.set_head(document, head.parent)
+            self.history.step(document, is_redo=False)
 
-    def redo(self, document: int, undone: int | None = None) -> None:
-        """The change that was `undone`, if it follows here, or else the newest that does."""
+    def redo(self, document: int) -> None:
         with self._idle(document):
-            if children := self._store.children(document, self._store.conversation(document).head):
-                self._store.set_head(document, undone if undone in children else children[-1])
+            self.history.step(document, is_redo=True)
 
     def go_to(self, document: int, message: int | None) -> None:
         """The text as it was after a change. While a weave is written, that can only be one of its continuations."""
-        with self.holding(document) as writing:
+        with self.holding(document) as writing, self._noting(document):
             if not (writing and message in writing.messages):
                 self._writer.require_idle(document)
             self._store.set_head(document, message and self._store.message(document, message).id)
 
     def show_version(self, document: int, message: int) -> None:
-        with self._idle(document):
+        with self._idle(document), self._noting(document):
             self._store.show_version(document, message)
 
     @contextmanager
+    def _noting(self, document: int) -> Iterator[None]:
+        """If the head moves meanwhile, Undo moves it back."""
+        with self._store.transaction():
+            head = self._store.conversation(document).head
+            yield
+            if self._store.conversation(document).head != head:
+                self.history.note(document, head)
+
+    @contextmanager
     def _idle(self, document: int) -> Iterator[None]:
-        with self._lock:
+        with self._lock, self._store.transaction():
             self._writer.require_idle(document)
             yield
 
-    def _edit_beside(self, document: int, writing: Writing, state: State, place: Place, edit: Edit) -> bool:
-        """The edit goes in before the reply, which stays a leaf that can grow. False if it touches the reply's text."""
+    def _add_beside(self, document: int, writing: Writing, state: State, place: Place, text: str) -> None:
+        """The edit goes in before the reply, which stays a leaf that can grow."""
         assert state.head
         start, length = state.head.start_in(state.before), len(state.head.span.text)
         if place.start >= start + length and state.kind == "notebook":
             shift = state.head.removed - length
             place = Place(place.start + shift, place.end + shift)
-        elif place.end <= start:
-            start += len(edit.text) - (place.end - place.start)
         else:
-            return False
-        with self._store.transaction():
-            typed = self.revisions.add(document, state.head.parent, "user", edit.text, place, {"ticket": edit.ticket})
-            for message in writing.messages:
-                self.revisions.move(message, typed, start)
-            self._store.set_head(document, state.head.id)
-        return True
+            start += len(text) - (place.end - place.start)
+        typed = self.revisions.add(document, state.head.parent, "user", text, place, {})
+        for message in writing.messages:
+            self.revisions.move(message, typed, start)
+        self.history.note(document, typed)
+        self._store.set_head(document, state.head.id)
 
     def _settle(self, document: int) -> None:
         """A reply has to be over and stored before anything can follow it."""
@@ -168,11 +187,6 @@ class Documents:
             writing.join()
             if not writing.is_saved:
                 writing.record(finished=True)
-
-    def _has(self, document: int, ticket: str) -> bool:
-        select = """SELECT 1 FROM (SELECT details FROM messages WHERE conversation = ? ORDER BY id DESC LIMIT ?)
-                    WHERE details = ?"""
-        return bool(ticket and self._store.query(select, document, _TICKETS_KEPT, json.dumps({"ticket": ticket})))
 
 
 def import_document(store: Store, kind: Kind, file: File) -> int:
@@ -184,6 +198,13 @@ def import_document(store: Store, kind: Kind, file: File) -> int:
         if text:
             store.add(document, None, "user", "", text)
     return document
+
+
+def _is_beside(state: State, place: Place) -> bool:
+    """Whether an edit leaves the text of the growing reply alone."""
+    assert state.head
+    start = state.head.start_in(state.before)
+    return place.end <= start or (state.kind == "notebook" and place.start >= start + len(state.head.span.text))
 
 
 def _title(text: str) -> str:

@@ -41,14 +41,29 @@ def outline(changes: Sequence[Change], head: int | None) -> list[Row]:
     rows, waiting = [], below(None, 0)
     while waiting:
         change, depth, is_fork = waiting.pop()
-        text = _excerpt(change, children[change.parent])
+        text, run = _excerpt(change, children[change.parent]), [change]
         while change.role == "user" and change.id != head and [c.role for c in children[change.id]] == ["user"]:
             [change] = children[change.id]
-            text = (text + change.text)[:_EXCERPT]
+            run.append(change)
+        text = _typed(run) if len(run) > 1 else text
         rows.append(Row(change.id, depth, change.role == "assistant", text, is_fork, change.id in shown))
         waiting += below(change.id, depth)
     at = next((index for index, row in enumerate(rows) if row.message == head), 0)
     return rows[max(at - _AROUND_THE_HEAD, 0) : at + _AROUND_THE_HEAD]
+
+
+def _typed(run: Sequence[Change]) -> str:
+    """What a run of edits left of its own typing. An edit elsewhere begins another part."""
+    parts, anchor = [""], run[0].start or 0  # where the last part begins in the document
+    for change in run:
+        start = len(parts[-1]) if change.start is None else change.start - anchor
+        if start > len(parts[-1]) or start + change.removed < 0:
+            parts.append(change.text)
+            anchor += start
+        else:
+            parts[-1] = parts[-1][: max(start, 0)] + change.text + parts[-1][start + change.removed :]
+            anchor += min(start, 0)
+    return " … ".join(filter(None, parts))[:_EXCERPT]
 
 
 def _excerpt(change: Change, siblings: Sequence[Change]) -> str:

@@ -39,6 +39,14 @@ class Passage:
             first, span = first - 1, Span(before.text + span.text)
         self.spans[first:last] = [span] if span.text else []
 
+    def between_typed(self, start: int, end: int) -> list[tuple[int, int]]:
+        """Split a part of the text at its typed spans, and return the start and end of each stretch around them."""
+        stretches, position = [(start, start)], start
+        for span in self.part(start, end):
+            position += len(span.text)
+            stretches.append((stretches.pop()[0] if span.reply else position, position))
+        return stretches
+
     def places(self, reply: int) -> list[tuple[int, Span]]:
         """What is left of a reply, each part with its start."""
         found, position = [], 0

@@ -24,6 +24,8 @@ from modules.settings import Settings
 _DROPPED_TOGETHER: Final = 0.25  # of the room, so that the prompt's start stays the same for a long while
 _SHORTEST_STRETCH, _LONGEST_STRETCH = 60, 2000  # characters
 _BLOCK, _BLOCKS_KEPT = 20_000, 512
+_LEAST_TEXT, _LEAST_REPLY = 256, 16  # tokens
+_LONGEST_TOKEN: Final = 8  # characters, on average
 _SCANNED: Final = 30_000
 _AS_MESSAGES: Final = regex.compile(r"(?rs)(?<!\S).{1,1000}|.{1,1000}")  # a lorebook's scan depth counts these
 _BREAKS: Final = (re.compile(r"\n+"), re.compile(r"[.!?。](?=\s)"), re.compile(r"\S(?=\s)"))
@@ -55,15 +57,22 @@ def tell(model: AnyModel, text: str, options: StoryOptions, books: Sequence[Lore
     settings, cut, dropped = settings.model_copy(update={"truncation_length": 0}), 0, 0
     if not limit:
         return Story(prompt := prompt_from(0), settings, count(prompt), None, 0, 0, lore)
-    room, pinned = prompt_room(limit, settings), count(prompt_from(len(text)))
+    pinned = count(prompt_from(len(text)))
+    # The reply's reserve gives way until the text has half of what is left, and no less than some sentences.
+    least = min(limit // 3, _LEAST_TEXT, count(text[-_LEAST_TEXT * _LONGEST_TOKEN :]))
+    room = max(prompt_room(limit, settings), (limit + pinned) // 2, pinned + least)
+    if pinned + least + min(settings.max_new_tokens, _LEAST_REPLY) > limit and (opening or any(n for _, n in notes)):
+        parts = {"memory": [options.memory], "lore": [each.content for each in lore], "author's note": [options.note]}
+        sizes = (f"the {name} has {sum(map(count, texts)):,}" for name, texts in parts.items() if any(texts))
+        raise ContextError(
+            f"The context of {limit:,} tokens has no room for the newest text and the reply, because "
+            f"{', and '.join(sizes)}. Shorten that, or use a longer context."
+        )
     for cut, dropped in _cuts(model, text, max(room - pinned, 1)):  # noqa: B007
         if (size := count(prompt := prompt_from(cut))) <= room:
             break
     if size >= limit:
-        raise ContextError(
-            f"The memory, lore and author's note come to {pinned:,} tokens, and the context of {limit:,} must also "
-            "hold the newest text and the reply. Shorten them."
-        )
+        raise ContextError(f"The context of {limit:,} tokens cannot hold the newest text and the reply.")
     settings = settings.model_copy(update={"max_new_tokens": min(settings.max_new_tokens, limit - size)})
     return Story(prompt, settings, size, limit, cut, dropped, lore)
 

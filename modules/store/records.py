@@ -21,6 +21,8 @@ class Conversation(NamedTuple):
     pinned: bool
     deleted: float | None
     options_json: str
+    follows_text: bool
+    """Whether a document's title is its first line, and changes with it."""
 
     @property
     def options(self) -> dict[str, Any]:

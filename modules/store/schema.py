@@ -74,4 +74,47 @@ STEPS: Final = (
         SELECT id FROM above WHERE role = 'user')
     WHERE role = 'assistant' AND conversation IN (SELECT id FROM conversations WHERE kind = 'default');
     """,
+    """
+    -- Tells a browser which data folder its unsent text belongs to.
+    INSERT OR REPLACE INTO preferences VALUES ('folder', json_quote(lower(hex(randomblob(8)))));
+
+    CREATE TABLE intents (id INTEGER PRIMARY KEY, ticket TEXT NOT NULL UNIQUE, result TEXT NOT NULL);
+    INSERT OR IGNORE INTO intents (ticket, result)
+    SELECT json_extract(details, '$.ticket'), 'true' FROM messages WHERE details LIKE '{"ticket": "_%"}' ORDER BY id;
+
+    CREATE TABLE steps (                    -- the undo and redo stacks of documents
+        id INTEGER PRIMARY KEY,
+        conversation INTEGER NOT NULL REFERENCES conversations ON DELETE CASCADE,
+        head INTEGER,
+        is_redo INTEGER NOT NULL
+    );
+    CREATE INDEX steps_by_conversation ON steps (conversation, is_redo);
+
+    ALTER TABLE messages ADD visited REAL NOT NULL DEFAULT 0;            -- when it was last the head
+    ALTER TABLE conversations ADD follows_text INTEGER NOT NULL DEFAULT 0; -- whether its title is its first line
+    ALTER TABLE conversations ADD discarded INTEGER NOT NULL DEFAULT 0;  -- deleted by the page, as it was never begun
+    UPDATE conversations SET discarded = 1 WHERE deleted IS NOT NULL AND kind = 'chat' AND title = '' AND NOT EXISTS (
+        SELECT 1 FROM messages WHERE conversation = conversations.id AND json_extract(details, '$.greeting') IS NULL);
+
+    DROP TRIGGER index_added;
+    DROP TRIGGER index_changed;
+    DROP TRIGGER index_removed;
+    DROP TABLE words;
+    CREATE VIEW searchable AS SELECT id, conversation, deleted, shown || CASE attachments WHEN '[]' THEN '' ELSE (
+        SELECT group_concat(' ' || atom, '') FROM json_tree(attachments)) END AS text FROM messages;
+    CREATE VIRTUAL TABLE words USING fts5(text, content = '', tokenize = 'unicode61 remove_diacritics 2');
+    INSERT INTO words (rowid, text) SELECT id, text FROM searchable;
+    CREATE TRIGGER index_added AFTER INSERT ON messages BEGIN
+        INSERT INTO words (rowid, text) SELECT id, text FROM searchable WHERE id = new.id;
+    END;
+    CREATE TRIGGER index_changing BEFORE UPDATE OF shown, attachments ON messages BEGIN
+        INSERT INTO words (words, rowid, text) SELECT 'delete', id, text FROM searchable WHERE id = old.id;
+    END;
+    CREATE TRIGGER index_changed AFTER UPDATE OF shown, attachments ON messages BEGIN
+        INSERT INTO words (rowid, text) SELECT id, text FROM searchable WHERE id = new.id;
+    END;
+    CREATE TRIGGER index_removing BEFORE DELETE ON messages BEGIN
+        INSERT INTO words (words, rowid, text) SELECT 'delete', id, text FROM searchable WHERE id = old.id;
+    END;
+    """,
 )

@@ -41,24 +41,32 @@ def reword(store: Store, chat: int, original: Message, text: str, shown: str | N
 
 
 def delete(store: Store, chat: int, message: Message) -> None:
-    """Only this message goes: what followed it now follows its parent."""
+    """Only this message goes. What followed it now follows the version beside it, or its parent if it has none."""
     with store.transaction():
+        versions = _siblings(store, chat, message, same_role=True)
+        heir = min(versions, key=lambda each: (each > message.id, abs(each - message.id)), default=message.parent)
         followers = [child for (child,) in store.query("SELECT id FROM messages WHERE parent = ?", message.id)]
-        store.query("UPDATE messages SET parent = ? WHERE parent = ?", message.parent, message.id)
+        store.query("UPDATE messages SET parent = ? WHERE parent = ?", heir, message.id)
         update = "UPDATE messages SET deleted = ?, followers = ? WHERE id = ?"
         store.query(update, time.time(), json.dumps(followers), message.id)
         if store.conversation(chat).head == message.id:
-            store.show_version(chat, message.parent)
+            store.show_version(chat, heir)
 
 
 def restore(store: Store, chat: int, message: int) -> None:
+    """Its followers return to it. What the other speaker has said in its place is no version, and follows too."""
     with store.transaction():
-        select = "SELECT parent, followers FROM messages WHERE id = ? AND conversation = ? AND deleted IS NOT NULL"
+        select = "SELECT followers FROM messages WHERE id = ? AND conversation = ? AND deleted IS NOT NULL"
         if not (rows := store.query(select, message, chat)):
             raise InputError("That message is not among the deleted ones.")
-        move = "UPDATE messages SET parent = ? WHERE parent IS ? AND id IN (SELECT value FROM json_each(?))"
-        store.query(move, message, *rows[0])
         store.query("UPDATE messages SET deleted = NULL, followers = NULL WHERE id = ?", message)
+        restored = store.message(chat, message)
+        homes = [restored.parent, *_siblings(store, chat, restored, same_role=True)]
+        select = "SELECT id, parent FROM messages WHERE id IN (SELECT value FROM json_each(?))"
+        followers = [child for child, parent in store.query(select, rows[0][0]) if parent in homes]
+        later = [each for each in _siblings(store, chat, restored, same_role=False) if each > message]
+        move = "UPDATE messages SET parent = ? WHERE id IN (SELECT value FROM json_each(?))"
+        store.query(move, message, json.dumps(followers + later))
         reveal(store, chat, message)
 
 
@@ -68,3 +76,9 @@ def reveal(store: Store, chat: int, message: int) -> int:
         store.show_version(chat, message)
         shown = [each.id for each in store.branch(chat)]
     return shown.index(message)
+
+
+def _siblings(store: Store, chat: int, message: Message, same_role: bool) -> list[int]:
+    select = """SELECT id FROM messages
+                WHERE conversation = ? AND parent IS ? AND id != ? AND deleted IS NULL AND (role = ?) = ?"""
+    return [each for (each,) in store.query(select, chat, message.parent, message.id, message.role, same_role)]

@@ -3,6 +3,7 @@
 import json
 import time
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Final
 
@@ -24,6 +25,10 @@ class Store(Database):
             return Conversation(*row)
         raise InputError("That chat or document is not in the database. Reload the page.")
 
+    @cached_property
+    def folder_id(self) -> str:
+        return str(self.preference("folder"))
+
     def character_names(self) -> dict[str, str]:
         """What each character is called, by the name of its file, which is what chats refer to."""
         return dict(self.preference("character_names", {}))
@@ -36,26 +41,41 @@ class Store(Database):
 
     def conversations(self, kind: str, deleted: bool = False, most: int = -1) -> list[Conversation]:
         """The pinned come first, and then the most recently changed."""
-        select = f"""SELECT {_CONVERSATION} FROM conversations WHERE kind = ? AND (deleted IS NOT NULL) = ?
+        select = f"""SELECT {_CONVERSATION} FROM conversations
+                     WHERE kind = ? AND (deleted IS NOT NULL) = ? AND NOT discarded
                      ORDER BY deleted DESC, pinned DESC, updated DESC, id DESC LIMIT ?"""
         return [Conversation(*row) for row in self.query(select, kind, deleted, most)]
 
-    def set_title(self, conversation: int, title: str) -> None:
-        self.query("UPDATE conversations SET title = ? WHERE id = ?", title, conversation)
+    def set_title(self, conversation: int, title: str, follows_text: bool = False) -> None:
+        update = "UPDATE conversations SET title = ?, follows_text = ? WHERE id = ?"
+        self.query(update, title, follows_text, conversation)
 
     def set_pinned(self, conversation: int, pinned: bool) -> None:
         self.query("UPDATE conversations SET pinned = ? WHERE id = ?", pinned, conversation)
 
     def set_options(self, conversation: int, options: Mapping[str, Any]) -> None:
-        self.query("UPDATE conversations SET options = ? WHERE id = ?", json.dumps(options), conversation)
+        """This also brings back a chat that was deleted, as when another tab goes on with it."""
+        update = "UPDATE conversations SET options = ?, deleted = NULL, discarded = 0 WHERE id = ?"
+        self.query(update, json.dumps(options), conversation)
 
-    def set_deleted(self, conversation: int, deleted: bool) -> None:
-        self.query("UPDATE conversations SET deleted = ? WHERE id = ?", time.time() if deleted else None, conversation)
+    def set_deleted(self, conversation: int, deleted: bool, discarded: bool = False) -> None:
+        """One that is `discarded` was never begun, and is not listed among the deleted."""
+        update = "UPDATE conversations SET deleted = ?, discarded = ? WHERE id = ?"
+        self.query(update, time.time() if deleted else None, discarded, conversation)
 
     def set_head(self, conversation: int, head: int | None, when: float | None = None) -> None:
         """This also brings back a chat that was deleted, as when another tab goes on with it."""
-        update = "UPDATE conversations SET head = ?, updated = ?, deleted = NULL WHERE id = ?"
-        self.query(update, head, when or time.time(), conversation)
+        with self.transaction():
+            self.show_head(conversation, head)
+            update = "UPDATE conversations SET updated = ?, deleted = NULL, discarded = 0 WHERE id = ?"
+            self.query(update, when or time.time(), conversation)
+
+    def show_head(self, conversation: int, head: int | None) -> None:
+        """Show another branch. Looking is no change, so the conversation keeps its place in the list."""
+        with self.transaction():
+            leaving = "UPDATE messages SET visited = ? WHERE id = (SELECT head FROM conversations WHERE id = ?)"
+            self.query(leaving, time.time(), conversation)
+            self.query("UPDATE conversations SET head = ? WHERE id = ?", head, conversation)
 
     def add(
         self,
@@ -125,13 +145,16 @@ class Store(Database):
         return [child for (child,) in self.query(select, conversation, parent)]
 
     def show_version(self, conversation: int, message: int | None) -> None:
-        """Show the newest branch that passes through a message."""
+        """Of the branches that pass through a message, show the one that was shown last, or else the newest."""
         with self.transaction():
             if message is not None:
                 self.message(conversation, message)
             below = self.below(conversation, message)
             leaves = {each.id for each in below} - {each.parent for each in below}
-            self.set_head(conversation, max(leaves, default=message))
+            select = """SELECT id FROM messages WHERE id IN (SELECT value FROM json_each(?))
+                        ORDER BY id IS ? DESC, visited DESC, id DESC LIMIT 1"""
+            found = self.query(select, json.dumps(list(leaves)), self.conversation(conversation).head)
+            self.show_head(conversation, found[0][0] if found else message)
 
 
 def open_store(data_dir: Path) -> Store:

@@ -3,6 +3,7 @@
 from modules.chat.splitting import split_thinking
 from modules.documents.passage import Span
 from modules.store import Message
+from modules.store.intents import is_done
 from modules.ui.endings import describe_ending
 from modules.ui.following import Frame, progress
 from modules.ui.rendering import Renderer, as_typed
@@ -28,11 +29,13 @@ class ChatFrames:
         """`count` messages of a `chat`: its last, or those before the place `end`.
 
         While the browser already has the `live` message's place, only its text is sent. The replies to the messages
-        in `loomed` come as tokens too.
+        in `loomed` come as tokens too. The ticket that a draft was `sent` with comes back as `stored` once it is.
         """
         chat, count, end, known_live = view["chat"], view["count"], view.get("end"), view.get("live")
         writing, loomed = self._workspace.writer.latest(chat), view.get("loomed", ())
         frame = progress(writing, self._workspace.host) | {"chat": chat}
+        if is_done(self._store, view.get("sent")):
+            frame["stored"] = view["sent"]
         if writing and writing.accepted and writing.message is None:
             frame["suggestion"] = split_thinking(writing.shown)[1]
             if frame["busy"] and known_live == 0:
@@ -53,8 +56,9 @@ class ChatFrames:
                 each._replace(text=text, shown=text) if each.id == writing.message else each for each in messages
             ]
         drawn = [self._message(chat, message, message.parent in loomed) for message in messages[-count:]]
-        title = self._store.conversation(chat).title
-        return frame | {"messages": drawn, "more": len(messages) > count, "end": end, "title": title}
+        conversation = self._store.conversation(chat)
+        frame |= {"title": conversation.title, "is_deleted": conversation.deleted is not None}
+        return frame | {"messages": drawn, "more": len(messages) > count, "end": end}
 
     def _message(self, chat: int, message: Message, is_loomed: bool) -> Frame:
         is_reply, details = message.role == "assistant", message.details

@@ -7,30 +7,32 @@ from typing import Final
 from modules.documents.revisions import Revisions
 from modules.errors import InputError
 from modules.files import as_text
-from modules.store import Conversation, Store
+from modules.store import Conversation
 from modules.store.purging import KEPT_DAYS
 from modules.store.search import search, search_texts
 from modules.ui.following import Frame
-from modules.ui.widgets import answering, static, widget
+from modules.ui.widgets import answering, static, widget, within_folder
+from modules.workspace import Workspace
 
 _LONGEST_TITLE: Final = 200
 
 
-def build_chat_list(store: Store) -> None:
-    revisions = Revisions(store)
+def build_chat_list(workspace: Workspace) -> None:
+    store, revisions = workspace.store, Revisions(workspace.store)
 
     @answering
     def listing(intent: Frame) -> Frame:
-        kind, row = intent["kind"], partial(_row, store.character_names())
+        kind, count, row = intent["kind"], intent["count"], partial(_row, store.character_names())
         if query := as_text(intent["query"]).strip():
             texts = ((each, revisions.after(each.head).text) for each in store.conversations(kind))
-            hits = search(store, query) if kind == "chat" else search_texts(texts, query)
-            return {"chats": [row(hit.chat) | {"message": hit.message, "excerpt": hit.excerpt} for hit in hits]}
-        chats = store.conversations(kind, most=intent["count"] + 1)
+            hits = search(store, query, count + 1) if kind == "chat" else search_texts(texts, query, count + 1)
+            rows = [row(hit.chat) | {"message": hit.message, "excerpt": hit.excerpt} for hit in hits[:count]]
+            return {"chats": rows, "more": len(hits) > count}
+        chats = store.conversations(kind, most=count + 1)
         return {
-            "chats": list(map(row, chats[: intent["count"]])),
-            "more": len(chats) > intent["count"],
-            "deleted": [row(chat) for chat in store.conversations(kind, deleted=True) if chat.title or kind != "chat"],
+            "chats": list(map(row, chats[:count])),
+            "more": len(chats) > count,
+            "deleted": list(map(row, store.conversations(kind, deleted=True))),
             "days": KEPT_DAYS,
         }
 
@@ -43,10 +45,12 @@ def build_chat_list(store: Store) -> None:
             store.set_title(chat, title)
         if "pinned" in intent:
             store.set_pinned(chat, intent["pinned"])
+        if intent.get("deleted"):
+            workspace.writer.finish(chat)
         if "deleted" in intent:
             store.set_deleted(chat, intent["deleted"])
 
-    widget(static("chat-list.html"), ["chat-list.js"], [listing, mark], elem_id="chat-list")
+    widget(static("chat-list.html"), ["chat-list.js"], within_folder(store, [listing, mark]), elem_id="chat-list")
 
 
 def _row(names: Mapping[str, str], chat: Conversation) -> Frame:

@@ -11,37 +11,51 @@ from modules.errors import InputError, TokenloomError
 from modules.files import as_text
 from modules.library.characters import DEFAULT_CHARACTER
 from modules.store import Attachment, StorageError
+from modules.store.intents import is_done, once
 from modules.ui.chat_frames import ChatFrames
 from modules.ui.following import Frame, first_token, next_frame
 from modules.ui.loom import loom_functions
-from modules.ui.settings_panel import SettingsPanel
-from modules.ui.widgets import answering, static, widget
+from modules.ui.page_settings import PageSettings
+from modules.ui.widgets import answering, static, widget, within_folder
 from modules.workspace import Workspace
 from modules.writer import Writing
 
-_SCRIPTS: Final = ("frames.js", "loom.js", "receipt.js", "transcript.js", "composer.js", "preview.js", "chat.js")
+_SCRIPTS: Final = (
+    "frames.js",
+    "loom.js",
+    "receipt.js",
+    "transcript.js",
+    "drafts.js",
+    "composer.js",
+    "preview.js",
+    "chat.js",
+)
 
 
 class ChatTab:
-    def __init__(self, workspace: Workspace) -> None:
+    def __init__(self, workspace: Workspace, settings: PageSettings) -> None:
         self._workspace, self._store, self._chats = workspace, workspace.store, workspace.chats
+        self._settings = settings
         self._frames = ChatFrames(workspace)
 
-        async def stop(chat: int) -> None:
-            workspace.writer.stop(chat)
+        async def stop(intent: Frame) -> Frame:
+            workspace.writer.stop(intent["chat"])
+            return {}
 
         async def follow(seen: Frame) -> Frame:
             await next_frame(workspace.writer.latest(seen["chat"]), seen)
-            return self._frames.frame(seen)
+            return await asyncio.to_thread(self._frames.frame, seen)
 
         async def generate(intent: Frame) -> Frame:
+            intent["sent"] = intent["ticket"]
             try:
                 writing = await asyncio.to_thread(self._start, intent)
             except TokenloomError as error:
-                return self._refusal(intent, error)
+                return await asyncio.to_thread(self._refusal, intent, error)
             workspace.previews.stop_reading()
-            await first_token(writing)
-            return self._frames.frame(intent)
+            if writing:
+                await first_token(writing)
+            return await asyncio.to_thread(self._frames.frame, intent)
 
         @answering
         def open_chat(intent: Frame) -> Frame:
@@ -50,32 +64,32 @@ class ChatTab:
         @answering
         def change(intent: Frame) -> Frame:
             try:
-                self._change(intent)
+                if intent["action"] != "show":
+                    once(self._store, intent.get("ticket"), lambda: self._change(intent))
             except TokenloomError as error:
                 return self._refusal(intent, error)
             return self._frames.frame(intent)
 
         @answering
         def preview(intent: Frame) -> Frame:
-            settings = self._panel.read(intent["settings"])
+            settings = self._settings.read(intent["settings"])
             return asdict(workspace.previews.show(intent["chat"], _question(intent), intent["opening"], settings))
 
         @answering
         def read_ahead(intent: Frame) -> None:
-            workspace.previews.read_ahead(intent["chat"], _question(intent), self._panel.read(intent["settings"]))
+            workspace.previews.read_ahead(intent["chat"], _question(intent), self._settings.read(intent["settings"]))
 
         functions: list[Callable[..., Any]] = [stop, follow, generate, open_chat, change, preview, read_ahead]
         functions += loom_functions(workspace, self._frames.tokens)
-        widget(static("chat.html") + static("loom.html"), _SCRIPTS, functions, elem_id="chat")
-
-    def connect(self, panel: SettingsPanel) -> None:
-        self._panel = panel
+        widget(
+            static("chat.html") + static("loom.html"), _SCRIPTS, within_folder(self._store, functions), elem_id="chat"
+        )
 
     def _open(self, intent: Frame) -> Frame:
         """A given chat, a new one with a given character, or else the last."""
         chat = intent.get("chat")
         if character := intent.get("character") or (intent.get("is_new") and self._usable(intent.get("like"))):
-            chat = self._chats.create(character)
+            chat = once(self._store, intent.get("ticket"), lambda: self._chats.create(character))
             if (left := intent.get("leaving")) and self._store.has(left):
                 self._chats.discard_if_untouched(left)
         chat = chat or self._last_chat()
@@ -114,9 +128,11 @@ class ChatTab:
             case "restore":
                 editor.restore(*place)
 
-    def _start(self, intent: Frame) -> Writing:
+    def _start(self, intent: Frame) -> Writing | None:
         chat, ticket, message, opening = intent["chat"], intent["ticket"], intent.get("message"), intent["opening"]
-        settings = self._panel.read(intent["settings"])
+        if is_done(self._store, ticket):
+            return None
+        settings = self._settings.read(intent["settings"])
         match intent["action"]:
             case "send":
                 return self._chats.send(chat, intent["text"], opening, settings, ticket, _question(intent).attachments)

@@ -1,6 +1,7 @@
 """What the Notebook and Default tabs draw."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import groupby
 from typing import Final
 
@@ -11,6 +12,7 @@ from modules.documents.passage import Span
 from modules.errors import InputError, UnavailableError
 from modules.model import Model
 from modules.settings import Settings
+from modules.store import StorageError
 from modules.ui.endings import describe_ending
 from modules.ui.following import Frame, progress
 from modules.ui.rendering import Renderer
@@ -33,7 +35,11 @@ class DocumentFrames:
             frame = progress(writing, self._workspace.host)
             state = self._documents.state(document)
             frame |= self._history(document, state, writing if frame["busy"] else None)
-            frame["title"] = self._store.conversation(document).title
+            if not frame["busy"]:
+                with suppress(StorageError):  # on a full disk, documents can still be read
+                    self._documents.retitle(document, state.editable)
+            conversation = self._store.conversation(document)
+            frame |= {"title": conversation.title, "is_deleted": conversation.deleted is not None}
         head = state.head
         frame |= {"document": document, "shape": [head and head.parent, head and head.id, frame["live"]]}
         if state.kind == "default":
@@ -107,7 +113,8 @@ class DocumentFrames:
             "reply": head.id if head and is_reply else max((span.reply for span in state.passage.spans), default=0),
             "written": writing.reply.completion_tokens if writing and writing.reply else 0,
             "versions": store.children(document, head.parent) if head else [],
-            "can_redo": bool(store.children(document, head and head.id)),
+            "can_undo": self._documents.history.can_step(document, head.id if head else None, is_redo=False),
+            "can_redo": self._documents.history.can_step(document, head.id if head else None, is_redo=True),
             "strands": [{"message": message, "text": text} for message, text in texts.items() if len(texts) > 1],
             "ending": "" if writing else describe_ending(details),
         }

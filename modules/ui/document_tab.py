@@ -8,13 +8,14 @@ from modules.documents.documents import Kind
 from modules.documents.edits import Edit
 from modules.errors import InputError, TokenloomError
 from modules.files import as_text
+from modules.store.intents import is_done, once
 from modules.ui.document_frames import DocumentFrames
 from modules.ui.following import Frame, first_token, next_frame
 from modules.ui.loom import loom_functions
+from modules.ui.page_settings import PageSettings
 from modules.ui.saved_prompts import saved_prompts
-from modules.ui.settings_panel import SettingsPanel
 from modules.ui.token_view import TokenView
-from modules.ui.widgets import answering, static, widget
+from modules.ui.widgets import answering, static, widget, within_folder
 from modules.workspace import Workspace
 from modules.writer import Writing
 
@@ -22,13 +23,15 @@ _SCRIPTS: Final = ("frames.js", "loom.js", "receipt.js", "pieces.js", "saving.js
 
 
 class DocumentTab:
-    def __init__(self, workspace: Workspace, kind: Kind) -> None:
+    def __init__(self, workspace: Workspace, settings: PageSettings, kind: Kind) -> None:
         self._workspace, self._documents, self._kind = workspace, workspace.documents, kind
         tokens = TokenView(workspace)
+        self._settings = settings
         self._frames = frames = DocumentFrames(workspace, tokens)
 
-        async def stop(document: int) -> None:
-            workspace.writer.stop(document)
+        async def stop(intent: Frame) -> Frame:
+            workspace.writer.stop(intent["document"])
+            return {}
 
         async def follow(seen: Frame) -> Frame:
             await next_frame(workspace.writer.latest(seen["document"]), seen)
@@ -37,7 +40,8 @@ class DocumentTab:
         async def generate(intent: Frame) -> Frame:
             refusal = {}
             try:
-                await first_token(await asyncio.to_thread(self._start, intent))
+                if writing := await asyncio.to_thread(self._start, intent):
+                    await first_token(writing)
             except TokenloomError as error:
                 refusal = {"error": str(error)}
             return await asyncio.to_thread(show, intent) | refusal
@@ -57,7 +61,10 @@ class DocumentTab:
 
         @answering
         def walk(intent: Frame) -> Frame:
-            self._walk(intent)
+            if intent["action"] != "pick":
+                workspace.writer.finish(intent["document"])
+            with self._documents.holding(intent["document"]):
+                once(workspace.store, intent.get("ticket"), lambda: self._walk(intent))
             return frames.frame(intent["document"])
 
         @answering
@@ -70,7 +77,7 @@ class DocumentTab:
 
         @answering
         def measure(intent: Frame) -> Frame:
-            return frames.measure(intent["document"], _cursor(intent), self._panel.read(intent["settings"]))
+            return frames.measure(intent["document"], _cursor(intent), self._settings.read(intent["settings"]))
 
         @answering
         def token_at(intent: Frame) -> Frame:
@@ -79,10 +86,7 @@ class DocumentTab:
         functions: list[Callable[..., Any]] = [stop, follow, generate, show, open_document, save, walk, look, tree]
         functions += [measure, token_at, *loom_functions(workspace, tokens), *saved_prompts(workspace.content)]
         markup = static("document.html").replace("<slot></slot>", static(f"{kind}.html")) + static("loom.html")
-        widget(markup, _SCRIPTS, functions, elem_id=kind)
-
-    def connect(self, panel: SettingsPanel) -> None:
-        self._panel = panel
+        widget(markup, _SCRIPTS, within_folder(workspace.store, functions), elem_id=kind)
 
     def _save(self, intent: Frame) -> Frame:
         """Edits may be left over from another document, or from an earlier visit."""
@@ -98,21 +102,21 @@ class DocumentTab:
 
     def _walk(self, intent: Frame) -> None:
         document, message = intent["document"], intent.get("message")
-        if intent["action"] != "pick":
-            self._workspace.writer.finish(document)
         match intent["action"]:
             case "undo":
                 self._documents.undo(document)
             case "redo":
-                self._documents.redo(document, message)
+                self._documents.redo(document)
             case "version":
                 self._documents.show_version(document, intent["message"])
             case _:
                 self._documents.go_to(document, message)
 
-    def _start(self, intent: Frame) -> Writing:
+    def _start(self, intent: Frame) -> Writing | None:
         document, ticket, continuations = intent["document"], intent["ticket"], self._workspace.continuations
-        settings = self._panel.read(intent["settings"])
+        if is_done(self._workspace.store, ticket):
+            return None
+        settings = self._settings.read(intent["settings"])
         match intent["action"]:
             case "generate":
                 return continuations.generate(document, _cursor(intent), settings, ticket)

@@ -13,16 +13,17 @@ _FIRST_TOKEN_SECONDS: Final = 0.1
 
 
 def progress(writing: Writing | None, host: ModelHost) -> Frame:
-    """Read this before the text, so that a frame which says that a reply is over has all of it.
+    """Call this before reading the text. It saves what is new, and a frame that says a reply is over then has it all.
 
     The `ticket` is that of the request that began the reply. It tells a tab what became of its own.
     """
     if writing is None:
         return {"busy": False}
-    busy = not writing.done
+    busy, version = not writing.done, writing.version
+    writing.catch_up()
     return {
         "busy": busy,
-        "version": writing.version,
+        "version": version,
         "live": writing.message if busy else None,
         "waiting": busy and not host.model,
         "ticket": writing.ticket,

@@ -1,5 +1,6 @@
 """The page's layout: the tabs, with chats on the left and settings on the right."""
 
+import html
 import json
 import logging
 from collections.abc import Iterator
@@ -17,7 +18,8 @@ from modules.ui.document_tab import DocumentTab
 from modules.ui.header import build_header
 from modules.ui.library_tab import build_library
 from modules.ui.model_tab import build_model_tab
-from modules.ui.settings_panel import SettingsPanel
+from modules.ui.page_settings import PageSettings
+from modules.ui.settings_panel import build_settings_panel
 from modules.ui.story_options import build_story_options
 from modules.ui.widgets import EVENT, STATIC, static
 from modules.workspace import Workspace
@@ -32,15 +34,16 @@ _STYLES: Final = (
 
 def build_page(workspace: Workspace, tab: str) -> gr.Blocks:
     with_ui = [extension for extension in workspace.extensions if extension.has("ui")]
+    page_settings = PageSettings(workspace)
     with FencedBlocks(title="Tokenloom", analytics_enabled=False, fill_width=True) as page:
         build_header(workspace)
         with gr.Tabs(selected=tab, elem_id="modes"):
             with gr.Tab("Chat", id="chat"):
-                chat = ChatTab(workspace)
+                ChatTab(workspace, page_settings)
             with gr.Tab("Notebook", id="notebook"):
-                notebook = DocumentTab(workspace, "notebook")
+                DocumentTab(workspace, page_settings, "notebook")
             with gr.Tab("Default", id="default"):
-                default = DocumentTab(workspace, "default")
+                DocumentTab(workspace, page_settings, "default")
             with gr.Tab("Characters", id="library"):
                 build_library(workspace)
             with gr.Tab("Model", id="model"):
@@ -50,16 +53,13 @@ def build_page(workspace: Workspace, tab: str) -> gr.Blocks:
                     with gr.Tab(_title(extension), elem_classes="extension-tab"):
                         _build_extension(extension)
         with gr.Sidebar(label="Chats", open=False, width=260, elem_id="chats") as chats:
-            build_chat_list(workspace.store)
+            build_chat_list(workspace)
         with gr.Sidebar(label="Settings", open=False, width=320, position="right", elem_id="settings") as settings:
-            panel = SettingsPanel(workspace, page, lambda: _build_options(workspace))
+            build_settings_panel(workspace, page_settings, lambda: _build_options(workspace))
             for extension in with_ui:
                 if not extension.params.get("is_tab"):
                     with gr.Accordion(_title(extension), open=False):
                         _build_extension(extension)
-        chat.connect(panel)
-        notebook.connect(panel)
-        default.connect(panel)
         page.load(None, None, [chats, settings], js=static("sidebars.js"), **EVENT)
         for script in _contributions(workspace, "custom_js"):
             # As a script of its own, so that the functions which it declares are global.
@@ -74,9 +74,8 @@ def page_options(workspace: Workspace) -> dict[str, Any]:
     theme = gr.themes.Base(primary_hue="teal", secondary_hue="teal", neutral_hue="zinc", **fonts)
     return {
         "theme": theme.set(color_accent="*primary_600", body_text_color_subdued="*neutral_500"),
-        "head": "".join(
-            f"<style>{css}</style>" for css in [*map(static, _STYLES), *_contributions(workspace, "custom_css")]
-        ),
+        "head": f'<meta name="tokenloom-folder" content="{html.escape(workspace.store.folder_id)}">'
+        + "".join(f"<style>{css}</style>" for css in [*map(static, _STYLES), *_contributions(workspace, "custom_css")]),
         "favicon_path": str(STATIC / "icon.svg"),
         "footer_links": [],
     }

@@ -39,10 +39,12 @@ class PageSettings:
         if self._store.preference(self._key("preset")) is None:
             first |= self._preset_values(self.family)
         values = {name: self._store.preference(self._key(name), value) for name, value in first.items()}
-        return values | ({} if values["preset"] in self.presets() else {"preset": None})
+        return values | {"family": self.family} | ({} if values["preset"] in self.presets() else {"preset": None})
 
     def read(self, shown: Mapping[str, Any], preset: str | None = None) -> Settings:
         """From the values that a tab shows, as if a `preset` were picked. The preset adds what has no control."""
+        if shown.get("family", self.family) != self.family:  # the tab has yet to learn of another kind of model
+            shown = {}
         values = shown if shown.keys() >= {"preset", *self._controls} else self.values() | dict(shown)
         if preset:
             values = {**values, **self._preset_values(preset), "preset": preset}
@@ -58,23 +60,21 @@ class PageSettings:
                 compile_grammar(*constraint)
 
     def apply_preset(self, preset: str) -> dict[str, Any]:
-        values = self._preset_values(preset)
+        values = self._preset_values(preset) | {"preset": preset}
         with self._store.transaction():
-            for name, value in (values | {"preset": preset}).items():
+            for name, value in values.items():
                 self._store.prefer(self._key(name), value)
         return values
 
     def save_as_preset(self, name: str, shown: Mapping[str, Any], everything: bool) -> str:
-        """The samplers, and whatever else the preset that they began as has. The result becomes the preset."""
-        names = Settings.model_fields if everything else [*self._samplers, *self._named(shown.get("preset"))]
+        """The samplers, also two that only a preset's file can set. The result becomes the preset."""
+        names = Settings.model_fields if everything else [*self._samplers, "early_stopping", "logit_bias"]
         name = save_preset(name, self.read(shown), names, self._content)
         self.apply_preset(name)
         return name
 
-    def rename_preset(self, name: str, new_name: str) -> None:
-        picked = self.values()
-        new_name = self._content.rename("preset", name, new_name)
-        if picked["preset"] == name:
+    def follow_rename(self, name: str, new_name: str) -> None:
+        if self._store.preference(self._key("preset")) == name:
             self._store.prefer(self._key("preset"), new_name)
 
     def _named(self, preset: str | None) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Save, rename, delete and compare presets."""
 
 import asyncio
+from functools import partial
 from typing import Any, Final
 
 from modules.errors import InputError
@@ -8,6 +9,7 @@ from modules.inspection.comparison import Comparison, own_prompt
 from modules.messages import Prompt
 from modules.model import AnyModel
 from modules.settings import Settings
+from modules.store.intents import once
 from modules.ui.endings import describe_ending
 from modules.ui.following import Frame
 from modules.ui.page_settings import PageSettings
@@ -18,38 +20,42 @@ _FRAME_SECONDS: Final = 0.15
 _KEPT_COMPARISONS: Final = 8
 
 
-def build_preset_tools(workspace: Workspace, settings: PageSettings) -> Any:
-    """Its `input` event says that the list of presets has changed, and `change` that the settings have."""
-    content = workspace.content
+def build_preset_tools(workspace: Workspace, settings: PageSettings) -> None:
+    """This widget also brings the settings' values to the page."""
+    content, store = workspace.content, workspace.store
 
     @answering
     def presets(_: Frame) -> Frame:
         own = {name: content.is_own("preset", path) for name, path in content.listing("preset").items()}
-        return {"presets": list(own.items()), "family": settings.family}
+        return {"presets": list(own.items()), "values": settings.values()}
 
     @answering
     def save(intent: Frame) -> Frame:
-        return {"name": settings.save_as_preset(intent["name"], intent["settings"], intent["everything"])}
+        saving = partial(settings.save_as_preset, intent["name"], intent["settings"], intent["everything"])
+        name = once(store, intent.get("ticket"), saving)
+        return presets(intent) | {"values": {"preset": name}}
 
     @answering
-    def rename(intent: Frame) -> None:
-        settings.rename_preset(intent["preset"], intent["name"])
+    def rename(intent: Frame) -> Frame:
+        name = once(store, intent.get("ticket"), partial(content.rename, "preset", intent["preset"], intent["name"]))
+        settings.follow_rename(intent["preset"], name)
+        return presets(intent) | {"values": {"preset": name}}
 
     @answering
     def remove(intent: Frame) -> Frame:
-        return {"receipt": content.remove("preset", intent["preset"])}
+        return {"receipt": once(store, intent.get("ticket"), partial(content.remove, "preset", intent["preset"]))}
 
     @answering
     def restore(intent: Frame) -> None:
         content.restore("preset", intent["receipt"])
 
     @answering
-    def use(intent: Frame) -> None:
-        settings.apply_preset(intent["preset"])
+    def use(intent: Frame) -> Frame:
+        return {"values": settings.apply_preset(intent["preset"])}
 
     functions = [presets, save, rename, remove, restore, use, *_comparing(workspace, settings)]
     markup = static("presets.html") + static("compare.html")
-    return widget(markup, ["compare.js", "presets.js"], functions, elem_id="preset-tools")
+    widget(markup, ["compare.js", "presets.js"], functions, elem_id="preset-tools")
 
 
 def _comparing(workspace: Workspace, settings: PageSettings) -> list[Any]:

@@ -1,7 +1,7 @@
 """The open document's own options, in the settings sidebar."""
 
 from modules.ui.following import Frame
-from modules.ui.widgets import answering, static, widget
+from modules.ui.widgets import answering, static, widget, within_folder
 from modules.workspace import Workspace
 
 
@@ -15,4 +15,5 @@ def build_story_options(workspace: Workspace) -> None:
     def choose(intent: Frame) -> None:
         workspace.documents.set_options(intent["conversation"], {intent["name"]: intent["value"]})
 
-    widget(static("story-options.html"), ["options.js", "story-options.js"], [options, choose], elem_id="story-options")
+    functions = within_folder(workspace.store, [options, choose])
+    widget(static("story-options.html"), ["options.js", "story-options.js"], functions, elem_id="story-options")

@@ -1,13 +1,16 @@
 """Our own `gr.HTML` components. Their scripts send intents, and Python answers with frames to draw."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from functools import wraps
 from pathlib import Path
 from typing import Any, Final
 
 import gradio as gr
+from anyio.to_thread import run_sync
 
 from modules.errors import TokenloomError
+from modules.store import Store
 
 STATIC: Final = Path(__file__).with_name("static")
 
@@ -20,7 +23,7 @@ EVENT: Final[dict[str, Any]] = {
     "show_progress": "hidden",
     "trigger_mode": "multiple",
 }
-TYPING: Final[dict[str, Any]] = EVENT | {"trigger_mode": "always_last"}
+_OTHER_FOLDER: Final = "The server now uses another data folder. Reload the page. Your text stays in this browser."
 
 
 def static(name: str) -> str:
@@ -50,3 +53,18 @@ def answering(function: Callable[[dict[str, Any]], dict[str, Any] | None]) -> Ca
             return {"error": str(error)}
 
     return answer
+
+
+def within_folder(store: Store, functions: Sequence[Callable[..., Any]]) -> list[Callable[..., Any]]:
+    """Server functions that refuse a tab which was opened on another data folder, where its ids mean other things."""
+
+    def guarded(function: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(function)
+        async def answer(intent: dict[str, Any]) -> Any:
+            if intent.get("folder", store.folder_id) != store.folder_id:
+                return {"error": _OTHER_FOLDER}
+            return await (function(intent) if inspect.iscoroutinefunction(function) else run_sync(function, intent))
+
+        return answer
+
+    return list(map(guarded, functions))

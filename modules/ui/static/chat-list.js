@@ -28,7 +28,7 @@ function period({ pinned, updated }) {
 
 async function mark(chat, marks) {
   const { error } = await call("mark", { chat: chat.id, ...marks });
-  if (marks.title) announce("renamed");
+  announce("renamed");
   await refresh();
   say(find(".problem"), error);
   return !error;
@@ -102,6 +102,7 @@ async function refresh() {
   find(".rows").replaceChildren(...rows);
   find(".nothing").hidden = chats.length > 0 || !search.value.trim();
   find(".more").hidden = !more;
+  find(".more").textContent = search.value.trim() ? "Show more results" : `Show older ${noun()}s`;
   find(".deleted").hidden = !deleted.length;
   find(".deleted .note").textContent = `Kept for ${days} days. Open one to bring it back.`;
   find(".deleted ul").replaceChildren(...deleted.map((chat) => drawRow(chat, true)));

@@ -9,13 +9,13 @@ let listed = null; // what the sidebar was last told
 let rewriting = null; // the open form
 const loomed = new Set(); // the messages whose replies are shown as tokens
 
-const place = () => ({ chat, count, end, loomed: [...loomed] });
+const place = () => ({ chat, count, end, loomed: [...loomed], sent: sent?.ticket });
 const conversation = () => chat;
 const branchAt = (token) => (busy ? notify(STILL_WRITING) : ask("branch", token));
 const lastMessage = () => (end ? null : drawn.get(list.lastElementChild));
 
 async function exchange(name, intent) {
-  const mine = (asked = Math.random());
+  const mine = (asked = {});
   underway++;
   const frame = await call(name, intent);
   underway--;
@@ -31,10 +31,11 @@ const change = (action, message, more) => exchange("change", { action, message, 
 async function open(intent) {
   if (!mayLeaveRewrite()) return;
   follower = null;
-  const leaving = box.value || attachments.length ? null : chat;
+  const leaving = box.value || attachments.length || filesOnTheirWay() ? null : chat;
   isSwitching = true;
   const frame = await exchange("open_chat", { count: PAGE, loomed: [...loomed], leaving, like: about?.file, ...intent });
   isSwitching = false;
+  if (sent && !frame.error) refresh(); // it may have been stored
   if (chat === null && frame.error) setTimeout(() => chat === null && open({}), 2000);
   const hit = intent.message && articleOf(intent.message);
   if (!hit) return;
@@ -44,18 +45,20 @@ async function open(intent) {
 
 const refresh = () => chat === null || busy || rewriting || underway || exchange("open_chat", place());
 
-function ask(action, more = {}) {
+function ask(action, more = {}, ticket) {
   if (busy || isSwitching || chat === null || (action !== "resend" && !mayLeaveRewrite())) return null;
   [count, end] = [PAGE, null];
   toBottom();
-  return requestReply({ action, ...place(), opening: opening.value, ...more });
+  return requestReply({ action, ...place(), opening: opening.value, ...more }, ticket);
 }
 
 // An empty box asks for the reply that the last message still lacks.
-function send() {
-  if (reading) return showProblem("Wait until the files are read.");
+async function send() {
+  if (filesOnTheirWay()) return showProblem("Wait until the files are read.");
+  const isSame = () => sent?.text === box.value && sent.files === attachments.length;
+  if (sent && !busy && !isSame() && (await change("show")).error) return; // the part that was stored leaves the box
   if (!box.value.trim() && !attachments.length) return lastMessage()?.role === "user" && ask("regenerate");
-  const ticket = ask("send", question());
+  const ticket = ask("send", question(), isSame() ? sent.ticket : undefined);
   if (ticket) sent = { ticket, text: box.value, files: attachments.length };
   keepDraft();
 }
@@ -137,6 +140,7 @@ function rewrite(article, isNew = false) {
   if (!resends) find(".save", form).className = "save primary";
   form.onsubmit = async (event) => {
     event.preventDefault();
+    if (busy) return;
     if (event.submitter.value === "resend") return ask("resend", { message: message.id, text: area.value }) && area.value === message.text && closeRewrite();
     const { error } = await change(isNew ? "insert" : "edit", message.id, { text: area.value, role: speaker.value });
     if (!error) closeRewrite();
@@ -211,7 +215,7 @@ onClick(".extras", () =>
 );
 
 onShortcut((event) => {
-  if (event.key === "Escape" && busy) return server.stop(chat);
+  if (event.key === "Escape" && busy) return stop();
   const isEmpty = event.target === box && !box.value;
   if (event.key === "ArrowUp" && isEmpty && findAll("article.user").length) rewrite(findAll("article.user").at(-1));
   else if (event.key !== "Enter" || event.shiftKey) return false;
@@ -227,7 +231,7 @@ onClick(".send", () => {
   box.focus();
 });
 onClick(".stop", () => {
-  server.stop(chat);
+  stop();
   box.focus();
 });
 onClick(".browse", () => visit("library", { kind: "character" }));

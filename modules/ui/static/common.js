@@ -13,9 +13,74 @@ const openConversation = () => (openKind() === "chat" ? openChat() : openDocumen
 const counted = (count, noun) => `${count.toLocaleString()} ${noun}${count === 1 ? "" : "s"}`;
 const NO_ANSWER = "The server does not answer. Your text is still here: try again when it is back.";
 
-// Always an object. A failure is in its `error`.
+const FOLDER = document.querySelector("meta[name=tokenloom-folder]").content; // the server's data folder
+const newTicket = () => crypto.getRandomValues(new Uint32Array(3)).join("-");
+const unanswered = new Map(); // by server function: the last call that has had no answer
+
+// Always an object. A failure is in its `error`. A call that is repeated before it is answered has the same ticket, so it happens once.
 async function call(name, intent = {}) {
-  return (await server[name](intent).catch(() => null)) ?? { error: NO_ANSWER };
+  const json = JSON.stringify(intent);
+  if (unanswered.get(name)?.json !== json) unanswered.set(name, { json, ticket: newTicket() });
+  const attempt = unanswered.get(name);
+  const answer = await server[name]({ ticket: attempt.ticket, folder: FOLDER, ...intent }).catch(() => null);
+  if (answer && unanswered.get(name) === attempt) unanswered.delete(name);
+  return answer ?? { error: NO_ANSWER };
+}
+
+// The settings as the sidebar shows them, by name.
+const settings = () => window.tokenloomSettings ?? {};
+
+function changeSettings(values) {
+  window.tokenloomSettings = { ...settings(), ...values };
+  announce("settings", Object.keys(values));
+}
+
+// Wait for the widgets that hear this to finish what they have under way.
+function waitFor(name) {
+  const waits = [];
+  announce(name, waits);
+  return Promise.all(waits);
+}
+
+// Whether every option is stored and every preset applied. No action may begin before that.
+const optionsSaved = async () => !(await waitFor("saving-options")).includes(false);
+
+// Returns a function that runs steps one after another. A step that throws is reported, and the later ones still run.
+function inOrder() {
+  let last = Promise.resolve();
+  return (step) => (last = last.then(step).catch(reportError));
+}
+
+// Runs one `action` at a time. Calls that come meanwhile make it run once more, after a pause of `pause()` ms.
+function oneAtATime(action, pause = () => 0) {
+  let [isRunning, isWanted] = [false, false];
+  return async () => {
+    isWanted = true;
+    if (isRunning) return;
+    for (isRunning = true; isWanted; await new Promise((resolve) => setTimeout(resolve, pause()))) {
+      isWanted = false;
+      await action().catch(reportError);
+    }
+    isRunning = false;
+  };
+}
+
+// Whether the browser's store, which is small, had room.
+function keepLocally(key, value) {
+  try {
+    localStorage.setItem(key, JSON.stringify(value));
+    return true;
+  } catch {
+    return false;
+  }
+}
+
+function keptLocally(key) {
+  try {
+    return JSON.parse(localStorage.getItem(key));
+  } catch {
+    return null;
+  }
 }
 
 async function transfer(path, query, options) {

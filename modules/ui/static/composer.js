@@ -4,42 +4,35 @@ const opening = find(".opening input");
 let chat = null;
 let attachments = [];
 let sent = null; // the request that the draft went out with
-let reading = 0; // files that are still on their way
 let readAheadFor = null;
+const reading = new Map(); // by chat: how many files are still on their way
 
-const draftKey = (id) => `tokenloom.draft.${id}`;
+const filesOnTheirWay = () => reading.get(chat) ?? 0;
 const question = () => ({ text: box.value, attachments, opening: opening.value });
 
 function keepDraft() {
   box.style.height = "";
   if (box.value) box.style.height = `${box.scrollHeight}px`;
-  if (chat === null) return;
-  const draft = { ...question(), sent };
-  if (!draft.text && !draft.opening && !attachments.length && !sent) return localStorage.removeItem(draftKey(chat));
-  try {
-    localStorage.setItem(draftKey(chat), JSON.stringify(draft));
-  } catch {
-    // The browser's store is small. The files are still on the user's disk.
-    localStorage.setItem(draftKey(chat), JSON.stringify({ ...draft, attachments: [], sent: sent && { ...sent, files: 0 } }));
-  }
+  if (chat !== null) storeDraft(chat, { ...question(), sent });
 }
 
 // What was typed before the first chat had opened stays in the box.
 function takeDraft(id) {
-  const draft = JSON.parse(localStorage.getItem(draftKey(id))) ?? {};
-  if (chat !== null || !box.value) box.value = draft.text ?? "";
-  [chat, sent, opening.value] = [id, draft.sent ?? null, draft.opening ?? ""];
+  const draft = loadDraft(id);
+  const early = chat === null ? question() : { text: "", attachments: [] };
+  [chat, sent, opening.value] = [id, draft.sent, draft.opening];
+  box.value = [draft.text, early.text].filter(Boolean).join("\n\n");
   find(".opening").hidden = !opening.value;
-  setAttachments(draft.attachments ?? []);
+  setAttachments([...draft.attachments, ...early.attachments]);
 }
 
 // The text leaves its box only once the server has stored it.
 function settleDraft(frame) {
-  if (!sent || frame.ticket !== sent.ticket) return;
+  if (!sent || ![frame.ticket, frame.stored].includes(sent.ticket)) return;
   const { isSuggestion, text, files } = sent;
+  const isStored = !isSuggestion && (frame.stored === sent.ticket || frame.accepted);
   if (isSuggestion) box.value = frame.suggestion ?? box.value;
-  else if (frame.accepted && box.value.startsWith(text)) box.value = box.value.slice(text.length);
-  const isStored = frame.accepted && !isSuggestion;
+  else if (isStored && box.value.startsWith(text)) box.value = box.value.slice(text.length);
   if (isStored || !frame.busy) sent = null;
   setAttachments(isStored ? attachments.slice(files) : attachments);
 }
@@ -57,20 +50,23 @@ function setAttachments(files) {
     chip.append(remove);
     return chip;
   });
-  const pending = reading ? [fileChip(`Reading ${counted(reading, "file")}…`)] : [];
+  const pending = filesOnTheirWay() ? [fileChip(`Reading ${counted(filesOnTheirWay(), "file")}…`)] : [];
   find(".composer .files").replaceChildren(...chips, ...pending);
   keepDraft();
 }
 
+// A file belongs to the chat that was open when it was given.
 async function attach(files) {
-  const [target, problems] = [chat, []];
-  reading += files.length;
+  const [home, problems] = [chat, []];
+  reading.set(home, filesOnTheirWay() + files.length);
   setAttachments(attachments);
   for (const file of files) {
     const result = await upload("attachment", file);
-    reading--;
+    const [added, isHere] = [result.error ? [] : [result], home === null || home === chat];
+    reading.set(home, reading.get(home) - 1);
     if (result.error) problems.push(result.error);
-    setAttachments(result.error || chat !== target ? attachments : [...attachments, result]);
+    if (isHere) setAttachments([...attachments, ...added]);
+    else storeDraft(home, { ...drafts.get(home), attachments: [...drafts.get(home).attachments, ...added] });
   }
   showProblem(problems.join(" "));
   box.focus();

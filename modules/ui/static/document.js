@@ -1,7 +1,6 @@
 // What the user does in a document.
 const output = find(".output");
 let latest = {}; // the newest frame
-let undone = []; // so that Redo goes back the way that Undo came
 let wantsCaret = false; // whether the next text is the user's own doing
 let isAsking = false;
 
@@ -40,7 +39,7 @@ function drawOutput(text) {
 function draw(frame) {
   if (frame.document === undefined) return;
   const [before, isOther] = [latest, frame.document !== opened];
-  if (isOther) [opened, undone, cut, measured] = [frame.document, [], 0, null];
+  if (isOther) [opened, cut, measured] = [frame.document, 0, null];
   if (isOther) clearReader();
   latest = frame;
   drawText(frame);
@@ -52,19 +51,19 @@ function draw(frame) {
   find(".ending").title = frame.ending;
   find(".show-receipt").hidden = busy || !frame.reply;
   find(".regenerate").disabled = !frame.reply;
-  find(".undo").disabled = !frame.head && isSaved();
+  find(".undo").disabled = !frame.can_undo && isSaved();
   find(".redo").disabled = !frame.can_redo;
   find(".weave").disabled = find(".continue").disabled = busy;
   drawVersions(find(".versions"), frame.versions, frame.head);
   drawStrands(frame);
   drawCount(frame.written);
   look();
+  if (frame.title !== before.title) announce("chats");
   if (String(frame.shape) === String(before.shape) && !isOther) return;
   tellPage();
   announce("saved");
   drawTree();
   measure();
-  if (frame.title !== before.title) announce("chats");
   otherTabs.postMessage({ document: opened, shape: frame.shape });
 }
 
@@ -109,21 +108,18 @@ function ask(action, more = {}) {
     if (await save()) {
       wantsCaret = true;
       requestReply({ action, ...place(), cursor: at, ...more });
+      await requesting;
     }
-    isAsking = false;
-  });
+  }).then(() => (isAsking = false));
 }
 
 function walk(action, message) {
   inTurn(async () => {
     if (!opened || !(await save())) return;
-    const from = latest.head;
-    const frame = await call("walk", { action, ...place(), message: action === "redo" ? undone.pop() : message });
-    showProblem(frame.error);
-    if (frame.error) return;
-    if (action === "undo" && from) undone.push(from);
     wantsCaret = true;
-    receive(frame);
+    const frame = await call("walk", { action, ...place(), message });
+    showProblem(frame.error);
+    if (!frame.error || frame.error === NO_ANSWER) receive(frame);
   });
 }
 
@@ -168,19 +164,18 @@ function holdBottom(scroller) {
 
 onShortcut((event) => {
   const [isCommand, key] = [event.ctrlKey || event.metaKey, event.key.toLowerCase()];
-  const isInField = event.target !== box && event.target !== output && event.target.matches("input, textarea");
   const strand = event.altKey && !weaving.hidden && find(".strands").children[event.code.replace("Digit", "") - 1];
-  if (key === "escape" && busy) server.stop(opened);
+  if (key === "escape" && busy) stop();
   else if (key === "enter" && isCommand) ask(event.shiftKey ? "weave" : "regenerate");
   else if (key === "enter" && (event.shiftKey || event.altKey)) ask(event.altKey ? "continue" : "generate");
-  else if (isCommand && !event.altKey && !isInField && (key === "z" || key === "y")) walk(key === "y" || event.shiftKey ? "redo" : "undo");
+  else if (isCommand && !event.altKey && (key === "z" || key === "y")) walk(key === "y" || event.shiftKey ? "redo" : "undo");
   else if (isCommand && key === "." && event.target === box && !output) alternativesAtCaret();
   else if (strand) strand.click();
   else return false;
   return true;
 });
 for (const action of ["generate", "continue", "weave", "regenerate"]) onClick(`.${action}`, () => act(() => ask(action)));
-onClick(".stop", () => act(() => server.stop(opened)));
+onClick(".stop", () => act(stop));
 for (const action of ["undo", "redo"]) find(`.${action}`).addEventListener("click", () => walk(action));
 find(".versions").addEventListener("click", ({ target }) => target.value && walk("version", Number(target.value)));
 onClick(".show-receipt", () => showReceipt(replyAtCaret()));
@@ -192,6 +187,8 @@ onClick(".extras", () =>
     ["Export as text", "download", () => inTurn(save).then(() => download("document", { document: opened, suffix: ".txt" }))],
   ]),
 );
+// After a click on a control, typing goes on in the text.
+root.addEventListener("click", (event) => event.detail && event.target.closest(".strands, .tree, .actions") && refocus());
 // The browser's own history knows nothing of generated text.
 box.addEventListener("beforeinput", (event) => {
   if (!event.inputType.startsWith("history")) return;

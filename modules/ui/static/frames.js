@@ -1,8 +1,11 @@
 // Shared by the chat and the documents, and put before their own scripts. Each of those defines `draw(frame)`, and
 // `place()`, which says what it is looking at.
 const root = find(".mode");
-const settings = () => window.tokenloomSettings ?? {};
+const problem = find(".mode > .problem");
+const NOT_RECEIVED = "That did not reach the server. Your text is still here: try again.";
 let busy = false;
+let requesting = null;
+let lost = null; // the request for a reply that got no answer
 let asked = null; // the newest request: answers to older ones are stale
 let awaited = null; // the request whose reply may yet fail
 let follower = null;
@@ -14,25 +17,43 @@ function setBusy(value) {
 }
 
 function showProblem(message) {
-  say(find(".mode > .problem"), message);
+  say(problem, message);
 }
 
-function requestReply(intent) {
+// Returns the request's ticket. Sent again with the same one, it begins no second reply.
+function requestReply(intent, ticket) {
+  const json = JSON.stringify(intent);
+  ticket ??= lost?.json === json ? lost.ticket : newTicket();
   setBusy(true);
   showProblem(null);
   follower = null;
-  const ticket = (asked = awaited = Math.random());
-  call("generate", { ...intent, ticket, settings: settings() }).then((frame) => asked === ticket && receive(frame));
+  const mine = (asked = {});
+  awaited = ticket;
+  requesting = (async () => {
+    const frame = (await optionsSaved()) ? await call("generate", { ...intent, ticket, settings: settings() }) : { error: NO_ANSWER };
+    if (frame.error === NO_ANSWER) lost = { json, ticket };
+    if (asked === mine) receive(frame);
+  })();
   return ticket;
+}
+
+async function stop() {
+  const target = place();
+  await requesting; // or else it could overtake the request
+  call("stop", target);
 }
 
 function receive(frame) {
   setBusy(Boolean(frame.busy));
   if (frame.error) showProblem(frame.error);
+  if (frame.error === NO_ANSWER) return follow({}); // to learn whether it happened
+  lost = null;
+  unanswered.clear(); // what the user does next is an answer to this frame
   if (awaited && frame.ticket === awaited && !frame.busy) {
     showProblem(frame.failure);
     awaited = null;
   }
+  if ("is_deleted" in frame) drawDeleted(frame.is_deleted);
   draw(frame);
   follower = null;
   if (frame.busy) follow(frame);
@@ -40,13 +61,22 @@ function receive(frame) {
 
 async function follow({ version, live }) {
   const mine = (follower = {});
-  for (let tries = 0; follower === mine; tries++) {
-    const frame = await server.follow({ ...place(), version, live }).catch(() => null);
+  while (follower === mine && conversation()) {
+    const frame = await call("follow", { ...place(), version, live });
     if (follower !== mine) return;
-    if (!frame || tries) showProblem(frame ? null : NO_ANSWER);
-    if (frame) return receive(frame);
+    if (frame.error !== NO_ANSWER) {
+      if (problem.textContent === NO_ANSWER) showProblem(lost && frame.ticket !== lost.ticket && !frame.stored ? NOT_RECEIVED : null);
+      return receive(frame);
+    }
+    showProblem(NO_ANSWER);
     await new Promise((resolve) => setTimeout(resolve, 1000));
   }
+}
+
+function drawDeleted(isDeleted) {
+  const note = find(".mode > .deleted");
+  if (note.hidden === isDeleted) announce("chats");
+  note.hidden = !isDeleted;
 }
 
 // One button takes the other's place, so the second half of a double click must not count.
@@ -54,9 +84,12 @@ function onClick(selector, handle) {
   find(selector).addEventListener("click", (event) => event.detail > 1 || handle());
 }
 
+// A shortcut belongs to the editor that has the focus. Esc stops a reply from any of them.
 function onShortcut(handle) {
   document.addEventListener("keydown", (event) => {
-    const elsewhere = event.target.closest("dialog, [popover], .sidebar [role]");
+    const isEditor = event.target.isContentEditable || event.target.matches("textarea, input:not([type=checkbox], [type=range])");
+    const isOthers = isEditor && event.key !== "Escape" && (!root.contains(event.target) || event.target.closest("form"));
+    const elsewhere = isOthers || event.target.closest("dialog, [popover], .sidebar [role]");
     if (root.offsetParent && !event.isComposing && !event.defaultPrevented && !elsewhere && handle(event)) event.preventDefault();
   });
 }
@@ -116,4 +149,8 @@ function drawVersions(control, versions, message) {
   }
 }
 
+// A mistake is no longer shown once something that may have caused it has changed.
+const clearMistake = () => /^Not saved|^The server/.test(problem.textContent) || showProblem(null);
+for (const change of ["settings", "options", "model"]) hear(change, clearMistake);
+root.addEventListener("input", clearMistake);
 root.addEventListener("click", ({ target }) => target.matches(".copy-code") && copy(find("pre", target.closest("figure")).textContent));

@@ -4,13 +4,20 @@ const form = find("form");
 const fields = form.elements;
 const unsaved = new Map(); // by field, with the conversation that was open when it changed
 let loaded = null;
-let saving = Promise.resolve();
+const inTurn = inOrder();
+
+function lock(isLocked) {
+  for (const field of fields) field.disabled = isLocked;
+}
 
 async function refresh() {
   const conversation = opened();
+  if (conversation !== loaded?.conversation) lock(true); // what is typed now would go to the wrong one
   await save();
   const answer = conversation && (await call("options", { conversation }));
-  if (!answer || answer.error || conversation !== opened() || (unsaved.size && conversation === loaded?.conversation)) return;
+  if (!answer || answer.error || conversation !== opened()) return;
+  lock(false);
+  if (unsaved.size && conversation === loaded?.conversation) return;
   if (JSON.stringify(loaded) === JSON.stringify({ ...answer, conversation })) return;
   findAll(".problem").forEach((problem) => problem.remove());
   const { values, choices } = (loaded = { ...answer, conversation });
@@ -26,8 +33,9 @@ async function refresh() {
   }
 }
 
+// Whether the server has answered for all that was changed.
 function save() {
-  return (saving = saving.then(async () => {
+  return inTurn(async () => {
     for (const [field, intent] of [...unsaved]) {
       const { error } = await call("choose", intent);
       const place = field.closest("fieldset") ?? field.closest("label");
@@ -36,8 +44,10 @@ function save() {
       if (unsaved.get(field) === intent && error !== NO_ANSWER) unsaved.delete(field);
       if (!error && loaded.conversation === intent.conversation) loaded.values[intent.name] = intent.value;
       if (!error) announce("options");
+      if (error === NO_ANSWER) return false;
     }
-  }));
+    return true;
+  });
 }
 
 const saveSoon = debounced(save, 400);
@@ -53,6 +63,7 @@ form.addEventListener("submit", (event) => event.preventDefault());
 for (const button of findAll("[data-manage]")) {
   button.addEventListener("click", () => visit("library", { kind: button.dataset.manage }));
 }
+hear("saving-options", (waits) => waits.push(save()));
 for (const change of ["conversation", "files", "model"]) hear(change, refresh);
 window.addEventListener("focus", refresh);
 window.addEventListener("beforeunload", (event) => unsaved.size && event.preventDefault());

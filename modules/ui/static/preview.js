@@ -20,6 +20,7 @@ function drawBar(shown) {
 }
 
 async function showPrompt() {
+  await optionsSaved();
   const shown = await call("preview", { chat, ...question(), settings: settings() });
   showProblem(shown.error);
   if (shown.error) return;

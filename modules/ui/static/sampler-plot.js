@@ -35,7 +35,7 @@ function step(tokens) {
 
 const refresh = oneAtATime(async () => {
   if (!fold.open) return;
-  const answer = await call("trace", { conversation: openConversation(), settings: window.tokenloomSettings ?? {}, written });
+  const answer = await call("trace", { conversation: openConversation(), settings: settings(), written });
   say(find(".lack"), answer.error);
   if (answer.error && written.length) {
     notify(answer.error);

@@ -4,34 +4,31 @@ const PAUSE_MS = 600;
 const LONGEST_WAIT_MS = 2500;
 const RETRY_MS = 2000;
 const kind = element.closest("#notebook, #default").id;
-const outboxPrefix = `tokenloom.edits.${kind}.`;
-const outboxKey = `${outboxPrefix}${Date.now()}`;
-const otherTabs = new BroadcastChannel(`tokenloom.${kind}`);
+const outboxPrefix = `tokenloom.edits.${FOLDER}.${kind}.`;
+const outboxKey = `${outboxPrefix}${Date.now()}.${newTicket()}`;
+const otherTabs = new BroadcastChannel(`tokenloom.${FOLDER}.${kind}`);
 let opened = null; // the document
 let shape = null; // its version, as far as the box has it
 let outbox = takeLeftEdits();
-let queue = Promise.resolve();
 let timer;
 let typedSince = null;
 
 const isSaved = () => !outbox.length && !isComposing && !pieces.some(isTyped);
 const characters = (text) => text.length - (text.match(/[\ud800-\udbff][\udc00-\udfff]/g)?.length ?? 0);
-const inTurn = (step) => (queue = queue.then(step));
+const inTurn = inOrder();
 
 // Those of a tab that was closed before it could save. One that is still open may send them too, and they count once.
 function takeLeftEdits() {
-  const keys = Object.keys(localStorage).filter((key) => key.startsWith(outboxPrefix)).sort();
-  const edits = keys.flatMap((key) => JSON.parse(localStorage.getItem(key)));
+  const keys = Object.keys(localStorage).filter((key) => key.startsWith(outboxPrefix) || key.startsWith(`tokenloom.edits.${kind}.`)).sort(); // the latter name no folder
+  const edits = keys.flatMap((key) => keptLocally(key) ?? []);
   keys.forEach((key) => localStorage.removeItem(key));
   return edits;
 }
 
+// If the browser's store has no room, leaving the page asks first.
 function keepOutbox() {
-  try {
-    outbox.length ? localStorage.setItem(outboxKey, JSON.stringify(outbox)) : localStorage.removeItem(outboxKey);
-  } catch {
-    // The browser's store is small. Leaving the page asks first.
-  }
+  if (outbox.length) keepLocally(outboxKey, outbox);
+  else localStorage.removeItem(outboxKey);
 }
 
 const placeIn = (before, after) => ({
@@ -46,7 +43,7 @@ function collectEdits() {
   pieces.forEach((piece, index) => {
     if (isTyped(piece) && piece.text !== piece.replaced) {
       const after = pieces.slice(index + 1).map((later) => later.replaced ?? later.text).join("");
-      const edit = { removed: piece.replaced, text: piece.text, ticket: String(Math.random()), document: opened };
+      const edit = { removed: piece.replaced, text: piece.text, ticket: newTicket(), document: opened };
       outbox.push({ ...placeIn(shownText.slice(0, position), after), ...edit });
     }
     position += piece.text.length;
@@ -58,7 +55,7 @@ function collectEdits() {
 
 function saveLater(delay) {
   clearTimeout(timer);
-  timer = setTimeout(() => (isComposing ? saveLater(PAUSE_MS) : inTurn(save)), delay);
+  timer = setTimeout(() => (isComposing ? saveLater(PAUSE_MS) : inTurn(save).then((isStored) => isStored || saveLater(RETRY_MS))), delay);
 }
 
 // Whether all is stored.
@@ -75,13 +72,15 @@ async function save() {
   }
   outbox = outbox.slice(edits.length);
   keepOutbox();
-  if (find(".mode > .problem").textContent.startsWith("Not saved")) showProblem(null);
+  if (problem.textContent.startsWith("Not saved")) showProblem(null);
   if (frame.is_merged) notify("That passage was also changed elsewhere. Both texts are kept.");
   receive(frame);
   return true;
 }
 
 keepOutbox();
+// Another tab took the edits over, but may close before it has sent them.
+window.addEventListener("storage", ({ key }) => key === outboxKey && keepOutbox());
 box.addEventListener("input", () => {
   typedSince ??= Date.now();
   saveLater(Math.min(PAUSE_MS, typedSince + LONGEST_WAIT_MS - Date.now()));

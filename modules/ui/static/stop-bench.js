@@ -29,7 +29,7 @@ function scrollToCuts() {
 }
 
 const inspect = oneAtATime(async () => {
-  const field = window.tokenloomSettings?.custom_stopping_strings ?? "";
+  const field = settings().custom_stopping_strings ?? "";
   const conversation = find("details").open ? openConversation() : null;
   const { mistake, stops = [], texts = [], ended_at, error } = await call("inspect", { field, others, conversation });
   const hues = new Map(stops.map(([stop], index) => [stop, HUES[index % HUES.length]]));
@@ -49,7 +49,7 @@ const inspect = oneAtATime(async () => {
 
 const refresh = oneAtATime(async () => {
   const chat = openKind() === "chat" ? openChat() : null;
-  ({ others = [] } = await call("other_stops", { preset: window.tokenloomSettings?.preset ?? null, chat }));
+  ({ others = [] } = await call("other_stops", { preset: settings().preset ?? null, chat }));
   await inspect();
 });
 

@@ -10,19 +10,7 @@ let hiddenWeave = null;
 
 const view = () => root.dataset.view;
 
-// One request at a time. What is asked for meanwhile follows after a pause.
-function paced(task, pause) {
-  let [isRunning, isWanted] = [false, false];
-  return async () => {
-    isWanted = true;
-    if (isRunning) return;
-    for (isRunning = true; isWanted; await new Promise((resolve) => setTimeout(resolve, busy ? pause : 0))) {
-      isWanted = false;
-      await task();
-    }
-    isRunning = false;
-  };
-}
+const paced = (task, pause) => oneAtATime(task, () => (busy ? pause : 0));
 
 const look = paced(async () => {
   const asking = { document: opened, view: view(), pages, cut: measured?.cut ?? 0 };
@@ -116,7 +104,7 @@ const measure = paced(async () => {
 }, 0);
 
 async function showPrompt() {
-  await inTurn(save);
+  await Promise.all([inTurn(save), optionsSaved()]);
   const { prompt, lore, error } = await call("measure", { document: opened, cursor: cursor(), settings: settings() });
   if (error) return showProblem(error);
   say(find(".preview .note"), lore.length ? `Lore in use: ${lore.join("; ")}.` : null);
@@ -125,9 +113,8 @@ async function showPrompt() {
 }
 
 const measureSoon = debounced(measure, 250);
-for (const change of ["model", "options", "files"]) hear(change, measureSoon);
+for (const change of ["model", "options", "files", "settings"]) hear(change, measureSoon);
 for (const change of ["keyup", "pointerup"]) box.addEventListener(change, measureSoon);
-for (const change of ["input", "click"]) document.addEventListener(change, ({ target }) => target.closest?.("#settings") && measureSoon());
 for (const button of findAll(".views button")) button.addEventListener("click", () => setView(button.value));
 find(".earlier").addEventListener("click", () => {
   pages++;

@@ -15,19 +15,3 @@ function withChildren(tag, properties, children) {
   node.append(...children);
   return node;
 }
-
-// Runs one `action` at a time. Calls that come meanwhile make it run once more.
-function oneAtATime(action) {
-  let running = false;
-  let again = false;
-  return async () => {
-    again = true;
-    if (running) return;
-    running = true;
-    while (again) {
-      again = false;
-      await action();
-    }
-    running = false;
-  };
-}
