@@ -201,7 +201,7 @@ def test_a_pick_is_stable_in_a_chat_and_a_random_one_is_not():
 def recalled(entries, *texts, budget=999, **book):
     entries = [{"content": str(index)} | entry for index, entry in enumerate(entries)]
     book = parse_lorebook(book | {"entries": entries}, "book")
-    return [entry.content for entry in recall([book], texts, Macros("Odo", "Pip"), len, budget)]
+    return [entry.content for entry in recall([book], texts, Macros("Odo", "Pip"), len, budget).entries]
 
 
 TAVERN = {"use_regex": True, "extensions": {"selectiveLogic": 0}}
@@ -311,6 +311,7 @@ def test_a_cards_notes_come_with_their_depths(given, depth):
         ("ash", "I wash.", False),
         ("ash", "(Ash's)", True),
         ("caf", "café", False),
+        ("red ash", "bored ashore", False),
         ("灯塔", "我们去灯塔吧", True),
         ("Odo", "我们找Odo吧", True),
         ("タワー", "あのタワーへ", True),

@@ -9,9 +9,10 @@ from modules.documents.options import StoryOptions
 from modules.documents.outline import outline
 from modules.documents.story import tell
 from modules.errors import ContextError
-from modules.files import File
+from modules.files import File, json_bytes
 from modules.library.lorebooks import parse_lorebook
 from modules.settings import Settings
+from modules.ui.endings import describe_ending
 from tests.scripted import oracle, scripted
 from tests.servers import workspace_for
 from tests.test_chat import say
@@ -157,3 +158,19 @@ def test_the_replys_reserve_gives_way_to_the_story_and_then_what_is_too_long_is_
     assert 16 <= told.settings.max_new_tokens == 300 - told.tokens < 150
     with pytest.raises(ContextError, match=r"the memory has 18\d, and the lore has 4\d\. Shorten"):
         tell(smol, story, StoryOptions(memory="long ago " * 90), books, chosen)
+
+
+def test_lore_that_does_not_fit_is_reported_in_a_document_and_in_a_chat():
+    entries = [
+        {"keys": ["mill"], "content": "old stone " * 20, "comment": "Mill"},
+        {"keys": ["mill"], "content": "Wet."},
+    ]
+    with scripted("ok", context_size=300) as model, desk_for(model, "The mill") as desk:
+        workspace = desk.workspace
+        workspace.content.add("lorebook", "World", ".json", json_bytes({"entries": entries}))
+        desk.documents.set_options(desk.id, {"lorebooks": ["World"]})
+        assert workspace.continuations.story(model, desk.id, None, Settings()).dropped_lore == ["Mill"]
+        desk.ask("generate", None)
+        workspace.chats.set_options(chat := workspace.chats.create("Assistant"), {"lorebooks": ["World"]})
+        for reply in (workspace.last_reply(desk.id), say(workspace, chat, "The mill")):
+            assert "1 lore entry left out" in describe_ending(reply.details)

@@ -292,7 +292,7 @@ def by_title(store):
 
 def lore_on(content, character, text):
     books = card_lorebooks(content, load_card(content.find("character", character)), [])
-    return [entry.content for entry in recall(books, [text], Macros("a", "b"), len, 999)]
+    return [entry.content for entry in recall(books, [text], Macros("a", "b"), len, 999).entries]
 
 
 def test_a_chat_gets_the_persona_that_its_picture_names(tmp_path, store, capsys):
@@ -398,7 +398,9 @@ def test_imported_entries_match_as_sillytaverns_settings_say(tmp_path, capsys, s
     _, content = bring(lay_out(tmp_path / "theirs", files), tmp_path, capsys)
     embedded = card_lorebooks(content, load_card(content.find("character", "Odo")), [])[0]
     for book in (read_lorebook(File.read(content.find("lorebook", "W"))), embedded):
-        assert [entry.content for entry in recall([book], ["I WASH.", "So"], Macros("a", "b"), len, 99)] == called
+        assert [
+            entry.content for entry in recall([book], ["I WASH.", "So"], Macros("a", "b"), len, 99).entries
+        ] == called
 
 
 @pytest.mark.parametrize(

@@ -284,7 +284,19 @@ def test_the_active_tab_can_be_read_and_a_phones_buttons_can_be_hit(page, server
     page.set_viewport_size({"width": 390, "height": 760})
     page.goto(server.url)
     expect(page.locator("#chat .empty")).to_be_visible()
-    pair = luminance("[role=tab][aria-selected=true]", "color"), luminance(".gradio-container", "backgroundColor")
+    pair = luminance("[role=tab][aria-selected=true]", "color"), luminance("gradio-app", "backgroundColor")
     assert max(pair) / min(pair) >= 4.5
     sizes = [each.bounding_box() for each in page.locator(".composer .tools button:visible").all()]
     assert len(sizes) == 4 and min(min(size["width"], size["height"]) for size in sizes) >= 44
+
+
+def test_two_tabs_tick_lorebooks_without_unticking_each_others(page, server):
+    for name in ("Hills", "Sea"):
+        server.content.add("lorebook", name, ".json", b'{"entries": []}')
+    visit(page, server.url)
+    page.get_by_text("System prompt and notes").click()
+    expect(page.get_by_label("Sea", exact=True)).to_be_enabled()
+    server.chats.set_options(server.chat, {"lorebooks": ["Hills"]})
+    page.get_by_label("Sea", exact=True).check()
+    options = server.store.conversation
+    eventually(lambda: page.wait_for_timeout(20) or options(server.chat).options["lorebooks"] == ["Hills", "Sea"])

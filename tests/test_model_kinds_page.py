@@ -57,7 +57,7 @@ def test_a_model_chats_continues_and_branches(page, model, tmp_path):
         button(page, "Generate").click()
         ended(page, notebook := page.locator("#notebook"))
         written = stored_text(server)
-        notebook.get_by_role("button", name="Tokens").click()
+        notebook.get_by_role("button", name="Tokens", exact=True).click()
         notebook.locator("[data-token]").nth(1).click()
         notebook.locator("[role=menuitemradio][aria-checked=false]:enabled").first.click()
         expect(notebook.locator(".place")).to_have_text("2/2", timeout=60_000)
@@ -83,6 +83,7 @@ def reasoner(kind, thought, answer):
 def test_a_reasoning_model_folds_its_thinking_and_stops_only_in_its_answer(page, kind, tmp_path):
     with reasoner(kind, "Problem: add.", "Six. Problem: next") as (model, prompt), serving(model, tmp_path) as server:
         visit(page, server.url)
+        choose(page, "Preset", "Greedy")
         box(page, "Stopping strings").fill('"Problem:"')
         for turn in (1, 2):
             send(page, "Three and three?")

@@ -208,7 +208,11 @@ class Chats:
         )
         # A block that the template opened becomes part of the message, which then stands on its own.
         opened = f"{THINK}\n" if written.is_thinking and THINK not in opening else ""
-        dropped = {"dropped_messages": written.dropped_messages, "dropped_examples": composer.dropped_examples}
+        dropped = {
+            "dropped_messages": written.dropped_messages,
+            "dropped_examples": composer.dropped_examples,
+            "dropped_lore": len(composer.dropped_lore),
+        }
         begun = opened + opening, opened + (opening if shown is None else shown)
         thinking = next((each.arguments for each in written.filters if isinstance(each, ThinkingBudget)), None)
         return Plan(generation, lambda: [store(begun[0])], dropped, trim=True, begun=begun, thinking=thinking)

@@ -15,8 +15,7 @@ from modules.context import context_limit
 from modules.errors import ContextError
 from modules.extensions import Hooks
 from modules.library.characters import card_notes, paragraphs
-from modules.library.lore import at_depths, lore_budget, recall, surround
-from modules.library.lorebooks import Entry
+from modules.library.lore import Recalled, at_depths, lore_budget, recall, surround
 from modules.messages import THINK, Messages
 from modules.model import AnyModel, Model
 from modules.settings import Settings
@@ -40,7 +39,8 @@ class Composer:
         self._turns: list[Turn] = [
             {"role": each.role, "content": text, "speaker": each.speaker} for each in earlier if (text := heard(each))
         ]
-        self.lore = self._recall([*(turn["content"] for turn in self._turns), *filter(None, [asked])], settings)
+        texts = [*(turn["content"] for turn in self._turns), *filter(None, [asked])]
+        self.lore, self.dropped_lore = self._recall(texts, settings)
         context = paragraphs(
             character.system_prompt,
             surround(character.description, self.lore),
@@ -142,6 +142,6 @@ class Composer:
             thinking_budget=options.thinking_budget or None,
         )
 
-    def _recall(self, texts: list[str], settings: Settings) -> list[Entry]:
+    def _recall(self, texts: list[str], settings: Settings) -> Recalled:
         budget = lore_budget(context_limit(self._model, settings))
         return recall(self.scene.books, texts, self.scene.macros, partial(count_tokens, self._model), budget)

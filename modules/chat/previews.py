@@ -35,6 +35,7 @@ class Preview:
     dropped_messages: int
     dropped_examples: bool
     lore: list[str]
+    dropped_lore: list[str]
 
 
 class Previews:
@@ -73,6 +74,7 @@ class Previews:
             dropped_messages=written.dropped_messages,
             dropped_examples=composer.dropped_examples,
             lore=[entry.label for entry in composer.lore],
+            dropped_lore=composer.dropped_lore,
         )
 
     def read_ahead(self, chat: int, question: Question, settings: Settings) -> Generation | None:

@@ -198,7 +198,11 @@ class Continuations:
             story = self._tell(model, document, site, settings)
             chosen = story.settings.model_copy(update={"logprobs": alternatives_for(model)})
             generation = weave_replies(model, story.prompt, count, self._extensions, chosen)
-            details: dict[str, object] = {"dropped_tokens": story.dropped_tokens, **(ENDED if site.is_over else {})}
+            details: dict[str, object] = {
+                "dropped_tokens": story.dropped_tokens,
+                "dropped_lore": len(story.dropped_lore),
+            }
+            details |= ENDED if site.is_over else {}
             if site.follows:  # only a constraint looks further back than the longest stop
                 is_shaped = settings.constraints or settings.forced_prefix
                 details["follows"] = site.follows if is_shaped else site.follows[-LONGEST_STOP:]

@@ -42,12 +42,13 @@ class Story:
     """Where in the text the model's view begins."""
     dropped_tokens: int
     lore: Sequence[Entry]
+    dropped_lore: Sequence[str]
 
 
 def tell(model: AnyModel, text: str, options: StoryOptions, books: Sequence[Lorebook], settings: Settings) -> Story:
     count, limit = partial(count_tokens, model), context_limit(model, settings)
     latest = _AS_MESSAGES.findall(text[-_SCANNED:])[::-1] if books else []
-    lore = recall(books, latest, Macros("{{char}}", "{{user}}"), count, lore_budget(limit))
+    lore, dropped_lore = recall(books, latest, Macros("{{char}}", "{{user}}"), count, lore_budget(limit))
     opening = surround(options.memory, lore)
     notes = [(options.note_depth, options.note.strip()), *at_depths(lore)]
 
@@ -56,7 +57,7 @@ def tell(model: AnyModel, text: str, options: StoryOptions, books: Sequence[Lore
 
     settings, cut, dropped = settings.model_copy(update={"truncation_length": 0}), 0, 0
     if not limit:
-        return Story(prompt := prompt_from(0), settings, count(prompt), None, 0, 0, lore)
+        return Story(prompt := prompt_from(0), settings, count(prompt), None, 0, 0, lore, dropped_lore)
     pinned = count(prompt_from(len(text)))
     # The reply's reserve gives way until the text has half of what is left, and no less than some sentences.
     least = min(limit // 3, _LEAST_TEXT, count(text[-_LEAST_TEXT * _LONGEST_TOKEN :]))
@@ -74,7 +75,7 @@ def tell(model: AnyModel, text: str, options: StoryOptions, books: Sequence[Lore
     if size >= limit:
         raise ContextError(f"The context of {limit:,} tokens cannot hold the newest text and the reply.")
     settings = settings.model_copy(update={"max_new_tokens": min(settings.max_new_tokens, limit - size)})
-    return Story(prompt, settings, size, limit, cut, dropped, lore)
+    return Story(prompt, settings, size, limit, cut, dropped, lore, dropped_lore)
 
 
 def _with_notes(text: str, notes: Sequence[tuple[int, str]]) -> str:

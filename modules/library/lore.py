@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Final
+from typing import Final, NamedTuple
 
 import regex
 
@@ -25,17 +25,27 @@ _WORD_END: Final = rf"(?:(?!{_IN_A_WORD})|(?<=[{_UNSPACED}]))"
 _DECORATOR: Final = regex.compile(r"^@@.*\n?", regex.MULTILINE)
 
 
+class Recalled(NamedTuple):
+    entries: list[Entry]
+    """In their order, with their content ready for the prompt."""
+    left_out: list[str]
+    """The labels of those that were called for, and did not fit."""
+
+
 def lore_budget(context: int | None) -> float:
     return (context or float("inf")) * _SHARE
 
 
 def recall(
     books: Iterable[Lorebook], texts: Sequence[str], macros: Macros, size: Callable[[str], int], budget: float
-) -> list[Entry]:
-    """In their order, with their content ready for the prompt. Those of low priority give way to the budgets."""
+) -> Recalled:
+    """Find the entries that the texts call for. Those of low priority give way to the budgets."""
     scan = _Scan(texts, macros)
-    found = [entry for book in books for entry in _within(scan.entries(book), size, book.token_budget or budget)]
-    return sorted(_within(found, size, budget), key=lambda entry: entry.insertion_order)
+    called = [(scan.entries(book), book.token_budget or budget) for book in books]
+    found = [entry for entries, own_budget in called for entry in _within(entries, size, own_budget)]
+    kept = sorted(_within(found, size, budget), key=lambda entry: entry.insertion_order)
+    is_kept = set(map(id, kept))
+    return Recalled(kept, [entry.label for entries, _ in called for entry in entries if id(entry) not in is_kept])
 
 
 def surround(text: str, lore: Sequence[Entry]) -> str:
@@ -101,9 +111,7 @@ class _Scan:
         if slashed := _SLASHED.fullmatch(key):
             return self._matches(slashed[1], regex.sub("[^ims]", "", slashed[2]), text)
         if (key if entry.case_sensitive else key.lower()) in folded:
-            if not entry.whole_words or len(key.split()) > 1:  # as in SillyTavern, a phrase matches anywhere
-                return True
-            return self._matches(_WORD_START + regex.escape(key) + _WORD_END, flags, text)
+            return not entry.whole_words or self._matches(_WORD_START + regex.escape(key) + _WORD_END, flags, text)
         return entry.use_regex and self._matches(key, flags, text)
 
     def _matches(self, pattern: str, flags: str, text: str) -> bool:

@@ -6,7 +6,8 @@ from modules.library.personas import persona_titles
 from modules.model import AnyModel, Model
 from modules.ui.following import Frame
 from modules.ui.saved_prompts import saved_prompts
-from modules.ui.widgets import answering, static, widget
+from modules.ui.story_options import changed_option
+from modules.ui.widgets import answering, static, widget, within_folder
 from modules.workspace import Workspace
 
 
@@ -31,9 +32,9 @@ def build_chat_options(workspace: Workspace) -> None:
         if intent["name"] == "template":
             scenes.pick_template(intent["value"])
         else:
-            workspace.chats.set_options(intent["conversation"], {intent["name"]: intent["value"]})
+            workspace.chats.set_options(intent["conversation"], changed_option(workspace.store, intent))
 
-    functions = [options, choose, *saved_prompts(content)]
+    functions = within_folder(workspace.store, [options, choose, *saved_prompts(content)])
     widget(static("chat-options.html"), ["options.js", "chat-options.js"], functions, elem_id="chat-options")
 
 

@@ -83,6 +83,8 @@ class DocumentFrames:
             raise UnavailableError("Tokens are counted once the model is ready.")
         story, warnings = self._workspace.continuations.story(model, document, cursor, settings), list[str]()
         self._workspace.continuations.lorebooks(document, warnings)
+        if story.dropped_lore:
+            warnings.append(f"Left out to fit the lore budget: {'; '.join(story.dropped_lore)}.")
         return {name: getattr(story, name) for name in ("prompt", "tokens", "limit", "cut", "dropped_tokens")} | {
             "lore": [entry.label for entry in story.lore],
             "is_exact": isinstance(model, Model),

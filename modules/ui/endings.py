@@ -33,6 +33,8 @@ def describe_ending(details: Mapping[str, Any]) -> str:
     for key, noun in (("dropped_messages", "oldest message"), ("dropped_tokens", "opening token")):
         if dropped := details.get(key):
             parts.append(f"{_counted(dropped, noun)} left out to fit the context")
+    if dropped := details.get("dropped_lore"):
+        parts.append(f"{dropped:,} lore {'entry' if dropped == 1 else 'entries'} left out to fit the lore budget")
     if details.get("dropped_examples"):
         parts.append("example dialogue left out to fit the context")
     return " · ".join(parts)

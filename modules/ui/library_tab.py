@@ -1,5 +1,6 @@
 """The Characters tab: a gallery and an editor for characters, personas, lorebooks, prompts and templates."""
 
+from functools import partial
 from typing import Final
 
 from modules.content import shown_name
@@ -9,6 +10,7 @@ from modules.library.macros import Macros
 from modules.library.merging import ConflictError
 from modules.library.personas import persona_titles
 from modules.library.templates import sample_prompt
+from modules.store.intents import once
 from modules.ui.following import Frame
 from modules.ui.transfers import picture_url
 from modules.ui.widgets import answering, static, widget
@@ -63,10 +65,9 @@ def build_library(workspace: Workspace) -> None:
 
     @answering
     def save(intent: Frame) -> Frame:
+        form = intent["kind"], intent.get("name"), intent["changes"], intent["seen"], intent["insist"]
         try:
-            name = save_form(
-                content, intent["kind"], intent.get("name"), intent["changes"], intent["seen"], intent["insist"]
-            )
+            name = once(workspace.store, intent.get("ticket"), lambda: save_form(content, *form))
         except ConflictError as error:
             return {"question": str(error)}
         if intent["kind"] == "character":
@@ -75,7 +76,8 @@ def build_library(workspace: Workspace) -> None:
 
     @answering
     def remove(intent: Frame) -> Frame:
-        return {"receipt": content.remove(intent["kind"], intent["name"])}
+        removing = partial(content.remove, intent["kind"], intent["name"])
+        return {"receipt": once(workspace.store, intent.get("ticket"), removing)}
 
     @answering
     def restore(intent: Frame) -> None:

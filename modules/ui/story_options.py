@@ -1,5 +1,6 @@
 """The open document's own options, in the settings sidebar."""
 
+from modules.store import Store
 from modules.ui.following import Frame
 from modules.ui.widgets import answering, static, widget, within_folder
 from modules.workspace import Workspace
@@ -13,7 +14,16 @@ def build_story_options(workspace: Workspace) -> None:
 
     @answering
     def choose(intent: Frame) -> None:
-        workspace.documents.set_options(intent["conversation"], {intent["name"]: intent["value"]})
+        workspace.documents.set_options(intent["conversation"], changed_option(workspace.store, intent))
 
     functions = within_folder(workspace.store, [options, choose])
     widget(static("story-options.html"), ["options.js", "story-options.js"], functions, elem_id="story-options")
+
+
+def changed_option(store: Store, intent: Frame) -> Frame:
+    """The option that a field of a chat or a document sets. A tick changes one lorebook, so two tabs add up."""
+    if "lorebook" not in intent:
+        return {intent["name"]: intent["value"]}
+    book, ticked = intent["lorebook"], store.conversation(intent["conversation"]).options.get("lorebooks", [])
+    others = [name for name in ticked if name != book]
+    return {"lorebooks": [*others, book] if intent["value"] else others}

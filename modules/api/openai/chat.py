@@ -126,7 +126,7 @@ def _meet(
     for problem in problems:
         logger.warning("%s: %s", body.character, problem)
     texts = [text_of(message.model_dump()) for message in body.messages] if any(b.entries for b in books) else []
-    lore = recall(books, texts, macros, partial(count_tokens, model), lore_budget(context_limit(model, settings)))
+    lore, _ = recall(books, texts, macros, partial(count_tokens, model), lore_budget(context_limit(model, settings)))
     character = meet(card, macros)
     notes = [*at_depths(lore), *card_notes(card, macros)]
     return replace(character, description=surround(character.description, lore)), notes

@@ -110,6 +110,7 @@ async function refresh() {
   if (focused) find(`.rows [data-id="${focused}"] .open`)?.focus();
 }
 
+ignoreSecondClicks(element);
 find(".new").addEventListener("click", () => visit(openKind(), { is_new: true }));
 find(".browse").addEventListener("click", () => visit("library", { kind: "character" }));
 find(".more").addEventListener("click", () => refresh((count += PAGE)));

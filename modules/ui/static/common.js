@@ -116,6 +116,16 @@ function debounced(action, delay) {
   };
 }
 
+// The second click of a double click would repeat an action, or press whichever button has moved under the pointer.
+function ignoreSecondClicks(zone) {
+  const ignore = (event) => {
+    if (event.detail < 2 || !event.target.closest("button")) return;
+    event.preventDefault();
+    event.stopPropagation();
+  };
+  zone.addEventListener("click", ignore, { capture: true });
+}
+
 // The button opens the file input that follows it. Files may also be dropped on the zone.
 function takeFiles(button, zone, handle) {
   const input = button.nextElementSibling;

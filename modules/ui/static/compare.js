@@ -12,7 +12,7 @@ const complain = (error) => say(find(".problem", comparison), error);
 
 function openComparison(names) {
   for (const select of [given.first, given.second]) {
-    const chosen = select.options.length ? select.value : select === given.first ? "" : names.find((name) => name !== shownSettings().preset);
+    const chosen = select.options.length ? select.value : select === given.first ? "" : names.find((name) => name !== settings().preset);
     select.replaceChildren(...["", ...names].map((name) => new Option(presetLabel(name), name, false, name === chosen)));
   }
   comparison.showModal();
@@ -40,9 +40,10 @@ async function compare() {
   const presets = [given.first.value, given.second.value];
   const texts = { prompt: given.prompt.value, seed: given.seed.value.trim() };
   const switches = { as_message: given.as_message.checked, blind: given.blind.checked };
-  ticket = `${Math.random()}`;
+  await optionsSaved();
+  ticket = newTicket();
   sides.forEach((side) => side.classList.remove("preferred"));
-  let frame = await call("compare", { ticket, presets, ...texts, ...switches, settings: shownSettings(), conversation: openConversation() });
+  let frame = await call("compare", { ticket, presets, ...texts, ...switches, settings: settings(), conversation: openConversation() });
   ({ seed } = frame);
   complain(frame.error);
   while (!frame.error && frame.busy !== false) {
@@ -65,10 +66,9 @@ async function vote(index) {
 }
 
 async function usePreset(preset) {
-  const { error } = await call("use", { preset });
+  const { error } = await applyPreset(preset);
   if (error) return complain(error);
   comparison.close();
-  trigger("change");
 }
 
 find("form", comparison).addEventListener("submit", async (event) => {
@@ -78,16 +78,7 @@ find("form", comparison).addEventListener("submit", async (event) => {
   await compare();
   [isComparing, find(".run").textContent] = [false, "Compare"];
 });
-// The second click of a double click would repeat an action, or press whichever button has moved under the pointer.
-comparison.addEventListener(
-  "click",
-  (event) => {
-    if (event.detail < 2 || !event.target.closest("button")) return;
-    event.preventDefault();
-    event.stopPropagation();
-  },
-  { capture: true },
-);
+ignoreSecondClicks(comparison);
 find(".sides").append(...sides);
 sides.forEach((side, index) => find(".prefer", side).addEventListener("click", () => vote(index)));
 find(".tie").addEventListener("click", () => vote(null));

@@ -95,16 +95,7 @@ async function runErrand(errand) {
 }
 
 for (const button of findAll(".kinds button")) button.addEventListener("click", () => showKind(button.dataset.kind));
-// The second click of a double click would repeat an action, or press whichever button has moved under the pointer.
-element.addEventListener(
-  "click",
-  (event) => {
-    if (event.detail < 2 || !event.target.closest("button")) return;
-    event.preventDefault();
-    event.stopPropagation();
-  },
-  { capture: true },
-);
+ignoreSecondClicks(element);
 filter.addEventListener("input", applyFilter);
 find(".new").addEventListener("click", () => edit(kind, {}));
 takeFiles(find(".import"), find(".library"), (files) => announce("import", files));

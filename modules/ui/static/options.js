@@ -42,7 +42,7 @@ function save() {
       if (place.nextElementSibling?.matches(".problem")) place.nextElementSibling.remove();
       if (error) place.after(make("p", { className: "problem", role: "alert", textContent: error }));
       if (unsaved.get(field) === intent && error !== NO_ANSWER) unsaved.delete(field);
-      if (!error && loaded.conversation === intent.conversation) loaded.values[intent.name] = intent.value;
+      if (!error && loaded.conversation === intent.conversation) loaded.values[intent.name] = intent.lorebook ? findAll(".books :checked").map((book) => book.value) : intent.value;
       if (!error) announce("options");
       if (error === NO_ANSWER) return false;
     }
@@ -53,9 +53,9 @@ function save() {
 const saveSoon = debounced(save, 400);
 form.addEventListener("input", ({ target }) => {
   if (!loaded) return;
-  const ticked = findAll(".books :checked").map((book) => book.value);
-  const value = target.name === "lorebooks" ? ticked : ({ number: target.value || 0, checkbox: target.checked }[target.type] ?? target.value);
-  unsaved.set(target, { conversation: loaded.conversation, name: target.name, value });
+  const value = { number: target.value || 0, checkbox: target.checked }[target.type] ?? target.value;
+  const lorebook = target.name === "lorebooks" ? target.value : undefined;
+  unsaved.set(target, { conversation: loaded.conversation, name: target.name, value, lorebook });
   saveSoon();
 });
 form.addEventListener("change", save);

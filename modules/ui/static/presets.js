@@ -7,8 +7,6 @@ const presetList = find("[role=listbox]");
 const inTurn = inOrder();
 const typed = new Set(); // the settings that changed while the server was being asked
 
-const shownSettings = settings;
-
 // The server's values arrive late, so what was typed meanwhile stays.
 function takeSettings(name, intent) {
   typed.clear();
@@ -106,6 +104,7 @@ async function remove(preset) {
   });
 }
 
+ignoreSecondClicks(naming);
 find(".cancel", naming).addEventListener("click", () => naming.close());
 find(".save").addEventListener("click", save);
 find(".compare").addEventListener("click", () => openComparison([...isOwn.keys()]));

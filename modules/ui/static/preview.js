@@ -32,6 +32,7 @@ async function showPrompt() {
     shown.dropped_messages && `Left out to fit the context: the oldest ${counted(shown.dropped_messages, "message")}.`,
     shown.dropped_examples && "Left out to fit the context: the example dialogue.",
     shown.lore.length && `Lore in use: ${shown.lore.join("; ")}.`,
+    shown.dropped_lore.length && `Left out to fit the lore budget: ${shown.dropped_lore.join("; ")}.`,
     isRemote && "This is what the model's server is sent.",
   ];
   find(".remarks", preview).replaceChildren(...remarks.filter(Boolean).map((textContent) => make("li", { textContent })));
