@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -213,3 +214,20 @@ def test_without_llama_cpp_transformers_runs_the_file(gguf_file, smol, monkeypat
         assert model.tokenizer.chat_template == smol.tokenizer.chat_template
         there, here = (generate_reply(each, PROMPT, **GREEDY).result().text for each in (model, smol))
         assert there == here
+
+
+@needs_llama_cpp
+def test_llama_cpps_router_serves_the_model_that_is_named(gguf_file):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    command = ["llama-server", "--models-dir", gguf_file.parent, "--port", str(port), "--ctx-size", "256"]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as router:
+        try:
+            eventually(
+                lambda: any(each.status == "LISTEN" for each in psutil.Process(router.pid).net_connections()), 60
+            )
+            with load_model(f"http://127.0.0.1:{port}/v1", remote_model="smol") as model:
+                assert (model.context_size, len(model.encode(PROMPT))) == (256, 5)
+                assert generate_reply(model, PROMPT, **GREEDY).result().text.startswith(" Paris")
+        finally:
+            router.terminate()

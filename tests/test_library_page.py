@@ -38,7 +38,7 @@ def save(page):
 
 def requests_to(page, function):
     sent = []
-    page.on("request", lambda request: f'"{function}"' in (request.post_data or "") and sent.append(request))
+    page.on("request", lambda request: f'"fn_name":"{function}"' in (request.post_data or "") and sent.append(request))
     return sent
 
 

@@ -133,7 +133,6 @@ def test_a_chat_reply_has_tokens_and_a_receipt(page, server):
     tab(page, "Chat")
     send(page, "What is the capital of France?")
     expect(last_reply(page).locator(".ending")).to_contain_text("6 tokens")
-    expect(button(page, "Send")).to_be_visible()  # the ending is stored a moment before the reply is over
     button(page, "Tokens").click()
     expect(last_reply(page).locator(".tokens")).to_be_visible()
     last_reply(page).locator(".tokens").focus()

@@ -56,6 +56,7 @@ class ChatFrames:
                 each._replace(text=text, shown=text) if each.id == writing.message else each for each in messages
             ]
         drawn = [self._message(chat, message, message.parent in loomed) for message in messages[-count:]]
+        drawn = [each | {"ending": ""} if each["id"] == frame.get("live") else each for each in drawn]
         conversation = self._store.conversation(chat)
         frame |= {"title": conversation.title, "is_deleted": conversation.deleted is not None}
         return frame | {"messages": drawn, "more": len(messages) > count, "end": end}

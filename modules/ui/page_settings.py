@@ -35,7 +35,8 @@ class PageSettings:
         return list(self._content.listing("preset"))
 
     def values(self) -> dict[str, Any]:
-        first = _as_typed(Settings()) | {"preset": self.family}
+        neutral = _as_typed(Settings())
+        first = {name: neutral[name] for name in self._controls} | {"preset": self.family}
         if self._store.preference(self._key("preset")) is None:
             first |= self._preset_values(self.family)
         values = {name: self._store.preference(self._key(name), value) for name, value in first.items()}
