@@ -2,16 +2,20 @@
 
 import logging
 import os
-import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from traceback import clear_frames
 from typing import Any
 
-from modules.backends.loading import DraftError, blaming_the_draft, explain_failure, load_backend
+from modules.backends.loading import DraftError, blaming_the_draft, explain_failure, load_backend, require_model
+from modules.backends.preflight import preflight
 from modules.checkpoints.adapters import Adapter
-from modules.checkpoints.hub import Progress, Report, fetch, keep_private
-from modules.checkpoints.local import find_local, is_gguf, revision
+from modules.checkpoints.hub import fetch, keep_private
+from modules.checkpoints.local import find_local, is_gguf, llama_server_for, revision
+from modules.checkpoints.progress import Progress, Report
+from modules.checkpoints.sizes import size_on_disk
 from modules.content import default_data_dir
 from modules.errors import InputError, ModelError
 from modules.load_options import LoadOptions
@@ -39,13 +43,11 @@ def load_model(
     """
     name, chosen = os.fspath(name), LoadOptions.parse(options)
     keep_private()
-    try:
+    with _explained(name):
         if is_url(name):
             _refuse_engine_options(chosen, "a remote server")
             return RemoteModel(public_name(name), Address(name, chosen.remote_key), chosen)
-        path = find_local(name, model_dir) or fetch(name, report, chosen.trust_remote_code)
-        if is_gguf(path):
-            _refuse_engine_options(chosen, "a GGUF file")
+        path = _find_model(name, chosen, model_dir, report)
         draft = _find_draft(chosen, model_dir, report)
         adapters = [_find_adapter(str(each), lora_dir, report) for each in chosen.lora]
         report(Progress("loading"))
@@ -57,10 +59,34 @@ def load_model(
             model = Model(name, partial(load_backend, path, draft, chosen, adapters), chosen.ctx_size, states)
         model.revision, model.lora = revision(path), tuple(adapter.name for adapter in adapters)
         return model
+
+
+def check_model(name: str, *, model_dir: Path | None = None, **options: Any) -> None:
+    """Raise what can be told without loading a model that is on this machine."""
+    chosen = LoadOptions.parse(options)
+    with _explained(name):
+        path = _find_model(name, chosen, model_dir, lambda _: None)
+        preflight(chosen, path, size_on_disk(path))
+
+
+@contextmanager
+def _explained(name: str) -> Iterator[None]:
+    try:
+        yield
     except Exception as error:
         _let_go(error)
         kind = DraftError if isinstance(error, DraftError) else ModelError
         raise kind(f"Cannot load {public_name(name)}: {explain_failure(error)}") from error
+
+
+def _find_model(name: str, options: LoadOptions, model_dir: Path | None, report: Report) -> Path:
+    """Download it if need be, unless it could not run."""
+    path = find_local(name, model_dir)
+    if is_gguf(path) if path else name.endswith(".gguf"):
+        _refuse_engine_options(options, "a GGUF file")
+    path = path or fetch(name, report, options.trust_remote_code, partial(preflight, options))
+    require_model(path)
+    return path
 
 
 def _refuse_engine_options(options: LoadOptions, kind: str) -> None:
@@ -76,7 +102,8 @@ def _find_draft(options: LoadOptions, model_dir: Path | None, report: Report) ->
     with blaming_the_draft(public_name(name)):
         if is_url(name) or name.endswith(".gguf"):
             raise ModelError("it must be a transformers model or an RWKV checkpoint.")
-        return find_local(name, model_dir) or fetch(name, report, options.trust_remote_code)
+        its_own = LoadOptions(cpu=options.cpu, trust_remote_code=options.trust_remote_code)
+        return _find_model(name, its_own, model_dir, report)
 
 
 def _find_adapter(name: str, lora_dir: Path | None, report: Report) -> Adapter:
@@ -87,13 +114,10 @@ def _find_adapter(name: str, lora_dir: Path | None, report: Report) -> Adapter:
 
 
 def _llama_server(path: Path, options: LoadOptions) -> LlamaServer | None:
-    with path.open("rb") as file:
-        if file.read(4) != b"GGUF":
-            raise ModelError("it is not a GGUF file. Download it again.")
+    if program := llama_server_for(path, options.general_path):
+        return LlamaServer(program, path, options)
     if options.general_path:
         return None
-    if program := shutil.which("llama-server"):
-        return LlamaServer(program, path, options)
     logger.warning(
         "llama-server is not on PATH, so transformers unpacks %s, and --gpu-layers and --extra-flags do nothing. "
         "With llama.cpp installed, the weights stay quantised: less memory, faster replies and more architectures.",

@@ -4,6 +4,7 @@ import json
 import re
 import threading
 from contextlib import contextmanager, suppress
+from email.utils import formatdate
 from hashlib import sha256
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
@@ -22,8 +23,13 @@ class Hub(ThreadingHTTPServer):
         """While it is clear, weights stall halfway."""
         self.flow.set()
         self.faults = []
-        """For the next transfers of weights: "drop" ends one halfway, "garble" changes it, "no range" restarts it."""
-        self.gated, self.claimed_size = set(), None
+        """For the next transfers of weights: "drop" ends one halfway, "garble" changes it, "no range" restarts it,
+        "no if-range" resumes it whatever has changed, and "sign in" sends a web page."""
+        self.refusals = {}
+        """By "listing", "HEAD" or "weights": the status and headers with which the next such requests are answered."""
+        self.validator = "ETag"
+        """The header by which weights can be told from their earlier versions, if any."""
+        self.gated, self.claimed_size, self.commit = set(), None, "a" * 40
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -33,26 +39,44 @@ class _Handler(BaseHTTPRequestHandler):
         match = re.fullmatch(r"(?:/api/models)?/us/([^/]+)(?:/resolve/\w+/(.+))?", path)
         if not match or not (folder := hub.root / match[1]).is_dir():
             return self._answer(404, b"{}", {"X-Error-Code": "RepoNotFound"})
+        is_weights = path.endswith((".safetensors", ".pth", ".gguf"))
+        kind = "listing" if not match[2] else "weights" if is_weights and self.command == "GET" else self.command
+        if refusals := hub.refusals.get(kind):
+            status, headers = refusals.pop(0)
+            return self._answer(status, b"{}", headers)
         if not match[2]:
-            files = [{"rfilename": f.name, "size": hub.claimed_size or f.stat().st_size} for f in folder.iterdir()]
-            return self._answer(200, json.dumps({"id": f"us/{match[1]}", "siblings": files}).encode())
+            files = (file for file in folder.rglob("*") if file.is_file())
+            listed = [{"rfilename": file.relative_to(folder).as_posix(), "size": file.stat().st_size} for file in files]
+            return self._answer(200, json.dumps({"id": f"us/{match[1]}", "siblings": listed}).encode())
         if match[1] in hub.gated:
             return self._answer(401, b"{}", {"X-Error-Code": "GatedRepo"})
         if not (file := folder / match[2]).is_file():
             return self._answer(404, b"{}", {"X-Error-Code": "EntryNotFound"})
         data = file.read_bytes()
-        headers = {"ETag": sha256(data).hexdigest(), "X-Repo-Commit": "a" * 40}
-        is_weights = self.command == "GET" and file.suffix in (".safetensors", ".pth", ".gguf")
-        return self._send_weights(data, headers) if is_weights else self._answer(200, data, headers)
+        if kind == "weights":
+            return self._send_weights(data, file.stat().st_mtime)
+        headers = {"ETag": f'"{sha256(data).hexdigest()}"', "X-Repo-Commit": hub.commit}
+        claim = {"X-Linked-Size": hub.claimed_size} if is_weights and hub.claimed_size else {}
+        return self._answer(200, data, headers | claim)
 
     do_HEAD = do_GET
 
-    def _send_weights(self, data, headers):
+    def _send_weights(self, data, changed_at):
         hub = self.server
         fault = hub.faults.pop(0) if hub.faults else None
-        start = 0 if fault == "no range" else int(re.sub(r"\D", "", self.headers.get("Range", "0")))
+        if fault == "sign in":
+            self._answer(200, b"<!DOCTYPE html><title>Sign in</title>" * 99, {"Content-Type": "text/html"})
+            return
+        validators = {"ETag": f'"{sha256(data).hexdigest()}"', "Last-Modified": formatdate(changed_at, usegmt=True)}
+        headers = {hub.validator: validators[hub.validator]} if hub.validator else {}
+        is_current = self.headers["If-Range"] in (None, *headers.values()) or fault == "no if-range"
+        start = int(re.sub(r"\D", "", self.headers.get("Range", "0"))) if is_current and fault != "no range" else 0
+        if start >= len(data):
+            self._answer(416, b"", {"Content-Range": f"bytes */{len(data)}"})
+            return
         hub.weights_from.append(start)
         body = data[start:][::-1] if fault == "garble" else data[start:]
+        headers |= {"Content-Range": f"bytes {start}-{len(data) - 1}/{len(data)}"} if start else {}
         self._answer(206 if start else 200, body[: len(body) // 2], headers | {"Content-Length": len(body)})
         if fault != "drop" and hub.flow.wait(60):
             with suppress(OSError):

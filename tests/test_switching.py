@@ -1,8 +1,12 @@
 """Loading one model after another: their options, the API's routes, and memory."""
 
+import json
 import logging
+import threading
 
+import gguf
 import httpx
+import numpy as np
 import psutil
 import pytest
 
@@ -10,8 +14,10 @@ from modules.checkpoints import sizes
 from modules.errors import ModelError
 from modules.loader import load_model
 from modules.management.catalogue import Catalogue
+from modules.management.host import ModelHost
 from modules.management.launcher import Launcher
 from modules.store import open_store
+from tests.scripted import eventually, scripted
 from tests.servers import ServerProcess, serving, serving_flags
 from tests.small_models import random_adapter, random_rwkv, random_transformer
 
@@ -129,3 +135,89 @@ def test_ten_switches_leave_memory_where_one_load_leaves_it(tmp_path):
         assert last - first < size / 2
         api.post("/internal/model/unload")
         assert psutil.Process(server.process.pid).memory_info().rss < last - size
+
+
+def test_the_memory_check_counts_what_the_weights_are_unpacked_to(tmp_path, monkeypatch):
+    writer, kind = gguf.GGUFWriter(packed := tmp_path / "q4.gguf", "llama"), gguf.GGMLQuantizationType.Q4_0
+    writer.add_token_list(["a", "é"])
+    writer.add_token_scores([0.5, 1.5])
+    for name in ("first", "second"):
+        writer.add_tensor(name, gguf.quants.quantize(np.ones((500, 1024), np.float32), kind), raw_dtype=kind)
+    for step in (writer.write_header_to_file, writer.write_kv_data_to_file, writer.write_tensors_to_file, writer.close):
+        step()
+    config = random_transformer(tmp_path / "fp8") / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"quantization_config": {"quant_method": "fp8"}}))
+    for path in (packed, random_rwkv(tmp_path / "model.pth", "7"), config.parent):
+        room = 1.5 * sizes.size_on_disk(path)
+        monkeypatch.setattr(sizes, "room_for_weights", lambda _, room=room: room)
+        with pytest.raises(ModelError, match=r"too large.*smaller model"):
+            load_model(path, cpu=True, general_path=True)
+    assert sizes.footprint(packed, on_cpu=True).exact == 2 * 500 * 1024 * 4
+
+
+def test_the_api_keeps_the_working_model_when_another_cannot_run(tmp_path):
+    for name in ("good", "unknown", "page", "hollow"):
+        random_transformer(tmp_path / "models" / name)
+    (tmp_path / "models" / "unknown" / "config.json").write_text('{"model_type": "from-the-future"}')
+    (tmp_path / "models" / "page" / "model.safetensors").write_text("<html>")
+    config = tmp_path / "models" / "hollow" / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"num_hidden_layers": 3}))
+    with serving_flags(tmp_path, "--model", "good", "--nowebui") as server:
+        api = httpx.Client(base_url=f"{server.url}/v1", timeout=120)
+        server.host.wait(threading.Event())
+        for name, cause, loads in [("unknown", "architecture", 1), ("page", "web page", 1), ("hollow", "lacks", 2)]:
+            refused = api.post("/internal/model/load", json={"model_name": name})
+            assert refused.is_error
+            assert cause in refused.text
+            assert api.post("/completions", json={"prompt": "a", "max_tokens": 1}).json()["model"] == "good"
+            assert server.host.loads == loads
+
+
+def test_a_load_may_follow_an_unload_at_once():
+    closing, steps = threading.Event(), []
+    with scripted("ok") as old, scripted("ok") as new:
+        close = old.close
+        old.close = lambda: (closing.wait(), close(), steps.append("freed"))
+        host = ModelHost("old", lambda name, _: steps.append(name) or {"old": old, "new": new}[name])
+        host.switch("old")
+        host.start_switch(None)
+        try:
+            host.start_switch("new")
+        finally:
+            closing.set()
+        assert host.wait(threading.Event()) is new
+        assert steps == ["old", "freed", "new"]
+
+
+def test_a_server_that_is_being_retried_does_not_hold_up_a_switch():
+    tries, answered = [], threading.Event()
+    with scripted("ok") as late, scripted("ok") as local:
+
+        def load(name, _):
+            tries.append(name)
+            if len(tries) == 1:
+                raise ModelError("It is down.")
+            return local if name == "local" else answered.wait() and late
+
+        closed, close = threading.Event(), late.close
+        late.close = lambda: (close(), closed.set())
+        (host := ModelHost("http://late.test/v1", load)).start()
+        eventually(lambda: len(tries) == 2)
+        try:
+            host.switch("local")
+        finally:
+            answered.set()
+        assert closed.wait(30)
+        assert host.model is local
+
+
+def test_a_host_and_a_port_are_a_server(tmp_path):
+    with scripted("ok") as model, serving(model, tmp_path, tab=None) as server:
+        port = server.url.rpartition(":")[2]
+        for name in (f"localhost:{port}", f"me:secret@127.0.0.1:{port}/v1"):
+            with load_model(name) as remote:
+                assert remote.name == f"http://{name.removeprefix('me:secret@')}"
+    with pytest.raises(ModelError, match="write http://gpu-box:8000"):
+        load_model("gpu-box:8000")
+    with load_model(random_transformer(tmp_path / "run:2024").name, model_dir=tmp_path, cpu=True) as local:
+        assert "Llama" in local.description

@@ -28,10 +28,11 @@ def switching_routes(workspace: Workspace) -> APIRouter:
     router, host, launcher = APIRouter(prefix="/v1/internal", tags=["Internal"]), workspace.host, workspace.launcher
 
     def load(name: str) -> str:
+        """A model that cannot run leaves the loaded one in place."""
         _require_listed([name], launcher.catalogue.models, "model_name", "model")
-        host.switch(name)
-        if host.error:
-            raise ModelError(host.error)
+        launcher.check(name)
+        if failure := host.switch(name, or_back=True):
+            raise ModelError(failure)
         return "OK"
 
     def apply(names: list[str]) -> str:
@@ -41,11 +42,9 @@ def switching_routes(workspace: Workspace) -> APIRouter:
             raise UnavailableError(host.error or "A model is being loaded. Try again when it is ready.")
         name, has_changed = host.name, tuple(names) != loaded.lora
         del loaded  # or it could not be freed
-        if has_changed:
-            host.switch(name, partial(launcher.load, changes={"lora": names}))
-        if error := host.error:
-            host.switch(name)
-            raise InputError(f"lora_names: {error}")
+        adapted = partial(launcher.load, changes={"lora": names})
+        if has_changed and (failure := host.switch(name, adapted, or_back=True)):
+            raise InputError(f"lora_names: {failure}")
         return "OK"
 
     @router.get("/model/info")

@@ -1,19 +1,30 @@
 """Choose and load the back end for a checkpoint, with its draft. torch is imported only when that happens."""
 
+import os
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from pickle import UnpicklingError
+from typing import Final
 
 from safetensors import SafetensorError
 
 from modules.backends.contract import Backend, Tokenizer
 from modules.checkpoints.adapters import Adapter, adapter_weights
 from modules.checkpoints.local import CHECKPOINTS, checkpoints_in, is_gguf, weight_files
-from modules.checkpoints.sizes import require_room
+from modules.checkpoints.signatures import require_weights
+from modules.checkpoints.sizes import footprint
 from modules.errors import ModelError, describe, is_out_of_memory
 from modules.load_options import LoadOptions
 from modules.memory import gpu_memory
+
+NEEDS_CODE: Final = "it needs to run Python code of its own. If you trust its authors, pass --trust-remote-code."
+
+# OpenMP reads this when torch is first imported. By default its threads spin so long for each other that busy
+# programs beside us slow decoding severalfold. This costs nothing on a quiet machine.
+_SPINS: Final = "3000"
+_IMPORTING: Final = threading.Lock()
 
 
 class DraftError(ModelError):
@@ -28,6 +39,21 @@ def blaming_the_draft(name: object) -> Iterator[None]:
         raise DraftError(f"its draft model {name} cannot be used: {explain_failure(error)}") from error
 
 
+@contextmanager
+def using_torch() -> Iterator[None]:
+    """Import torch, and keep other loads out: transformers' lazy imports can fail in two threads at once."""
+    os.environ.setdefault("GOMP_SPINCOUNT", _SPINS)
+    with _IMPORTING:
+        import torch  # noqa: F401  before Numba, which then finds torch's OpenMP already loaded
+
+        yield
+
+
+def is_offloaded(options: LoadOptions) -> bool:
+    """Whether weights that do not fit in memory may stay on the disk."""
+    return bool(options.cpu_memory or (options.auto_devices and not options.cpu and gpu_memory()))
+
+
 def explain_failure(error: Exception) -> str:
     if is_out_of_memory(error):
         return (
@@ -39,7 +65,7 @@ def explain_failure(error: Exception) -> str:
     if isinstance(error, SafetensorError | EOFError) or "PytorchStreamReader" in str(error):
         return "a file of weights is damaged or incomplete. Download it again."
     if "trust_remote_code" in str(error):
-        return "it needs to run Python code of its own. If you trust its authors, pass --trust-remote-code."
+        return NEEDS_CODE
     return describe(error)
 
 
@@ -69,7 +95,8 @@ def _check_draft(draft: Backend, its_tokens: Tokenizer, tokenizer: Tokenizer) ->
         raise ModelError(f"it cannot take guesses back where it runs ({draft.description}).")
 
 
-def _load(path: Path, options: LoadOptions, adapters: Sequence[Adapter] = ()) -> tuple[Backend, Tokenizer]:
+def require_model(path: Path) -> None:
+    """Raise unless these are the files of a whole model."""
     if path.is_file() and path.suffix not in CHECKPOINTS:
         raise ModelError("a single file must be an RWKV checkpoint (.pth) or a .gguf. Otherwise, name its folder.")
     if path.is_dir() and not ((path / "config.json").is_file() and weight_files(path)):
@@ -78,11 +105,27 @@ def _load(path: Path, options: LoadOptions, adapters: Sequence[Adapter] = ()) ->
         if adapter_weights(path):
             raise ModelError("it is a LoRA adapter. Load the model that it was made for, and apply it to that.")
         raise ModelError("the folder needs config.json and the weights, an RWKV .pth file, or a .gguf.")
+    require_weights(path)
+
+
+def _load(path: Path, options: LoadOptions, adapters: Sequence[Adapter] = ()) -> tuple[Backend, Tokenizer]:
     if adapters and path.is_file():
         raise ModelError("--lora needs a transformers model.")
-    _use_threads(options.threads)
-    if not (options.cpu_memory or (options.auto_devices and not options.cpu and gpu_memory())):  # those use the disk
-        require_room(path, options.weights, options.cpu)
+    with using_torch():
+        _use_threads(options.threads)
+        if not is_offloaded(options):
+            _require_room(path, options)
+        return _open(path, options, adapters)
+
+
+def _require_room(path: Path, options: LoadOptions) -> None:
+    from modules.backends.devices import is_on_cpu
+
+    advice = "Run it with llama.cpp's llama-server, which does not unpack them" if is_gguf(path) else None
+    footprint(path, is_on_cpu(options)).require_room(options.weights, options.cpu, advice)
+
+
+def _open(path: Path, options: LoadOptions, adapters: Sequence[Adapter]) -> tuple[Backend, Tokenizer]:
     if path.is_file() and not is_gguf(path):
         from modules.backends.rwkv_loading import load_rwkv
 
@@ -95,7 +138,7 @@ def _load(path: Path, options: LoadOptions, adapters: Sequence[Adapter] = ()) ->
 
 
 def _use_threads(count: int | None) -> None:
-    import torch  # before Numba, which then finds torch's OpenMP already loaded
+    import torch
 
     from modules.kernels.compiling import use_threads
 

@@ -15,7 +15,7 @@ from modules.backends.rwkv_package import PackageBackend
 from modules.backends.rwkv_tokenizer import rwkv_tokenizer
 from modules.backends.slotted import SlottedBackend
 from modules.backends.weights import type_name
-from modules.checkpoints.sizes import size_in_memory
+from modules.checkpoints.sizes import Footprint, footprint
 from modules.errors import ModelError
 from modules.load_options import LoadOptions
 
@@ -38,7 +38,8 @@ def _backend(checkpoint: RwkvCheckpoint, options: LoadOptions) -> Backend:
         strategy, options = "", replace(options, cpu=True)
     reason = "--rwkv-strategy chose the package" if strategy else None
     reason = reason or (None if checkpoint.version in VERSIONS else f"RWKV-{checkpoint.version} has no tuned forward")
-    if not (reason := reason or devices.obstacle(options, size_in_memory(checkpoint.path, options.weights))):
+    size = footprint(checkpoint.path, devices.is_on_cpu(options)).size(options.weights)
+    if not (reason := reason or devices.obstacle(options, size)):
         # In float16 the deeper layers overflow.
         ops = devices.tuned_ops(options, torch.bfloat16 if checkpoint.dtype == torch.bfloat16 else torch.float32)
         network = Rwkv(checkpoint, Packer(ops, options.weights, [checkpoint.path]))
@@ -46,6 +47,8 @@ def _backend(checkpoint: RwkvCheckpoint, options: LoadOptions) -> Backend:
     if options.weights != "exact":
         raise ModelError(f"--weights {options.weights} needs the tuned forward ({reason}).")
     default = "cuda fp16" if torch.cuda.is_available() and not options.cpu else _ON_CPU
+    if (strategy or default) == _ON_CPU:  # the package widens every weight to float32
+        Footprint(4 * checkpoint.count).require_room("exact", on_cpu=True)
     backend = PackageBackend(checkpoint, strategy or default, options)
     backend.description += f" ({reason})"
     return backend

@@ -18,7 +18,7 @@ from modules.backends.transformers_tokenizer import TransformersTokenizer
 from modules.backends.weights import AdaptedWeights, Weights, type_name
 from modules.checkpoints.adapters import Adapter
 from modules.checkpoints.local import weight_files
-from modules.checkpoints.sizes import size_in_memory
+from modules.checkpoints.sizes import footprint
 from modules.errors import ModelError
 from modules.kernels.cpu import CpuOps
 from modules.load_options import LoadOptions
@@ -62,7 +62,8 @@ def _quieten() -> None:
 
 
 def _obstacle(folder: Path, config: Any, weights: Weights, options: LoadOptions) -> str | None:
-    if reason := devices.obstacle(options, size_in_memory(folder, options.weights)) or llama.obstacle(folder, config):
+    size = footprint(folder, devices.is_on_cpu(options)).size(options.weights)
+    if reason := devices.obstacle(options, size) or llama.obstacle(folder, config):
         return reason
     readable = weights.dtype and "model.embed_tokens.weight" in weights
     return None if readable else "the tuned forward reads only plain safetensors"

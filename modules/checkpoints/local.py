@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import time
 from pathlib import Path
 from typing import Final
@@ -10,7 +11,8 @@ from modules.content import default_data_dir
 
 CHECKPOINTS: Final = (".pth", ".gguf")
 WEIGHTS: Final = ("model.safetensors", "pytorch_model.bin")  # in transformers' order of preference
-_TOKENIZER_FILES: Final = ("tokenizer*", "vocab*", "*.model")
+TOKENIZER_FILES: Final = ("tokenizer*", "vocab*", "*.model")
+WRITERS: Final = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")  # how the names of their classes end
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -31,6 +33,11 @@ def parts_of(name: str) -> list[str]:
     return [f"{split[1]}-{part:05}-of-{split[3]}.gguf" for part in range(1, count + 1)]
 
 
+def files_of(path: Path) -> list[Path]:
+    """The files that hold the weights of a checkpoint or a folder, whether or not each is there."""
+    return list(map(path.with_name, parts_of(path.name) or [path.name])) if path.is_file() else weight_files(path)
+
+
 def revision(path: Path) -> str:
     """The commit of a model from the Hub, and of any other the time at which its weights last changed."""
     if snapshot := re.search("/snapshots/([0-9a-f]{40})(/|$)", path.as_posix()):
@@ -43,7 +50,7 @@ def is_complete(folder: Path, with_code: bool = False) -> bool:
     if not (config := folder / "config.json").is_file():
         return False
     weights = weight_files(folder)
-    has_tokenizer = any(any(folder.glob(pattern)) for pattern in _TOKENIZER_FILES)
+    has_tokenizer = any(any(folder.glob(pattern)) for pattern in TOKENIZER_FILES)
     lacks_code = with_code and b"auto_map" in config.read_bytes() and not any(folder.glob("*.py"))
     return bool(weights) and all(path.is_file() for path in weights) and has_tokenizer and not lacks_code
 
@@ -67,3 +74,8 @@ def checkpoints_in(folder: Path) -> list[Path]:
 
 def is_gguf(path: Path) -> bool:
     return path.suffix == ".gguf" and path.is_file()
+
+
+def llama_server_for(path: Path, general_path: bool = False) -> str | None:
+    """The program that runs this model, unless torch does."""
+    return shutil.which("llama-server") if path.suffix == ".gguf" and not general_path else None

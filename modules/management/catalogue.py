@@ -5,16 +5,15 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Final, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from modules.checkpoints.adapters import Adapter, adapter_weights
 from modules.checkpoints.hub import cache_folder
-from modules.checkpoints.local import find_local, is_complete, parts_of
+from modules.checkpoints.links import delete_from_link, is_from_link
+from modules.checkpoints.local import CHECKPOINTS, WRITERS, files_of, find_local, is_complete, parts_of
 from modules.errors import InputError, TokenloomError
 from modules.management.options import Kind
 from modules.remote.address import is_url, public_name
-
-_WRITERS: Final = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")  # the cache holds other tools' models too
 
 
 class Entry(NamedTuple):
@@ -22,6 +21,10 @@ class Entry(NamedTuple):
     """What loads it."""
     path: Path
     from_hub: bool
+
+    @property
+    def is_downloaded(self) -> bool:
+        return self.from_hub or is_from_link(self.path)
 
 
 @dataclass(frozen=True)
@@ -58,18 +61,20 @@ class Catalogue:
         return "gguf" if suffix == ".gguf" else "rwkv" if suffix == ".pth" else "transformers"
 
     def delete(self, name: str) -> None:
-        """Only from the Hub's cache, where it can be downloaded again."""
-        entries = (entry for entry in (*self.models(), *self.adapters()) if entry.from_hub and entry.name == name)
-        if not (entry := next(entries, None)):
-            raise InputError(f"{name} was not downloaded from the Hub.")
-        if entry.path.is_file():
-            for part in map(entry.path.with_name, parts_of(entry.path.name)):
-                part.resolve().unlink(missing_ok=True)
-                part.unlink(missing_ok=True)
-        else:
-            cache = _scan()  # narrowed, because a copy of a repository has the same commits
-            own = frozenset(each for each in cache.repos if (each.repo_type, each.repo_id) == ("model", name))
-            replace(cache, repos=own).delete_revisions(entry.path.name).execute()
+        """Only what was downloaded, and so can be again. If there is no such model, there is nothing to do."""
+        entries = [entry for entry in (*self.models(), *self.adapters()) if entry.name == name]
+        if not entries:
+            return
+        if not (entry := next((each for each in entries if each.is_downloaded), None)):
+            raise InputError(f"{name} was not downloaded here. Delete it from its folder yourself.")
+        try:
+            if entry.from_hub:
+                _delete_from_cache(entry)
+            else:
+                for part in files_of(entry.path):
+                    delete_from_link(part)
+        except OSError as error:
+            raise InputError(f"{name} cannot be deleted: {error.strerror}.") from error
 
     def _own_models(self) -> Iterator[Entry]:
         for path in self.model_dir.glob("[!.]*"):
@@ -88,6 +93,20 @@ def base_of(adapter: Entry) -> str:
     return ""
 
 
+def _delete_from_cache(entry: Entry) -> None:
+    """A repository's checkpoints are models of their own, and stay."""
+    cache, repository = _scan(), "/".join(entry.name.split("/")[:2])
+    [own] = (each for each in cache.repos if (each.repo_type, each.repo_id) == ("model", repository))
+    main = own.refs["main"]
+    if entry.path.is_file():
+        doomed = [file for file in main.files if file.file_path in files_of(entry.path)]
+    else:
+        doomed = [file for file in main.files if not file.file_name.endswith(CHECKPOINTS)]
+    cache = replace(cache, repos=frozenset([own]))  # a copy of a repository has the same commits
+    plan = cache.delete_revisions(main.commit_hash) if len(doomed) == len(main.files) else cache.delete_files(*doomed)
+    plan.execute()
+
+
 def _scan() -> Any:
     folder = cache_folder()
     from huggingface_hub import scan_cache_dir
@@ -104,7 +123,8 @@ def _cached() -> list[tuple[str, Any]]:
 
 
 def _is_language_model(folder: Path) -> bool:
+    """The cache holds other tools' models too."""
     with suppress(OSError, ValueError, KeyError, AttributeError):
-        classes = json.loads((folder / "config.json").read_bytes()).get("architectures") or _WRITERS
-        return is_complete(folder) and any(name.endswith(_WRITERS) for name in classes)
+        classes = json.loads((folder / "config.json").read_bytes()).get("architectures") or WRITERS
+        return is_complete(folder) and any(name.endswith(WRITERS) for name in classes)
     return False

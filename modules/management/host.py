@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Final
 
-from modules.checkpoints.hub import Progress, Report
+from modules.checkpoints.progress import Progress, Report
 from modules.errors import BusyError, ModelError, TokenloomError, UnavailableError, describe
 from modules.management.speedometer import Speedometer
 from modules.memory import give_back
@@ -26,6 +26,13 @@ _RETRY_SECONDS: Final = 2
 Load = Callable[[str, Report], AnyModel]
 
 
+class Switch(threading.Thread):
+    """A change of model, under way in the background."""
+
+    failure: str | None = None
+    """Why the model that was asked for did not load."""
+
+
 class ModelHost:
     def __init__(self, name: str, load: Load) -> None:
         self.name = name
@@ -35,30 +42,57 @@ class ModelHost:
         self.speed = Speedometer()
         self.loads = 0
         """Counts the models that have loaded, so that a watcher can tell a reload."""
+        self.switches = 0
+        """Counts the switches that have begun, so that a client can say which one it knows of."""
         self._load = load
         self._settled = threading.Event()
-        self._switching = threading.Lock()
+        self._lock = threading.RLock()
+        self._latest: Switch | None = None
         self._cancelled = False
         self._logged_at = -float("inf")
 
     def start(self) -> None:
-        threading.Thread(target=self._load_first, name="loader", daemon=True).start()
+        name, first = self.name, self.start_switch(self.name)
+        if is_url(name):
+            threading.Thread(target=self._keep_trying, args=(name, first), name="loader", daemon=True).start()
 
-    def switch(self, name: str | None, load: Load | None = None) -> None:
-        """Unload, which ends running replies, and load another model if one is named. A failure is in `error`."""
-        self.start_switch(name, load).join()
+    def switch(self, name: str | None, load: Load | None = None, or_back: bool = False) -> str | None:
+        """Unload, which ends running replies, and load another model if one is named. Returns why that failed.
 
-    def start_switch(self, name: str | None, load: Load | None = None) -> threading.Thread:
+        After a failure, `or_back` loads the old model again. Otherwise there is none, and `error` says why.
+        """
+        (switch := self.start_switch(name, load, or_back)).join()
+        return switch.failure
+
+    def start_switch(self, name: str | None, load: Load | None = None, or_back: bool = False) -> Switch:
         """The same, in the background."""
-        if not self._switching.acquire(timeout=_CHECK_SECONDS):
-            raise BusyError("A model is being loaded. Try again when it is ready.")
-        self._settled.clear()
-        leaving, self.model = [self.model], None
-        self.name, self.progress, self.speed, self._cancelled = name or "", Progress("loading"), Speedometer(), False
-        self.error = None if name else "No model is loaded."
-        thread = threading.Thread(target=self._replace, args=(leaving, load or self._load), name="loader", daemon=True)
-        thread.start()
-        return thread
+        with self._lock:
+            if self.is_loading:
+                raise BusyError("A model is being loaded. Try again when it is ready.")
+            if name:
+                self._settled.clear()
+            else:
+                self._settled.set()
+            leaving, back_to = [self.model], self.name if or_back and self.model else ""
+            self.model, self.error, self.name = None, None if name else "No model is loaded.", name or ""
+            self.progress, self.speed, self._cancelled = Progress("loading"), Speedometer(), False
+            earlier = self._latest
+
+            def run() -> None:
+                self._free(earlier, leaving)
+                if name:
+                    self._open(switch, load or self._load, back_to)
+
+            switch = self._latest = Switch(target=run, name="loader", daemon=True)
+            self.switches += 1
+            switch.start()
+            return switch
+
+    def dismiss_failure(self, name: str) -> None:
+        """Stop saying that this model did not load, because the cause may be gone."""
+        with self._lock:
+            if self.error and self.name == name:
+                self.start_switch(None)
 
     def cancel_download(self) -> None:
         self._cancelled = self.progress.stage == "downloading"
@@ -77,49 +111,74 @@ class ModelHost:
         if model:
             model.close()
 
-    def _replace(self, leaving: list[AnyModel | None], load: Load) -> None:
+    def _free(self, earlier: Switch | None, leaving: list[AnyModel | None]) -> None:
         """The old model comes in a list, so that nothing holds it once it is taken out."""
+        if earlier:  # an unload may still be under way
+            earlier.join()
+        if leaving[0]:
+            try:
+                leaving[0].close()
+            except Exception:
+                logger.exception("The model did not close properly.")
+            leaving.clear()
+            give_back()
+
+    def _open(self, switch: Switch, load: Load, back_to: str) -> None:
+        model, error = self._attempt(load)
+        switch.failure = error
+        if error and back_to:
+            self.name, self._cancelled = back_to, False
+            model, error = self._attempt(self._load)
+        self._settle(model, error)
+
+    def _attempt(self, load: Load) -> tuple[AnyModel | None, str | None]:
         try:
-            if old := leaving.pop():
-                old.close()
-                del old
-                give_back()
-            if self.name:
-                self._open(load)
+            return load(self.name, self._report), None
         except Exception as error:
-            self.error = describe(error)
-            logger.error("%s", self.error, exc_info=not isinstance(error, TokenloomError))
-        finally:
-            if not self.model:
-                give_back()  # a failed load may have got far
+            logger.error("%s", failure := describe(error), exc_info=not isinstance(error, TokenloomError))
+        give_back()  # a failed load may have got far
+        return None, failure
+
+    def _settle(self, model: AnyModel | None, error: str | None) -> None:
+        """All at once, so that whoever sees the outcome can switch again."""
+        with self._lock:
+            self.loads += model is not None
+            self.model, self.error = model, error
             self._settled.set()
-            self._switching.release()
+        if model:
+            logger.info("%s is ready: %s.", model.name, model.description)
 
-    def _load_first(self) -> None:
+    def _keep_trying(self, name: str, first: Switch) -> None:
         """A remote server may simply start later than we do."""
-        self.switch(name := self.name)
-        while is_url(name) and self.name == name and self.error and not self.loads:
+        first.join()
+        while first.failure:
             time.sleep(_RETRY_SECONDS)
-            with self._switching, suppress(TokenloomError):
-                if self.name == name and not self.model:
-                    self._open(self._load)
-
-    def _open(self, load: Load) -> None:
-        model = load(self.name, self._report)
-        self.model, self.error, self.loads = model, None, self.loads + 1
-        logger.info("%s is ready: %s.", model.name, model.description)
+            if self._latest is not first:
+                return
+            with suppress(TokenloomError):
+                model = self._load(name, lambda _: None)
+                with self._lock:
+                    if self._latest is first:
+                        self._settle(model, None)
+                        return
+                model.close()
+                return
 
     def _report(self, progress: Progress) -> None:
         if self._cancelled and progress.stage == "downloading":
             raise ModelError("its download was cancelled. Load it again to resume.")
         self.progress = progress
-        if not progress.total or time.monotonic() > self._logged_at + _LOG_SECONDS:
+        if progress.stage == "loading" or time.monotonic() > self._logged_at + _LOG_SECONDS:
             self._logged_at = time.monotonic()
             logger.info("%s: %s", self.shown_name, progress)
 
     async def is_unreachable(self) -> bool:
         """Whether its server has stopped answering. Only a remote model needs a thread to find out."""
         return isinstance(model := self.model, RemoteModel) and not await asyncio.to_thread(model.is_reachable)
+
+    @property
+    def is_loading(self) -> bool:
+        return self._latest is not None and not self._settled.is_set()
 
     @property
     def shown_name(self) -> str:

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any, Final
 
 from modules.backends.loading import DraftError
-from modules.checkpoints.hub import Report
-from modules.loader import load_model
+from modules.checkpoints.progress import Report
+from modules.flags import DEFAULT_MODEL
+from modules.loader import check_model, load_model
 from modules.management.catalogue import Catalogue
 from modules.management.drafts import advice
 from modules.management.options import OFFERED, ModelOptions
@@ -36,7 +37,7 @@ class Launcher:
         self._flags = {name: flags[name] for name in (*ModelOptions.model_fields, *_FLAGS_ONLY) if name in flags}
         self.machine = {name: value for name, value in flags.items() if name not in self._flags}
         self._used: dict[str, dict[str, Any]] = {}  # keys are kept here, and never on disk
-        self.last: str | None = store.preference("model")
+        self.last: str | None = store.preference("model") or None
         """The latest that loaded."""
 
     def options(self, name: str) -> dict[str, Any]:
@@ -75,14 +76,31 @@ class Launcher:
         self._remember(identity, {option: value for option, value in changes.items() if option != "remote_key"})
         return model
 
+    def check(self, name: str) -> None:
+        """Raise what can be told without loading it, and so while another model still runs."""
+        check_model(name, model_dir=self.catalogue.model_dir, **self.machine | self.options(name))
+
     def known(self) -> list[str]:
         """Every model that has loaded before, wherever it is."""
         return list(self._remembered())
 
     def forget(self, name: str) -> None:
-        identity = self.catalogue.identity(name)
-        self._used.pop(identity, None)
-        self._store.prefer("models", {key: value for key, value in self._remembered().items() if key != identity})
+        """Remove it from all that is remembered, so that nothing loads or downloads it unasked."""
+        self._forget(self.catalogue.identity(name))
+
+    def delete(self, name: str) -> None:
+        """Delete a model or an adapter that was downloaded, and forget it."""
+        identity = self.catalogue.identity(name)  # a file has it only while it is there
+        self.catalogue.delete(name)
+        self._forget(identity)
+
+    def _forget(self, identity: str) -> None:
+        with self._store.transaction():
+            self._used = _without(identity, self._used)
+            self._store.prefer("models", _without(identity, self._remembered()))
+            if self._store.preference("model", DEFAULT_MODEL) == identity:
+                self._store.prefer("model", "")
+                self.last = None
 
     def _open(self, name: str, report: Report, options: Mapping[str, Any]) -> AnyModel:
         folders = {"model_dir": self.catalogue.model_dir, "lora_dir": self.catalogue.lora_dir}
@@ -96,3 +114,14 @@ class Launcher:
             remembered = self._remembered()
             self._store.prefer("models", remembered | {identity: remembered.get(identity, {}) | changes})
             self._store.prefer("model", identity)
+
+
+def _without(identity: str, models: Mapping[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+    """The other models' options, with it neither as a draft nor as an adapter."""
+    others = {key: dict(options) for key, options in models.items() if key != identity}
+    for options in others.values():
+        if options.get("draft_model") == identity:
+            options["draft_model"] = None
+        if identity in options.get("lora", ()):
+            options["lora"] = [name for name in options["lora"] if name != identity]
+    return others

@@ -42,5 +42,6 @@ def checked_options(values: Mapping[str, Any]) -> dict[str, Any]:
         options = ModelOptions.model_validate({name: None if value == "" else value for name, value in values.items()})
     except ValidationError as error:
         problem = error.errors()[0]
-        raise InputError(f"{problem['loc'][0]}: {problem['msg']}.") from None
+        flag = f"--{problem['loc'][0]}".replace("_", "-")
+        raise InputError(f"Check {flag}: {problem['msg']}.") from None
     return options.model_dump(exclude_unset=True)

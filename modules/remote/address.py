@@ -3,20 +3,31 @@
 import re
 from base64 import b64encode
 from ipaddress import ip_address
+from typing import Final
 from urllib.parse import unquote, urlsplit
 
 from modules.errors import InputError
 
+# HOST:PORT without a scheme, where the host is not also a likely name for a folder.
+_HOST_AND_PORT: Final = re.compile(
+    r"([^/\\@\s]*@)?(localhost|(\d+\.){3}\d+|\[[\da-f:.]+\]|([\w-]+\.)+[a-z]+):\d+([/?#].*)?", re.IGNORECASE
+)
+
+
+def with_scheme(name: str) -> str:
+    """`localhost:8000` as the URL that it stands for. Anything else stays as it is."""
+    return f"http://{name}" if _HOST_AND_PORT.fullmatch(name) else name
+
 
 def is_url(name: str) -> bool:
-    return name.lower().startswith(("http://", "https://"))
+    return with_scheme(name).lower().startswith(("http://", "https://"))
 
 
 def public_name(name: str) -> str:
     """A model's name as it may be shown or stored: a URL loses its login and its query."""
     if not is_url(name):
         return name
-    scheme, _, rest = name.partition("://")
+    scheme, _, rest = with_scheme(name).partition("://")
     place, *tail = re.split("[?#]", rest, maxsplit=1)
     # An @ that late may end a password with a ? in it, or be part of a key.
     return f"{scheme}://{'…' if '@' in ''.join(tail) else place.rpartition('@')[2]}"
@@ -25,7 +36,7 @@ def public_name(name: str) -> str:
 class Address:
     def __init__(self, url: str, key: str | None = None) -> None:
         try:
-            parts = urlsplit(url)
+            parts = urlsplit(with_scheme(url))
             host, _ = parts.hostname, parts.port
         except ValueError:
             host = None

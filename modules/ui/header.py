@@ -1,9 +1,12 @@
 """The header: which model, and whether it is downloading, loading, ready or writing. Also the page's notices."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import PurePath
 
+from modules.errors import BusyError
 from modules.remote.address import is_url, public_name
+from modules.ui.field_names import name_fields
 from modules.ui.following import Frame
 from modules.ui.widgets import answering, static, widget
 from modules.workspace import Workspace
@@ -23,14 +26,14 @@ def model_status(workspace: Workspace) -> Frame:
     host, last = workspace.host, workspace.launcher.last
     status = {"name": short_name(host.name), "detail": host.shown_name, "loads": host.loads}
     if model := host.model:
-        detail = f"{host.shown_name}: {model.description}"
+        detail = f"{host.shown_name}: {name_fields(model.description)}"
         return status | {"state": "ready", "label": "ready", "path": f"{model.path} path", "detail": detail}
     if not host.name:
         return status | {"state": "absent", "label": "no model", "previous": last and short_name(last)}
-    if host.error:
+    if error := host.error:
         can_go_back = last and (host.loads or last != workspace.launcher.catalogue.identity(host.name))
         previous = short_name(last) if last and can_go_back else None
-        return status | {"state": "failed", "label": "not loaded", "failure": host.error, "previous": previous}
+        return status | {"state": "failed", "label": "not loaded", "failure": name_fields(error), "previous": previous}
     progress = host.progress
     fraction = progress.done / progress.total if progress.total else None
     return status | {"state": progress.stage, "label": str(progress), "fraction": fraction}
@@ -39,7 +42,10 @@ def model_status(workspace: Workspace) -> Frame:
 def going_back(workspace: Workspace) -> Callable[..., Frame]:
     @answering
     def go_back(_: Frame) -> None:
-        workspace.host.start_switch(workspace.launcher.last)
+        """Only while there is no model, so that a second click or a tab that is behind changes nothing."""
+        with suppress(BusyError):
+            if workspace.host.error:
+                workspace.host.start_switch(workspace.launcher.last)
 
     return go_back
 

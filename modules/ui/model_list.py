@@ -2,8 +2,12 @@
 
 from contextlib import suppress
 from pathlib import Path
+from typing import Final
 
-from modules.checkpoints.sizes import size_in_memory, size_on_disk, smallest_loss
+from modules.checkpoints.local import llama_server_for
+from modules.checkpoints.signatures import require_weights
+from modules.checkpoints.sizes import Footprint, footprint, size_on_disk
+from modules.errors import ModelError
 from modules.management.catalogue import Entry, base_of
 from modules.memory import gpu_is_in_use, room_for_weights
 from modules.model import Model
@@ -11,6 +15,8 @@ from modules.remote.address import is_url
 from modules.ui.following import Frame
 from modules.ui.header import short_name
 from modules.workspace import Workspace
+
+_UNREADABLE: Final = (OSError, ValueError, KeyError, ModelError)
 
 
 def list_models(workspace: Workspace) -> Frame:
@@ -21,27 +27,41 @@ def list_models(workspace: Workspace) -> Frame:
     current = catalogue.identity(host.name) if host.model else None
     room = room_for_weights(on_cpu=not gpu_is_in_use())
     if current in entries and isinstance(host.model, Model):  # a switch frees it first
-        room += size_in_memory(entries[current].path, launcher.options(host.name).get("weights", "exact"))
+        with suppress(*_UNREADABLE):
+            loaded = launcher.options(host.name)
+            room += _footprint(entries[current].path, loaded).size(loaded.get("weights", "exact"))
 
     def row(identity: str, entry: Entry) -> Frame:
         options = {name: value for name, value in launcher.options(entry.name).items() if name != "remote_key"}
         about = {"name": entry.name, "title": short_name(entry.name), "kind": catalogue.kind(entry.name)}
         about_use = {
-            "is_loaded": identity == current,
+            "identity": identity,
             "from_hub": entry.from_hub,
+            "is_downloaded": entry.is_downloaded,
             "is_elsewhere": identity in elsewhere,
         }
-        return about | about_use | {"options": _summary(options)} | ({} if is_url(identity) else _fit(entry.path, room))
+        fit = {} if is_url(identity) else _fit(entry.path, options, room)
+        return about | about_use | {"options": _summary(options)} | fit
 
     adapters = [{"name": each.name, "base": base_of(each), "from_hub": each.from_hub} for each in catalogue.adapters()]
     folders = {"model_dir": str(catalogue.model_dir), "lora_dir": str(catalogue.lora_dir)}
     return {"models": [row(*item) for item in entries.items()], "adapters": adapters, **folders}
 
 
-def _fit(path: Path, room: int) -> Frame:
-    with suppress(OSError, ValueError, KeyError):  # what is wrong with a folder is reported when it is loaded
-        return {"size": size_on_disk(path), "fits_as": smallest_loss(path, room)}
+def _fit(path: Path, options: Frame, room: int) -> Frame:
+    with suppress(*_UNREADABLE):  # anything else that is wrong with a folder is reported when it is loaded
+        try:
+            require_weights(path)
+            return {"size": size_on_disk(path), "fits_as": _footprint(path, options).smallest_loss(room)}
+        except ModelError as error:
+            return {"damage": str(error)}
     return {}
+
+
+def _footprint(path: Path, options: Frame) -> Footprint:
+    if llama_server_for(path, options.get("general_path", False)):  # it keeps the weights as they are
+        return Footprint(size_on_disk(path))
+    return footprint(path, on_cpu=not gpu_is_in_use())
 
 
 def _summary(options: Frame) -> list[str]:

@@ -1,16 +1,19 @@
 """The Model tab: the loaded model and what it costs, the others on this machine, downloads and adapters."""
 
+from collections.abc import Callable
 from dataclasses import asdict
-from functools import partial
 
 from modules.checkpoints.hub import hub_name
 from modules.checkpoints.local import find_local
 from modules.errors import InputError
-from modules.management.downloads import Downloads
+from modules.load_options import LoadOptions
+from modules.management.downloads import Download, Downloads
 from modules.management.drafts import known_draft
 from modules.management.options import OFFERED, ModelOptions, checked_options
+from modules.management.switcher import Switcher
 from modules.memory import gpu_is_in_use, gpu_memory, main_memory
-from modules.remote.address import is_url
+from modules.remote.address import is_url, with_scheme
+from modules.ui.field_names import name_fields
 from modules.ui.following import Frame
 from modules.ui.header import going_back, model_status, short_name
 from modules.ui.model_list import list_models
@@ -20,31 +23,51 @@ from modules.workspace import Workspace
 
 def build_model_tab(workspace: Workspace) -> None:
     host, launcher, catalogue = workspace.host, workspace.launcher, workspace.launcher.catalogue
-    downloads = Downloads(workspace.store, catalogue.model_dir, launcher.machine.get("trust_remote_code", False))
+    downloads = Downloads(workspace.store, catalogue.model_dir, LoadOptions(**launcher.machine), host.dismiss_failure)
+    switcher = Switcher(host, launcher)
+    removals = 0  # tells other tabs that their lists are out of date
 
     def named(intent: Frame) -> str:
-        """The browser knows the host's own model only without its secrets."""
-        if not (name := hub_name(intent["name"])):
+        """The browser knows the host's own model only without its secrets. Windows copies a path in quotes."""
+        if not (name := with_scheme(hub_name(intent["name"].strip().strip('"')))):
             raise InputError("Name a model first.")
         return host.name if name == host.shown_name else name
+
+    def remove(name: str, action: Callable[[str], None]) -> None:
+        nonlocal removals
+        if host.name and not host.error:
+            chosen = launcher.options(host.name)
+            parts = [host.name, chosen.get("draft_model"), *chosen.get("lora", ())]
+            if catalogue.identity(name) in {catalogue.identity(str(part)) for part in parts if part}:
+                raise InputError(f"{name} is in use. Unload it first.")
+        has_failed = catalogue.identity(name) == catalogue.identity(failed := host.name)
+        action(name)
+        downloads.forget(name)
+        if has_failed:
+            host.dismiss_failure(failed)
+        removals += 1
 
     @answering
     def status(_: Frame) -> Frame:
         gpu, speed = gpu_memory() if gpu_is_in_use() else None, host.speed
-        frame = model_status(workspace) | {"model": host.shown_name, "memory": main_memory()._asdict()}
+        frame = {"switches": host.switches, "removals": removals} | model_status(workspace)
+        frame |= {"model": host.shown_name, "memory": main_memory()._asdict()}
         if model := host.model:
-            frame |= {"description": model.description, "context": model.context_size, "lora": model.lora}
+            frame |= {"description": name_fields(model.description), "context": model.context_size, "lora": model.lora}
+            frame["loaded"] = catalogue.identity(host.name)
             if model.path == "tuned" and not launcher.options(host.name).get("draft_model"):
                 frame["draft"] = known_draft(host.name)
         return frame | {
             "gpu": gpu and gpu._asdict(),
             "speed": {"now": speed.now(), "decode": speed.decode, "prompt": speed.prompt},
-            "downloads": [asdict(download) for download in downloads.all()],
+            "downloads": list(map(_download_row, downloads.all())),
         }
 
     @answering
     def listing(_: Frame) -> Frame:
-        return list_models(workspace)
+        lists = list_models(workspace)
+        downloads.drop_superseded({row["name"] for row in (*lists["models"], *lists["adapters"])})
+        return lists
 
     @answering
     def options(intent: Frame) -> Frame:
@@ -55,30 +78,33 @@ def build_model_tab(workspace: Workspace) -> None:
 
     @answering
     def load(intent: Frame) -> None:
-        name, changes = named(intent), checked_options(intent.get("changes", {}))
+        name, changes = named(intent), _changes(intent)
         is_here = find_local(name, catalogue.model_dir) or any(name == entry.name for entry in catalogue.models())
         if not (is_here or is_url(name) or name == host.name):  # a slip of the keys must not unload the model
             raise InputError(f"There is no file or folder {name}.")
-        host.start_switch(name, partial(launcher.load, changes=changes))
+        switcher.load(intent.get("seen"), name, changes)
 
     @answering
-    def unload(_: Frame) -> None:
-        host.start_switch(None)
+    def amend(intent: Frame) -> None:
+        switcher.amend(intent.get("seen"), _changes(intent))
 
     @answering
-    def cancel_load(_: Frame) -> None:
-        host.cancel_download()
+    def unload(intent: Frame) -> None:
+        switcher.amend(intent.get("seen"), None)
+
+    @answering
+    def cancel_load(intent: Frame) -> None:
+        if intent.get("seen") == host.switches and host.is_loading:
+            host.cancel_download()
+            downloads.add_cancelled(host.progress)
 
     @answering
     def delete(intent: Frame) -> None:
-        if not host.error and intent["name"] in (host.name, *(host.model.lora if host.model else ())):
-            raise InputError(f"{intent['name']} is in use. Unload it first.")
-        catalogue.delete(intent["name"])
-        launcher.forget(intent["name"])
+        remove(intent["name"], launcher.delete)
 
     @answering
     def forget(intent: Frame) -> None:
-        launcher.forget(intent["name"])
+        remove(intent["name"], launcher.forget)
 
     @answering
     def start_download(intent: Frame) -> None:
@@ -90,10 +116,23 @@ def build_model_tab(workspace: Workspace) -> None:
 
     @answering
     def discard_download(intent: Frame) -> None:
+        if host.is_loading and host.progress.source == intent["name"]:
+            host.cancel_download()
         downloads.discard(intent["name"])
 
-    functions = [status, listing, options, load, unload, cancel_load, going_back(workspace), delete, forget]
+    functions = [status, listing, options, load, amend, unload, cancel_load, going_back(workspace), delete, forget]
     functions += [start_download, cancel_download, discard_download]
     markup = static("models.html") + static("model-options.html")
     scripts = ["model-options.js", "model-lists.js", "models.js"]
     widget(markup, scripts, functions, elem_id="models")
+
+
+def _changes(intent: Frame) -> Frame:
+    try:
+        return checked_options(intent.get("changes", {}))
+    except InputError as error:
+        raise InputError(name_fields(str(error))) from None
+
+
+def _download_row(download: Download) -> Frame:
+    return asdict(download) | {"error": download.error and name_fields(download.error)}

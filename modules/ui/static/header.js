@@ -1,8 +1,11 @@
 let loads = null; // of the model that was last seen ready
 let timer;
+let asked = 0;
 
 async function refresh() {
+  const mine = ++asked;
   const status = (await server.status().catch(() => null)) ?? { state: "failed", label: "server offline" };
+  if (mine !== asked) return; // a later answer is on its way
   const seen = loads;
   loads = status.state === "ready" ? status.loads : null;
   if (loads !== null && loads !== seen) announce("model");

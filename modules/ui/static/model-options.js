@@ -2,12 +2,18 @@
 const dialog = find("dialog.options");
 const fields = find("form", dialog).elements;
 let edited;
+let dialogRefusedIn;
+
+function refuseInDialog(error) {
+  dialogRefusedIn = situation();
+  say(find(".problem", dialog), error);
+}
 
 function showFields(title, verb, name, values) {
-  edited = { name, options: Object.keys(values) };
+  edited = { name, options: Object.keys(values), seen: status.switches };
   find("h2", dialog).textContent = title;
   find(".primary", dialog).textContent = verb;
-  say(find(".problem", dialog), null);
+  refuseInDialog(null);
   const ticked = values.lora ?? [];
   const adapters = [...new Set([...ticked, ...listed.adapters.map((adapter) => adapter.name)])].map((value) => {
     const label = make("label", { className: "check" });
@@ -44,12 +50,13 @@ find("form", dialog).addEventListener("submit", async (event) => {
   event.preventDefault();
   const { path, url, ...changes } = Object.fromEntries(edited.options.map((option) => [option, valueOf(option)]));
   if (!changes.remote_key) delete changes.remote_key;
-  const { error } = await call("load", { name: edited.name ?? path ?? url, changes });
-  say(find(".problem", dialog), error);
-  if (error) return;
-  dialog.close();
-  watchSwitch();
+  const sent = edited;
+  const address = url && (url.includes("://") ? url : `http://${url.trim()}`);
+  const { error } = await call("load", { name: sent.name ?? path ?? address, changes, seen: sent.seen });
+  if (sent === edited) error ? refuseInDialog(error) : dialog.close();
+  if (!error) watchSwitch();
 });
+dialog.addEventListener("input", () => refuseInDialog(null));
 find(".close", dialog).addEventListener("click", () => dialog.close());
 find(".open-path").addEventListener("click", () => showFields("Open a path", "Load", null, { path: "" }));
 find(".connect").addEventListener("click", () => showFields("Connect to a server", "Connect", null, { url: "", remote_model: "", remote_key: "" }));

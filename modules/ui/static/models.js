@@ -1,21 +1,32 @@
 const POLL_MS = 600;
 const card = find(".current");
 let status = {};
-let listedFor; // what the lists were drawn for
+let listedFor; // the situation that the lists were drawn for
+let refusedIn; // the situation in which the last refusal came
+let isOffline = false;
 let timer;
 let polls = 0;
+let drawnPoll = 0;
+
+// What the lists depend on. A refusal holds no longer than it does.
+const situation = () => JSON.stringify([status.state, status.switches, status.loads, status.removals, status.downloads?.filter((each) => each.state === "done").map((each) => each.name)]);
 
 function refuse(error) {
+  refusedIn = situation();
   say(find(".refusal"), error);
   if (error) find(".refusal").scrollIntoView({ block: "nearest" });
 }
 
+// `seen` lets the server tell a repeat, and a tab that is behind.
 async function ask(name, intent) {
-  const { error } = await call(name, intent);
-  refuse(error);
-  listedFor = null;
+  const outcome = () => JSON.stringify([situation(), status.downloads?.map((each) => [each.name, each.state])]);
+  const before = outcome();
+  const { error } = await call(name, { seen: status.switches, ...intent });
+  refuse(null);
   await poll();
-  return !error;
+  const hasFailed = error === NO_ANSWER ? outcome() === before : Boolean(error); // the answer alone may have been lost
+  if (hasFailed) refuse(error);
+  return !hasFailed;
 }
 
 function watchSwitch() {
@@ -25,7 +36,9 @@ function watchSwitch() {
 }
 
 async function switchBy(name, intent) {
-  if (await ask(name, intent)) watchSwitch();
+  const hasBegun = await ask(name, intent);
+  if (hasBegun) watchSwitch();
+  return hasBegun;
 }
 
 function drawMemory(place, usage) {
@@ -52,11 +65,11 @@ function drawCard() {
   find(".description").textContent = description ?? (state === "absent" ? "Load one from the list, or download one." : label);
   find("progress", card).hidden = !isWorking;
   fraction == null ? find("progress", card).removeAttribute("value") : (find("progress", card).value = fraction);
-  if (find(".failure").textContent !== (failure ?? "")) say(find(".failure"), failure);
-  say(find(".back"), previous && `Go back to ${previous}`);
+  update(find(".failure"), failure);
+  update(find(".back"), previous && `Go back to ${previous}`);
   find(".cancel-load").hidden = state !== "downloading";
   find(".own-options").hidden = !["ready", "failed"].includes(state);
-  find(".unload").hidden = state !== "ready";
+  update(find(".unload"), { ready: "Unload", failed: "Dismiss" }[state]);
   find(".suggestion").hidden = !draft;
   find(".suggestion span").textContent = `${draft} can guess ahead for this model: the same text, usually sooner.`;
   find(".context b").textContent = state !== "ready" ? "–" : context ? `${context.toLocaleString()} tokens` : "No known limit";
@@ -71,18 +84,22 @@ async function poll() {
   if (!card.offsetParent) return;
   const mine = ++polls;
   const answer = await call("status");
-  if (mine !== polls) return;
+  if (mine < drawnPoll) return;
+  drawnPoll = mine;
+  clearTimeout(timer);
   timer = setTimeout(poll, POLL_MS);
-  if (answer.error) return (find(".description").textContent = "The server does not answer.");
-  if (status.state && answer.state !== status.state) announce("switch");
+  const wasOffline = isOffline;
+  isOffline = Boolean(answer.error);
+  if (isOffline) return (find(".description").textContent = "The server does not answer.");
+  if (status.state && (answer.state !== status.state || answer.switches !== status.switches)) announce("switch");
   status = answer;
+  if (wasOffline || situation() !== refusedIn) refuse(null);
+  if (wasOffline || situation() !== dialogRefusedIn) refuseInDialog(null);
   drawCard();
-  drawDownloads(status.downloads);
-  const situation = JSON.stringify([status.state, status.loads, status.downloads.filter((each) => each.state === "done").length]);
-  if (situation === listedFor) return;
-  listedFor = situation;
-  await refreshLists();
-  drawDownloads(status.downloads);
+  drawLists();
+  if (situation() === listedFor && !wasOffline) return;
+  listedFor = situation();
+  refreshLists();
 }
 
 function arrive() {
@@ -94,10 +111,16 @@ find(".back").addEventListener("click", () => switchBy("go_back"));
 find(".unload").addEventListener("click", () => switchBy("unload"));
 find(".cancel-load").addEventListener("click", () => ask("cancel_load"));
 find(".own-options").addEventListener("click", () => editOptions(status.model));
-find(".suggestion button").addEventListener("click", () => switchBy("load", { name: status.model, changes: { draft_model: status.draft } }));
+find(".suggestion button").addEventListener("click", () => switchBy("amend", { changes: { draft_model: status.draft } }));
 find(".fetch").addEventListener("submit", async (event) => {
   event.preventDefault();
-  if (await ask("start_download", { name: event.target.source.value })) event.target.reset();
+  const { source } = event.target;
+  const name = source.value;
+  if (!name && status.downloads?.length) return; // a second Enter, after the first has emptied the box
+  if ((await ask("start_download", { name })) && source.value === name) source.value = "";
 });
+find(".fetch").addEventListener("input", () => refuse(null));
+// The first click may have changed what the button under the pointer does.
+find(".shelf").addEventListener("click", (event) => event.detail > 1 && event.target.closest("button") && event.stopPropagation(), true);
 window.addEventListener("focus", arrive);
 new IntersectionObserver((entries) => entries.at(-1).isIntersecting && arrive()).observe(find(".models"));
