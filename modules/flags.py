@@ -46,7 +46,8 @@ def parser() -> argparse.ArgumentParser:
         "tokenloom",
         usage="%(prog)s [flags]",
         description="Chat, write and script with a local language model.",
-        epilog="Other commands: `tokenloom bench` measures this machine, and `tokenloom import FOLDER` moves you in.",
+        epilog="Other commands: `tokenloom import FOLDER` moves you in, `tokenloom backup FILE` and "
+        "`tokenloom restore FILE` save and bring back your data, and `tokenloom bench` measures this machine.",
     )
 
     page = flags.add_argument_group("page")
