@@ -6,7 +6,7 @@ import pytest
 from hypothesis import settings
 
 os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
-os.environ["GOMP_SPINCOUNT"] = "3000"  # as the engine sets it, but the tests import torch first
+os.environ["GOMP_SPINCOUNT"] = "3000"  # as a load sets it, but the tests import torch first
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 if not shutil.which("nvidia-smi"):
     os.environ["TRITON_INTERPRET"] = "1"

@@ -300,3 +300,16 @@ def test_two_tabs_tick_lorebooks_without_unticking_each_others(page, server):
     page.get_by_label("Sea", exact=True).check()
     options = server.store.conversation
     eventually(lambda: page.wait_for_timeout(20) or options(server.chat).options["lorebooks"] == ["Hills", "Sea"])
+
+
+def test_a_replys_error_names_the_pages_fields_and_goes_with_its_cause(page, tmp_path):
+    with scripted(MemoryError()) as model, serving(model, tmp_path) as server:
+        visit(page, server.url)
+        unfold(page, "Prompt")
+        page.get_by_label("Truncation length").fill("5")
+        send(page, "Too long")
+        expect(alert(page)).to_contain_text("Raise Truncation length")
+        page.get_by_label("Truncation length").fill("0")
+        expect(alert(page)).to_be_hidden()
+        box(page, "Message").press("Enter")
+        expect(last_reply(page).locator(".problem")).to_contain_text("the option “Context, in tokens”")

@@ -6,7 +6,7 @@ import gradio as gr
 import pytest
 from playwright.sync_api import expect
 
-from modules.checkpoints.hub import Progress
+from modules.checkpoints.progress import Progress
 from modules.errors import ModelError
 from modules.extensions import Extension, load_extension
 from modules.importing.transcript import export_json

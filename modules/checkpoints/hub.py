@@ -13,7 +13,6 @@ from urllib.parse import unquote, urlsplit
 
 from modules.checkpoints import adapters
 from modules.checkpoints.local import CHECKPOINTS, TOKENIZER_FILES, WEIGHTS, is_complete, parts_of
-from modules.checkpoints.progress import Progress as Progress
 from modules.checkpoints.progress import ProgressTracker, Report
 from modules.checkpoints.resuming import UNFINISHED, Source, download
 from modules.checkpoints.retrying import refusal, retrying

@@ -1,12 +1,11 @@
 """The thread that owns a model. Callers only read from queues, so a slow or vanished one never holds it up."""
 
-import os
 import threading
 import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from pathlib import Path
-from typing import Final, NamedTuple
+from typing import NamedTuple
 
 from modules.backends.contract import Backend, Tokenizer
 from modules.engine.cores import WATCH_SECONDS, Cores
@@ -19,10 +18,6 @@ from modules.errors import InputError, ModelError
 
 Load = Callable[[], tuple[Backend, Tokenizer]]
 States = tuple[Path, int]  # where a recurrent model's are kept, and in how many bytes
-
-# OpenMP reads this when torch is first imported. By default its threads spin so long for each other that busy
-# programs beside us slow decoding severalfold. This costs nothing on a quiet machine.
-_SPINS: Final = "3000"
 
 
 class Facts(NamedTuple):
@@ -83,7 +78,6 @@ class Engine:
     def _run(self, load: Load, loaded: Future[Facts]) -> None:
         # OpenMP keeps a team of threads for each thread that computes, and stops spinning when the teams outnumber
         # the cores. So loading happens here too.
-        os.environ.setdefault("GOMP_SPINCOUNT", _SPINS)
         try:
             backend, tokenizer = load()
         except BaseException as error:

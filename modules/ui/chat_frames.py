@@ -5,6 +5,7 @@ from modules.documents.passage import Span
 from modules.store import Message
 from modules.store.intents import is_done
 from modules.ui.endings import describe_ending
+from modules.ui.field_names import name_fields
 from modules.ui.following import Frame, progress
 from modules.ui.rendering import Renderer, as_typed
 from modules.ui.token_view import TokenView
@@ -80,6 +81,6 @@ class ChatFrames:
             "created": message.created,
             "model": details.get("model"),
             "ending": describe_ending(details),
-            "error": details.get("error"),
+            "error": details.get("error") and name_fields(details["error"]),
             "versions": self._store.children(chat, message.parent),
         }

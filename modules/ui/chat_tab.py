@@ -13,6 +13,7 @@ from modules.library.characters import DEFAULT_CHARACTER
 from modules.store import Attachment, StorageError
 from modules.store.intents import is_done, once
 from modules.ui.chat_frames import ChatFrames
+from modules.ui.field_names import name_fields
 from modules.ui.following import Frame, first_token, next_frame
 from modules.ui.loom import loom_functions
 from modules.ui.page_settings import PageSettings
@@ -151,7 +152,7 @@ class ChatTab:
     def _refusal(self, intent: Frame, error: TokenloomError) -> Frame:
         """With the chat as it is now, since the cause may be that the tab was behind."""
         frame = self._frames.frame(intent) if self._store.has(intent["chat"]) else {}
-        return frame | {"error": str(error)}
+        return frame | {"error": name_fields(str(error))}
 
 
 def _question(intent: Frame) -> Question:

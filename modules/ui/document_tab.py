@@ -10,6 +10,7 @@ from modules.errors import InputError, TokenloomError
 from modules.files import as_text
 from modules.store.intents import is_done, once
 from modules.ui.document_frames import DocumentFrames
+from modules.ui.field_names import name_fields
 from modules.ui.following import Frame, first_token, next_frame
 from modules.ui.loom import loom_functions
 from modules.ui.page_settings import PageSettings
@@ -43,7 +44,7 @@ class DocumentTab:
                 if writing := await asyncio.to_thread(self._start, intent):
                     await first_token(writing)
             except TokenloomError as error:
-                refusal = {"error": str(error)}
+                refusal = {"error": name_fields(str(error))}
             return await asyncio.to_thread(show, intent) | refusal
 
         @answering

@@ -3,6 +3,7 @@
 from typing import Any, Final
 
 from modules.management.host import ModelHost
+from modules.ui.field_names import name_fields
 from modules.writer import Writing
 
 Frame = dict[str, Any]
@@ -28,7 +29,7 @@ def progress(writing: Writing | None, host: ModelHost) -> Frame:
         "waiting": busy and not host.model,
         "ticket": writing.ticket,
         "accepted": writing.accepted,
-        "failure": writing.error,
+        "failure": writing.error and name_fields(writing.error),
     }
 
 

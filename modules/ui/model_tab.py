@@ -78,7 +78,7 @@ def build_model_tab(workspace: Workspace) -> None:
 
     @answering
     def load(intent: Frame) -> None:
-        name, changes = named(intent), _changes(intent)
+        name, changes = named(intent), checked_options(intent.get("changes", {}))
         is_here = find_local(name, catalogue.model_dir) or any(name == entry.name for entry in catalogue.models())
         if not (is_here or is_url(name) or name == host.name):  # a slip of the keys must not unload the model
             raise InputError(f"There is no file or folder {name}.")
@@ -86,7 +86,7 @@ def build_model_tab(workspace: Workspace) -> None:
 
     @answering
     def amend(intent: Frame) -> None:
-        switcher.amend(intent.get("seen"), _changes(intent))
+        switcher.amend(intent.get("seen"), checked_options(intent.get("changes", {})))
 
     @answering
     def unload(intent: Frame) -> None:
@@ -125,13 +125,6 @@ def build_model_tab(workspace: Workspace) -> None:
     markup = static("models.html") + static("model-options.html")
     scripts = ["model-options.js", "model-lists.js", "models.js"]
     widget(markup, scripts, functions, elem_id="models")
-
-
-def _changes(intent: Frame) -> Frame:
-    try:
-        return checked_options(intent.get("changes", {}))
-    except InputError as error:
-        raise InputError(name_fields(str(error))) from None
 
 
 def _download_row(download: Download) -> Frame:

@@ -2,11 +2,9 @@
 
 import json
 import re
-from collections.abc import Container, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any
 
-from modules.errors import InputError
 from modules.filters.grammars import compile_grammar
 from modules.presets import load_preset, save_preset
 from modules.remote.address import is_url
@@ -49,16 +47,15 @@ class PageSettings:
         values = shown if shown.keys() >= {"preset", *self._controls} else self.values() | dict(shown)
         if preset:
             values = {**values, **self._preset_values(preset), "preset": preset}
-        return self._parse(self._named(values["preset"]) | {name: values[name] for name in self._controls} | {"n": 1})
+        return _parse(self._named(values["preset"]) | {name: values[name] for name in self._controls} | {"n": 1})
 
     def remember(self, name: str, value: Any) -> None:
         """A mistake raises. A schema or a grammar is kept even then, as it takes long to write."""
         if self._controls[name].topic != CONSTRAINTS:
-            self._parse({name: value})
+            _parse({name: value})
         self._store.prefer(self._key(name), value)
-        for constraint in self._parse({name: value}).constraints.items():
-            with self._labelling([name]):
-                compile_grammar(*constraint)
+        for constraint in _parse({name: value}).constraints.items():
+            compile_grammar(*constraint)
 
     def apply_preset(self, preset: str) -> dict[str, Any]:
         values = self._preset_values(preset) | {"preset": preset}
@@ -81,22 +78,6 @@ class PageSettings:
     def _named(self, preset: str | None) -> dict[str, Any]:
         return load_preset(preset, self._content) if preset in self.presets() else {}
 
-    def _parse(self, values: Mapping[str, Any]) -> Settings:
-        emptied = {name: None for name, value in values.items() if _is_unset(name, value)}
-        with self._labelling(values):
-            return Settings.parse({**values, **emptied})
-
-    @contextmanager
-    def _labelling(self, given: Container[str]) -> Iterator[None]:
-        try:
-            yield
-        except InputError as error:
-            names = "|".join(name for name in self._controls if name in given)
-            labelled = re.sub(
-                rf"\b({names})(?=:| should)", lambda m: f"{self._controls[m[0]].label} ({m[0]})", str(error)
-            )
-            raise InputError(labelled) from None
-
     def _key(self, name: str) -> str:
         """One for each setting, so that two tabs do not undo each other's changes."""
         return f"settings.{self.family}.{name}"
@@ -106,6 +87,10 @@ class PageSettings:
         named = load_preset(preset, self._content)
         values = _as_typed(Settings.parse(named))
         return {name: values[name] for name in self._controls if name in named or name in self._samplers}
+
+
+def _parse(values: Mapping[str, Any]) -> Settings:
+    return Settings.parse({name: None if _is_unset(name, value) else value for name, value in values.items()})
 
 
 def is_number(name: str) -> bool:

@@ -11,6 +11,7 @@ from anyio.to_thread import run_sync
 
 from modules.errors import TokenloomError
 from modules.store import Store
+from modules.ui.field_names import name_fields
 
 STATIC: Final = Path(__file__).with_name("static")
 
@@ -50,7 +51,7 @@ def answering(function: Callable[[dict[str, Any]], dict[str, Any] | None]) -> Ca
         try:
             return function(intent) or {}
         except TokenloomError as error:
-            return {"error": str(error)}
+            return {"error": name_fields(str(error))}
 
     return answer
 
