@@ -311,7 +311,6 @@ def test_a_cards_notes_come_with_their_depths(given, depth):
         ("ash", "I wash.", False),
         ("ash", "(Ash's)", True),
         ("caf", "café", False),
-        ("red ash", "bored ashore", False),
         ("灯塔", "我们去灯塔吧", True),
         ("Odo", "我们找Odo吧", True),
         ("タワー", "あのタワーへ", True),

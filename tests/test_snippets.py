@@ -23,7 +23,7 @@ def test_code_copied_from_a_stopped_reply_ends_where_it_was_stopped(tmp_path, is
         serving(model, tmp_path, tab=None) as server,
     ):
         writing = server.chats.send(server.chats.create("Assistant"), "Count", "", Settings())
-        eventually(lambda: writing.shown == "one two")
+        eventually(lambda: writing.catch_up() or writing.shown == "one two")
         writing.cancel()
         gate.set()
         writing.join()

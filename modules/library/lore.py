@@ -111,7 +111,9 @@ class _Scan:
         if slashed := _SLASHED.fullmatch(key):
             return self._matches(slashed[1], regex.sub("[^ims]", "", slashed[2]), text)
         if (key if entry.case_sensitive else key.lower()) in folded:
-            return not entry.whole_words or self._matches(_WORD_START + regex.escape(key) + _WORD_END, flags, text)
+            if not entry.whole_words or len(key.split()) > 1:  # as in SillyTavern, a phrase matches anywhere
+                return True
+            return self._matches(_WORD_START + regex.escape(key) + _WORD_END, flags, text)
         return entry.use_regex and self._matches(key, flags, text)
 
     def _matches(self, pattern: str, flags: str, text: str) -> bool:

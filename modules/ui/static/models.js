@@ -120,7 +120,6 @@ find(".fetch").addEventListener("submit", async (event) => {
   if ((await ask("start_download", { name })) && source.value === name) source.value = "";
 });
 find(".fetch").addEventListener("input", () => refuse(null));
-// The first click may have changed what the button under the pointer does.
-find(".shelf").addEventListener("click", (event) => event.detail > 1 && event.target.closest("button") && event.stopPropagation(), true);
+ignoreSecondClicks(find(".shelf"));
 window.addEventListener("focus", arrive);
 new IntersectionObserver((entries) => entries.at(-1).isIntersecting && arrive()).observe(find(".models"));
