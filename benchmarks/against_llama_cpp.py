@@ -12,7 +12,7 @@ from typing import NamedTuple
 from benchmarks.clients import complete, decode_speed, prompt_speed
 from benchmarks.common import MODELS, median_ratio, print_header, print_row, server, server_peaks
 from benchmarks.peer import Peer
-from modules.bench import CODE_TASKS, PROSE_TASKS, processor, prose
+from modules.app.bench import CODE_TASKS, PROSE_TASKS, processor, prose
 from tests.servers import busy_program
 
 ROUNDS = 5

@@ -11,7 +11,7 @@ from pathlib import Path
 from benchmarks.clients import complete, decode_speed
 from benchmarks.common import Side, median_ratio, print_header, print_row, server, server_peaks
 from benchmarks.random_models import rwkv_checkpoint
-from modules.bench import processor, prose
+from modules.app.bench import processor, prose
 
 ROUNDS = 3
 TOKENS = 32

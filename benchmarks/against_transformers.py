@@ -11,9 +11,9 @@ from statistics import median
 from llvmlite.binding import get_host_cpu_features
 
 from benchmarks.common import MODELS, Side, print_header, print_row
-from modules.bench import processor, prose
-from modules.checkpoints.hub import fetch_model
-from modules.checkpoints.local import weight_files
+from modules.app.bench import processor, prose
+from modules.weights.checkpoints.local import weight_files
+from modules.weights.download.hub import fetch_model
 
 ROUNDS = 3
 WORK = {"135M": (1200, 64), "360M": (1200, 48), "1.7B": (600, 24)}  # characters of prompt, tokens of reply

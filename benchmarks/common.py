@@ -17,7 +17,7 @@ from typing import Any
 
 import psutil
 
-from modules.content import SHIPPED
+from modules.core.paths import SHIPPED
 
 MODELS = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")}
 

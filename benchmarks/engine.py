@@ -8,9 +8,9 @@ from statistics import mean, median
 from typing import Any
 
 from benchmarks.common import MODELS, print_header, print_row
-from modules.bench import processor, prose
+from modules.app.bench import processor, prose
 from modules.loader import load_model
-from modules.model import Model, local
+from modules.models.local import Model, local
 from modules.text_generation import generate_reply
 
 ROUNDS = 3

@@ -9,7 +9,7 @@ import httpx
 from gradio_client import Client
 
 from benchmarks.common import MODELS, print_header, print_row, server
-from modules.bench import processor, prose
+from modules.app.bench import processor, prose
 from modules.loader import load_model
 from modules.text_generation import generate_reply
 

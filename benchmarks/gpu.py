@@ -16,9 +16,9 @@ import torch
 from benchmarks.against_rwkv import Package
 from benchmarks.common import Side, print_header, print_row
 from benchmarks.random_models import LLAMAS, llama_checkpoint, rwkv_checkpoint
-from modules.checkpoints.sizes import size_on_disk
 from modules.loader import load_model
 from modules.text_generation import generate_reply
+from modules.weights.checkpoints.sizes import size_on_disk
 
 ROUNDS, PROMPT, TOKENS = 3, 512, 128
 SHAPES = (*LLAMAS, "2.9B")

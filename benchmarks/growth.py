@@ -10,23 +10,23 @@ from tempfile import TemporaryDirectory
 
 from modules.api.bodies import load_json, parse_body
 from modules.api.openai.requests import ChatRequest
-from modules.chat.formats import Layout
-from modules.chat.prompt import write_prompt
-from modules.content import Content
-from modules.context import fit_prompt
-from modules.files import File, json_bytes
+from modules.conversation.chat_formats import Layout
+from modules.conversation.context.lore import recall
+from modules.conversation.context.macros import Macros
+from modules.conversation.prompt import write_prompt
+from modules.core.files import File, json_bytes
+from modules.core.messages import Messages
+from modules.core.settings import Settings
+from modules.core.stopping import Stops
 from modules.filters.grammars import compile_grammar
 from modules.importing.importer import Importer
-from modules.library.lore import recall
-from modules.library.lorebooks import parse_lorebook
-from modules.library.macros import Macros
 from modules.loader import load_model
-from modules.messages import Messages
-from modules.model import Model, local
-from modules.settings import Settings
-from modules.stopping import Stops
-from modules.store import Store
-from modules.ui.rendering import Renderer, as_typed
+from modules.models.context_window import fit_prompt
+from modules.models.local import Model, local
+from modules.storage.content import Content
+from modules.storage.database import Store
+from modules.storage.library.lorebooks import parse_lorebook
+from modules.ui.shared.markdown import Renderer, as_typed
 
 Work = Callable[[], object]
 SENTENCE = "The river ran quietly past the old mill, and nobody had seen it otherwise. "

@@ -15,7 +15,7 @@ from gradio_client import Client
 from playwright.sync_api import sync_playwright
 
 from benchmarks.common import MODELS, median_ratio, print_header, print_row, server
-from modules.bench import processor, prose
+from modules.app.bench import processor, prose
 from modules.loader import load_model
 from modules.text_generation import generate_reply
 

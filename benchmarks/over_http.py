@@ -13,7 +13,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from benchmarks.common import MODELS, print_header, print_row, server
-from modules.bench import processor, prose
+from modules.app.bench import processor, prose
 from modules.loader import load_model
 from modules.text_generation import generate_reply
 

@@ -20,20 +20,21 @@ from typing import IO, Any
 from playwright.sync_api import Page, sync_playwright
 
 from benchmarks.common import MODELS, print_header, print_row
-from modules.bench import processor, prose
-from modules.content import SHIPPED, Content
-from modules.documents.documents import import_document
-from modules.files import File
+from modules.app.bench import processor, prose
+from modules.core.files import File
+from modules.core.paths import SHIPPED
+from modules.core.settings import Settings
 from modules.loader import load_model
-from modules.loom.tokens import alternatives_for
-from modules.management.host import ModelHost
-from modules.model import AnyModel
-from modules.settings import Settings
-from modules.store import Store, open_store
-from modules.store.search import search
+from modules.model_manager.host import ModelHost
+from modules.models.local import AnyModel
+from modules.notebook.documents import import_document
+from modules.replies.tokens import alternatives_for
+from modules.replies.writer import Writing
+from modules.storage.content import Content
+from modules.storage.database import Store, open_store
+from modules.storage.database.search import search
 from modules.text_generation import generate_reply
-from modules.workspace import Workspace
-from modules.writer import Writing
+from modules.workspace.workspace import Workspace
 
 ROUNDS, MODEL_ROUNDS = 9, 5
 PAIRS = 30  # of short replies, so that a machine's changing speed falls on both sides alike

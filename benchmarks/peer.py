@@ -10,7 +10,7 @@ from pathlib import Path
 from urllib.request import urlopen
 
 from benchmarks.common import MODELS
-from modules.checkpoints.hub import fetch_model
+from modules.weights.download.hub import fetch_model
 
 
 class Peer:

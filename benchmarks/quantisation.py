@@ -13,12 +13,12 @@ import numpy as np
 
 from benchmarks.common import MODELS, print_header, print_row
 from benchmarks.peer import Peer
+from modules.app.bench import prose
 from modules.backends.contract import Feed, Logits
 from modules.backends.transformers_loading import load_transformers
-from modules.bench import prose
-from modules.checkpoints.hub import fetch_model
+from modules.core.load_options import LoadOptions
 from modules.engine.logprobs import log_softmax
-from modules.load_options import LoadOptions
+from modules.weights.download.hub import fetch_model
 
 WINDOW = 256  # as in llama-perplexity, the second half of each is scored
 WINDOWS = {"135M": 12, "360M": 6, "1.7B": 4}

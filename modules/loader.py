@@ -11,19 +11,19 @@ from typing import Any
 
 from modules.backends.loading import DraftError, blaming_the_draft, explain_failure, load_backend, require_model
 from modules.backends.preflight import preflight
-from modules.checkpoints.adapters import Adapter
-from modules.checkpoints.hub import fetch, keep_private
-from modules.checkpoints.local import find_local, is_gguf, llama_server_for, revision
-from modules.checkpoints.progress import Progress, Report
-from modules.checkpoints.sizes import size_on_disk
-from modules.content import default_data_dir
+from modules.core.load_options import LoadOptions
+from modules.core.memory import give_back
 from modules.errors import InputError, ModelError
-from modules.load_options import LoadOptions
-from modules.memory import give_back
-from modules.model import AnyModel, Model
-from modules.remote.address import Address, is_url, public_name
-from modules.remote.llama_server import LlamaServer
-from modules.remote.model import RemoteModel
+from modules.models.local import AnyModel, Model
+from modules.models.remote.address import Address, is_url, public_name
+from modules.models.remote.llama_server import LlamaServer
+from modules.models.remote.model import RemoteModel
+from modules.storage.content import default_data_dir
+from modules.weights.checkpoints.adapters import Adapter
+from modules.weights.checkpoints.local import find_local, is_gguf, llama_server_for, revision
+from modules.weights.checkpoints.sizes import size_on_disk
+from modules.weights.download.hub import fetch, keep_private
+from modules.weights.download.progress import Progress, Report
 
 logger = logging.getLogger(__name__)
 

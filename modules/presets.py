@@ -6,10 +6,10 @@ from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import Any
 
-from modules.content import Content
+from modules.core.files import File, lower_keys, yaml_bytes
+from modules.core.settings import PRESET_TOPICS, Settings, controls, is_setting, known_settings
 from modules.errors import InputError
-from modules.files import File, lower_keys, yaml_bytes
-from modules.settings import PRESET_TOPICS, Settings, controls, is_setting, known_settings
+from modules.storage.content import Content
 
 logger = logging.getLogger(__name__)
 

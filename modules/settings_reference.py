@@ -3,8 +3,8 @@
 import json
 from typing import Any
 
-from modules.content import SHIPPED
-from modules.settings import UNSUPPORTED, Settings
+from modules.core.paths import SHIPPED
+from modules.core.settings import UNSUPPORTED, Settings
 
 _INTRODUCTION = """# Settings
 

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from transformers import StoppingCriteria
 
-from modules.backends.transformers_tokenizer import TransformersTokenizer
-from modules.engine.reply_text import ReplyText
-from modules.settings import Settings
-from modules.stopping import StopRules
+from modules.core.settings import Settings
+from modules.core.stopping import StopRules
+from modules.engine.detokenizer import Detokenizer
+from modules.weights.tokenizers.hugging_face import TransformersTokenizer
 
 
 class StopOnStrings(StoppingCriteria):  # type: ignore[misc]
@@ -19,7 +19,7 @@ class StopOnStrings(StoppingCriteria):  # type: ignore[misc]
         self._tokenizer = TransformersTokenizer(tokenizer)
         self._rules = StopRules(Settings.parse({"custom_stopping_strings": custom_stopping_strings}))
         self._prompt_length = prompt_length
-        self._texts: dict[tuple[int, ...], ReplyText] = {}  # of the last step's rows, which beams reorder
+        self._texts: dict[tuple[int, ...], Detokenizer] = {}  # of the last step's rows, which beams reorder
 
     def __call__(self, input_ids: torch.Tensor, scores: Any = None, **_: Any) -> torch.Tensor:
         rows = [tuple(row) for row in input_ids[:, self._prompt_length :].tolist()]
@@ -36,11 +36,11 @@ class StopOnStrings(StoppingCriteria):  # type: ignore[misc]
         text = self._new_text()
         return self._read(text, output_ids[self._prompt_length :].tolist()) + text.release(finished=True)
 
-    def _new_text(self) -> ReplyText:
+    def _new_text(self) -> Detokenizer:
         follows_nothing = self._prompt_length <= 1 and bool(self._tokenizer.eos)  # as an encoder-decoder's text does
-        return ReplyText(self._tokenizer, self._rules, leading_space=follows_nothing)
+        return Detokenizer(self._tokenizer, self._rules, leading_space=follows_nothing)
 
-    def _read(self, text: ReplyText, tokens: Sequence[int]) -> str:
+    def _read(self, text: Detokenizer, tokens: Sequence[int]) -> str:
         released = []
         for token in tokens:
             if text.stop is not None or token in self._tokenizer.ends:

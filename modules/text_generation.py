@@ -6,29 +6,29 @@ from collections.abc import Callable, Iterable, Sequence
 from queue import SimpleQueue
 from typing import Any, Final, NamedTuple, Self, cast
 
-from modules.context import Fitted, fit_prompt, fit_remote, heal_prompt
+from modules.core.messages import Prompt
+from modules.core.settings import Settings
+from modules.core.stopping import StopRules
 from modules.engine.beam_job import BeamJob
-from modules.engine.draft import Draft
-from modules.engine.healing import HealedDraft, HealedText, Healing
+from modules.engine.decode_state import DecodeState
+from modules.engine.detokenizer import Detokenizer
 from modules.engine.job import Job, Task, Update
-from modules.engine.lane import Lane
 from modules.engine.logprobs import PromptScorer
-from modules.engine.reply_text import ReplyText
 from modules.engine.sampled_job import SampledJob
-from modules.engine.sampler import Sampler
+from modules.engine.sampling.sampler import Sampler
+from modules.engine.sequence import Lane
+from modules.engine.token_healing import HealedDecodeState, HealedDetokenizer, Healing
 from modules.errors import InputError, TokenloomError
 from modules.extensions import Hooks
 from modules.extensions.output import ModifiedText
 from modules.filters import Filter
-from modules.filters.constraints import open_gates
+from modules.filters.constraints import start_filters
 from modules.filters.filter import claiming
-from modules.filters.gate import Gate
-from modules.messages import Prompt
-from modules.model import AnyModel, Model, decode, ends_in_thinking
-from modules.remote.model import RemoteModel
-from modules.reply import Assembly, Reply
-from modules.settings import Settings
-from modules.stopping import StopRules
+from modules.filters.filter_state import FilterState
+from modules.generation.reply import Reply, ReplyBuilder
+from modules.models.context_window import Fitted, fit_prompt, fit_remote, heal_prompt
+from modules.models.local import AnyModel, Model, decode, ends_in_thinking
+from modules.models.remote.model import RemoteModel
 
 logger = logging.getLogger(__name__)
 
@@ -80,7 +80,7 @@ def _start(
     """Each prompt has its own settings and filters."""
     hooks = request.hooks
     updates: SimpleQueue[Update] = SimpleQueue()
-    assemblies: list[Assembly] = []
+    assemblies: list[ReplyBuilder] = []
     with claiming() as claim:
         for prompt, chosen, own in zip(request.prompts, settings, filters, strict=True):
             copies = [[filter.copy() for filter in own] for _ in range(chosen.n - 1)]
@@ -106,7 +106,7 @@ def _start(
                     for n, each in enumerate(claimed)
                 ]
                 dropped, healed = fitted.dropped, decode(model, fitted.tail)
-            assemblies += [Assembly(job, dropped, ModifiedText(hooks, rules), chosen, healed) for job in jobs]
+            assemblies += [ReplyBuilder(job, dropped, ModifiedText(hooks, rules), chosen, healed) for job in jobs]
         return Generation(model, request, assemblies, updates)
 
 
@@ -114,7 +114,7 @@ class Generation:
     """An iterator of Reply. Every prompt gets a final one. Dropping it, as leaving a loop does, cancels its jobs."""
 
     def __init__(
-        self, model: AnyModel, request: Request, assemblies: list[Assembly], updates: SimpleQueue[Update]
+        self, model: AnyModel, request: Request, assemblies: list[ReplyBuilder], updates: SimpleQueue[Update]
     ) -> None:
         self.request = request
         self._model = model  # a model that nobody holds closes itself
@@ -182,18 +182,18 @@ def _local_job(
     tokens, source = (list(decoder_start), tuple(prompt.tokens)) if decoder_start else (prompt.tokens, ())
     # A decoder's text follows nothing, and some tokenizers begin every text with a space.
     leading_space = bool(decoder_start) and tokenizer.piece(tokenizer.encode("a")[0]).startswith(b" ")
-    gates = open_gates(settings, filters, model.vocabulary, leading_space)
+    gates = start_filters(settings, filters, model.vocabulary, leading_space)
     if settings.prompt_logprobs and decoder_start:
         raise InputError("prompt_logprobs: an encoder-decoder model does not predict its prompt.")
     scorer = PromptScorer(tokenizer, tokens, settings.logprobs or 0) if settings.prompt_logprobs else None
     sampler = Sampler(settings, tokenizer, tokens, choice)
     if tail := prompt.tail:
-        gates.insert(0, Gate(Healing(tail), model.vocabulary, tokens=len(tail)))
-        text = HealedText(tokenizer, rules, b"".join(map(tokenizer.piece, tail)))
+        gates.insert(0, FilterState(Healing(tail), model.vocabulary, tokens=len(tail)))
+        text = HealedDetokenizer(tokenizer, rules, b"".join(map(tokenizer.piece, tail)))
         settings = settings.going_on(settings.reply_so_far.removesuffix(decode(model, tail)))  # it is written again
-        draft: Draft = HealedDraft(tokenizer, sampler, text, gates, prompt.budget)
+        draft: DecodeState = HealedDecodeState(tokenizer, sampler, text, gates, prompt.budget)
     else:
-        draft = Draft(tokenizer, sampler, ReplyText(tokenizer, rules, leading_space), gates, prompt.budget)
+        draft = DecodeState(tokenizer, sampler, Detokenizer(tokenizer, rules, leading_space), gates, prompt.budget)
     return (BeamJob if settings.num_beams > 1 else SampledJob)(
         index, Lane(tokens, source, scorer), draft, settings, send
     )

@@ -9,9 +9,9 @@ from io import BytesIO
 
 from PIL import Image
 
-from modules.files import File
-from modules.library.card_files import load_card
-from modules.library.characters import card_macros, meet
+from modules.conversation.context.characters import card_macros, meet
+from modules.core.files import File
+from modules.storage.library.card_files import load_card
 
 
 def picture(colour="red", form="PNG", size=(1, 1)):

@@ -2,9 +2,9 @@
 
 import json
 
-from modules.files import File, json_bytes
-from modules.library.card_files import read_card, write_card
-from modules.loom.receipts import Receipt
+from modules.core.files import File, json_bytes
+from modules.replies.receipts import Receipt
+from modules.storage.library.card_files import read_card, write_card
 
 _ENTRY = {"keys": ["ferry"], "content": "It sails at dawn.", "insertion_order": 5, "extensions": {"depth": 2}}
 _CARD = {"name": "Odo", "description": "An owl, {{user}}'s friend.", "first_mes": "Hoo.\nWho?", "tags": ["bird"]}

@@ -6,8 +6,8 @@ import time
 import numpy as np
 
 from modules.backends.contract import Backend
-from modules.backends.rwkv_tokenizer import GreedyTokenizer
-from modules.model import Model
+from modules.models.local import Model
+from modules.weights.tokenizers.rwkv import GreedyTokenizer
 
 EOS = 256
 

@@ -27,7 +27,7 @@ def make_model(tokens, speed, tokenizer_name=None):
         return scripted(*"x" * tokens, Ending(), delay=1 / speed)
     from transformers import AutoTokenizer
 
-    from modules.backends.transformers_tokenizer import TransformersTokenizer
+    from modules.weights.tokenizers.hugging_face import TransformersTokenizer
 
     tokenizer = TransformersTokenizer(AutoTokenizer.from_pretrained(tokenizer_name))
     script = tokenizer.encode(WORDS * tokens)[:tokens]

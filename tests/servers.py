@@ -9,12 +9,12 @@ import threading
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from modules.content import Content
+from modules.app.flags import parser
 from modules.extensions import Extension
-from modules.flags import parser
-from modules.management.host import ModelHost
-from modules.store import open_store
-from modules.workspace import Workspace, open_workspace
+from modules.model_manager.host import ModelHost
+from modules.storage.content import Content
+from modules.storage.database import open_store
+from modules.workspace.workspace import Workspace, open_workspace
 from tests.scripted import eventually
 
 ROOT = Path(__file__).parents[1]
@@ -99,7 +99,7 @@ def serving_flags(data_dir, *flags):
 def _running(workspace, tab, port, access):
     from gradio.context import Context
 
-    from modules.app import Access, Server, build_app
+    from modules.app.server import Access, Server, build_app
 
     Context.id = 0  # number the components as a new process would
 

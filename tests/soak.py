@@ -23,11 +23,11 @@ from random import Random
 import httpx
 import psutil
 
-from modules.limits import MB
+from modules.core.limits import MB
+from modules.core.memory import give_back
 from modules.loader import load_model
-from modules.memory import give_back
 from modules.text_generation import generate_reply
-from modules.ui.page_settings import PageSettings
+from modules.ui.settings.values import PageSettings
 from tests.clients import april_stream, posting, widget_caller
 from tests.scripted import eventually, job_count
 from tests.servers import serving_flags

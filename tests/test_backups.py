@@ -15,10 +15,10 @@ from types import SimpleNamespace
 
 import pytest
 
+from modules.app import backup_commands as commands
 from modules.errors import TokenloomError
-from modules.maintenance import commands
-from modules.store import open_store
-from modules.store.schema import STEPS
+from modules.storage.database import open_store
+from modules.storage.database.schema import STEPS
 from tests.servers import ROOT, ServerProcess
 from tests.test_database_file import DATABASE, SAMPLES, break_pages, fill, filled_folder, messages_in, started
 
@@ -124,7 +124,7 @@ def test_a_backup_replaces_no_file_and_leaves_none_if_it_fails(filled, tmp_path)
 
 
 def test_a_backup_finds_the_folder_that_saved_flags_name(filled, tmp_path, monkeypatch):
-    monkeypatch.setattr("modules.flags.default_data_dir", lambda: tmp_path)
+    monkeypatch.setattr("modules.app.flags.default_data_dir", lambda: tmp_path)
     (tmp_path / "CMD_FLAGS.txt").write_text(f'--user-data-dir "{filled}"')
     commands.backup([str(tmp_path / "b.zip")])
     assert zipfile.is_zipfile(tmp_path / "b.zip")

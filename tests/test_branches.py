@@ -4,9 +4,9 @@ from contextlib import closing
 
 import pytest
 
-from modules.settings import Settings
-from modules.store import Attachment, open_store, splicing
-from modules.store.search import search, search_texts
+from modules.core.settings import Settings
+from modules.storage.database import Attachment, open_store, splicing
+from modules.storage.database.search import search, search_texts
 from tests.scripted import scripted
 from tests.servers import workspace_for
 from tests.test_chat import say

@@ -10,7 +10,7 @@ import pytest
 
 from modules.backends.contract import Feed
 from modules.backends.rwkv_loading import load_rwkv
-from modules.load_options import LoadOptions
+from modules.core.load_options import LoadOptions
 from modules.loader import load_model
 from tests.servers import ROOT
 from tests.small_models import random_rwkv, random_transformer

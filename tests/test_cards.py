@@ -9,18 +9,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from modules.content import Content
+from modules.conversation.context.characters import card_macros, card_notes, meet
+from modules.conversation.context.lore import recall
+from modules.conversation.context.macros import Macros
 from modules.errors import InputError
-from modules.library import png
-from modules.library.card_files import load_card, read_card, write_card
-from modules.library.card_lore import card_lorebooks
-from modules.library.characters import card_macros, card_notes, meet
-from modules.library.comma_lists import join_list, split_list
-from modules.library.forms import read_form, replaced_entries, save_form, set_picture
-from modules.library.lore import recall
-from modules.library.lorebooks import parse_lorebook
-from modules.library.macros import Macros
-from modules.library.merging import ConflictError
+from modules.storage.content import Content
+from modules.storage.library import png
+from modules.storage.library.card_files import load_card, read_card, write_card
+from modules.storage.library.card_lore import card_lorebooks
+from modules.storage.library.comma_lists import join_list, split_list
+from modules.storage.library.forms import read_form, replaced_entries, save_form, set_picture
+from modules.storage.library.lorebooks import parse_lorebook
+from modules.storage.library.merging import ConflictError
 from tests.cards import file, lay_out, load_character, picture, png_card, v2, v3, world, zipped
 
 RICH = v3(
@@ -246,7 +246,7 @@ def test_a_books_depth_order_recursion_and_budget():
 
 
 def test_a_key_that_would_never_finish_is_named(monkeypatch):
-    monkeypatch.setattr("modules.library.lore.LORE_SECONDS", 0)
+    monkeypatch.setattr("modules.conversation.context.lore.LORE_SECONDS", 0)
     with pytest.raises(InputError, match="takes too long"):
         recalled([{"keys": [r"/(a|aa)+\1b$/"]}], "a" * 200 + "bc")
 

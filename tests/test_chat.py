@@ -5,15 +5,15 @@ from types import SimpleNamespace
 
 import pytest
 
-from modules.backends.rwkv_tokenizer import rwkv_tokenizer
-from modules.backends.transformers_tokenizer import TransformersTokenizer
-from modules.chat.formats import Layout, chat_format
-from modules.documents.documents import import_document
+from modules.conversation.chat_formats import Layout, chat_format
+from modules.core.files import File
+from modules.core.settings import Settings
 from modules.errors import InputError
 from modules.extensions import load_extension
-from modules.files import File
 from modules.loader import load_model
-from modules.settings import Settings
+from modules.notebook.documents import import_document
+from modules.weights.tokenizers.hugging_face import TransformersTokenizer
+from modules.weights.tokenizers.rwkv import rwkv_tokenizer
 from tests.scripted import eventually, last_prompt, scripted
 from tests.servers import workspace_for
 from tests.small_models import sentencepiece_tokenizer

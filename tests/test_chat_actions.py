@@ -17,14 +17,14 @@ from hypothesis import strategies as st
 from modules.chat.attachments import read_attachment
 from modules.chat.composing import Question
 from modules.chat.editing import without_unfinished_sentence
-from modules.chat.fitting import fit_chat
-from modules.content import Content
+from modules.conversation.fitting import fit_chat
+from modules.core.files import File
+from modules.core.settings import Settings
 from modules.errors import InputError
 from modules.extensions import Extension
-from modules.files import File
 from modules.loader import load_model
-from modules.loom.receipts import load_tokens
-from modules.settings import Settings
+from modules.replies.receipts import load_tokens
+from modules.storage.content import Content
 from tests.cards import file, lay_out, pdf, picture, v2
 from tests.scripted import last_prompt, oracle, scripted
 from tests.servers import workspace_for
@@ -142,7 +142,7 @@ def test_thinking_that_the_template_opened_is_stored_as_such_and_left_out_later(
         assert say(workspace, chat, "a").text == "<think>\nhmm</think>Six"
         assert say(workspace, chat, "b", max_new_tokens=1).text == "<think>\nhmm"
         assert last_prompt(model).endswith("[user]a[assistant]Six[user]b[assistant]<think>\n")
-        finished(workspace.chats.go_on(chat, Settings(max_new_tokens=1)))
+        finished(workspace.chats.continue_reply(chat, Settings(max_new_tokens=1)))
         assert last_prompt(model).endswith("[user]b[assistant]<think>\nhmm")
         assert texts(workspace, chat)[-1] == "<think>\nhmmhmm"
 
@@ -162,7 +162,7 @@ def test_an_opening_starts_the_reply_and_continue_goes_on_from_its_end(folder):
     with scripted(" so") as model, workspace_for(model, folder, [loud]) as workspace:
         reply = say(workspace, chat := workspace.chats.create("Owl"), "Hi", "Well,")
         assert (reply.text, reply.shown, last_prompt(model)[-10:]) == ("Well, so", "Well, SO", "Owl: Well,")
-        finished(workspace.chats.go_on(chat, Settings()))
+        finished(workspace.chats.continue_reply(chat, Settings()))
         assert last_prompt(model).endswith("You: Hi\nOwl: Well, so")
         assert workspace.store.branch(chat)[-1][:6] == (*reply[:4], "Well, so so", "Well, SO SO")
 
@@ -309,7 +309,7 @@ def test_continue_and_a_branch_keep_to_the_constraint_and_impersonate_is_free_of
         chats, chat = workspace.chats, workspace.chats.create("Owl")
         cut = say(workspace, chat, "Hi", max_new_tokens=6, **shape)
         assert cut.details["finish_reason"] == "length"
-        assert re.fullmatch(shape["regex"], finished(chats.go_on(chat, Settings(**shape))).shown)
+        assert re.fullmatch(shape["regex"], finished(chats.continue_reply(chat, Settings(**shape))).shown)
         assert re.fullmatch(shape["regex"], finished(chats.branch(chat, cut.id, 7, None, Settings(**shape))).shown)
         refused = chats.branch(chat, cut.id, 4, _rank_of_a_word(workspace, cut.id, 4), Settings(**shape))
         refused.join()
@@ -317,7 +317,7 @@ def test_continue_and_a_branch_keep_to_the_constraint_and_impersonate_is_free_of
         assert "Arr" not in finished(chats.impersonate(chat, "", Settings(max_new_tokens=4, **shape))).shown
         brief = Settings(forced_prefix="Arr, ", max_new_tokens=5, temperature=0)
         finished(chats.regenerate(chat, "", brief))
-        assert finished(chats.go_on(chat, brief)).shown.count("Arr") == 1
+        assert finished(chats.continue_reply(chat, brief)).shown.count("Arr") == 1
 
 
 def test_a_word_file_gives_all_of_its_text_once():

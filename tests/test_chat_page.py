@@ -12,9 +12,9 @@ import httpx
 import pytest
 from playwright.sync_api import expect
 
-from modules.files import File
-from modules.library.card_files import read_card
-from modules.store import open_store
+from modules.core.files import File
+from modules.storage.database import open_store
+from modules.storage.library.card_files import read_card
 from tests.browsing import box, browser, button, last_reply, page, pick, send, tab, visit  # noqa: F401
 from tests.cards import as_bytes, pdf, picture, png_card, v2
 from tests.scripted import eventually, last_prompt, scripted

@@ -16,8 +16,8 @@ from gradio_client.exceptions import AppError
 from packaging.requirements import Requirement
 
 import start
-from modules import flags
-from modules.foreign_flags import INSTEAD
+from modules.app import flags
+from modules.app.foreign_flags import INSTEAD
 from tests.servers import ROOT, ServerProcess
 from tests.small_models import random_rwkv
 
@@ -131,9 +131,9 @@ def test_saved_flags_come_before_the_command_lines(tmp_path, capsys):
 
 def test_the_page_and_the_library_start_without_heavy_imports():
     for module, unwanted in [
-        ("modules.cli", "numpy"),
-        ("modules.ui.mounting", "torch"),
-        ("modules.app", "gradio"),
+        ("modules.app.cli", "numpy"),
+        ("modules.ui.gradio_adapter.mounting", "torch"),
+        ("modules.app.server", "gradio"),
         ("modules.loader", "gradio"),
     ]:
         code = f"import sys, {module}; sys.exit({unwanted!r} in sys.modules)"

@@ -4,15 +4,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from modules.documents.documents import import_document
-from modules.documents.options import StoryOptions
-from modules.documents.outline import outline
-from modules.documents.story import tell
+from modules.core.files import File, json_bytes
+from modules.core.settings import Settings
 from modules.errors import ContextError
-from modules.files import File, json_bytes
-from modules.library.lorebooks import parse_lorebook
-from modules.settings import Settings
-from modules.ui.endings import describe_ending
+from modules.notebook.documents import import_document
+from modules.notebook.options import StoryOptions
+from modules.notebook.outline import outline
+from modules.notebook.prompt import tell
+from modules.storage.library.lorebooks import parse_lorebook
+from modules.ui.shared.endings import describe_ending
 from tests.scripted import oracle, scripted
 from tests.servers import workspace_for
 from tests.test_chat import say
@@ -27,7 +27,7 @@ def reciting(text, after):
 
 
 def continued(workspace, chat, **chosen):
-    workspace.chats.go_on(chat, Settings.parse(chosen)).join()
+    workspace.chats.continue_reply(chat, Settings.parse(chosen)).join()
     return workspace.store.branch(chat)[-1].text
 
 
@@ -54,7 +54,9 @@ def test_a_stop_matches_across_a_continue_and_is_then_passed(tmp_path):
         assert [continued(workspace, chat, stop="END") for _ in range(2)] == ["a EN", "a END b"]
 
 
-@pytest.mark.parametrize(("kind", "again"), [("notebook", "generate"), ("notebook", "go_on"), ("default", "go_on")])
+@pytest.mark.parametrize(
+    ("kind", "again"), [("notebook", "generate"), ("notebook", "continue_reply"), ("default", "continue_reply")]
+)
 def test_a_document_goes_past_the_users_stop(kind, again):
     with reciting(LIST, ":") as model, desk_for(model, "List:", kind) as desk:
         stops = {"stop": ["3.", "4."]}
@@ -63,13 +65,13 @@ def test_a_document_goes_past_the_users_stop(kind, again):
         assert desk.text == "List:1. Fig\n2. Yam\n3. Nut\n"
         desk.ask("regenerate", **stops)
         assert desk.text == "List:1. Fig\n2. Yam\n3. Nut\n"
-        desk.ask("go_on", **stops)
+        desk.ask("continue_reply", **stops)
         assert desk.text == f"List:{LIST}"
 
 
 def test_a_stop_matches_across_several_continues_of_a_document():
     with reciting("END b", ":") as model, desk_for(model, "Go:") as desk:
-        stops = [desk.ask("go_on", stop=["END"], max_new_tokens=1).reply.stop_string for _ in range(3)]
+        stops = [desk.ask("continue_reply", stop=["END"], max_new_tokens=1).reply.stop_string for _ in range(3)]
         assert (stops, desk.text) == ([None, None, "END"], "Go:EN")
 
 
@@ -86,7 +88,7 @@ def test_what_was_typed_after_and_inside_a_reply_stays(action):
         assert desk.text == "Go abcINd\nMINE"
 
 
-ACTIONS = ("type", "erase", "generate", "go_on", "weave", "regenerate", "branch", "go_to", "version")
+ACTIONS = ("type", "erase", "generate", "continue_reply", "weave", "regenerate", "branch", "go_to", "version")
 
 
 @settings(max_examples=40)
@@ -105,7 +107,7 @@ def test_undo_gives_the_text_before_each_action_and_redo_the_text_after(steps):
                 move(desk.id, changes[pick % len(changes)].id)
             elif action in ("generate", "weave"):
                 desk.ask(action, edit_of(desk.text, at, at))
-            elif action == "go_on" or replies:
+            elif action == "continue_reply" or replies:
                 span = replies[pick % len(replies)] if action == "branch" else None
                 desk.ask(action, *((span.reply, span.offset, None) if span else ()))
                 assert desk.text.count("T") == typed

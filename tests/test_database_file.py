@@ -13,11 +13,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from modules.flags import parser
-from modules.maintenance import daily
-from modules.store import StorageError, Store, backups, open_store, soundness
-from modules.store.schema import STEPS
-from modules.workspace import open_workspace
+from modules.app.flags import parser
+from modules.storage.database import StorageError, Store, backups, open_store, soundness
+from modules.storage.database.schema import STEPS
+from modules.workspace.maintenance import daily
+from modules.workspace.workspace import open_workspace
 from tests.scripted import eventually
 
 DATABASE = "tokenloom.sqlite3"

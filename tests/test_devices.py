@@ -6,14 +6,14 @@ import weakref
 import pytest
 import torch
 
+from modules.app.flags import parser
 from modules.backends import devices
 from modules.backends.transformers_loading import load_transformers
+from modules.core.load_options import LoadOptions, load_options
+from modules.core.memory import parse_amount
 from modules.errors import InputError, ModelError
-from modules.flags import parser
 from modules.kernels.cpu import CpuOps
-from modules.load_options import LoadOptions, load_options
 from modules.loader import load_model
-from modules.memory import parse_amount
 from modules.text_generation import generate_reply
 from tests.small_models import random_transformer
 from tests.test_transformers import assert_logits_match

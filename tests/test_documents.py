@@ -11,18 +11,18 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from modules.documents.documents import import_document
-from modules.documents.edits import CONTEXT, Edit, find_place
-from modules.documents.options import StoryOptions
-from modules.documents.outline import outline
-from modules.documents.story import tell
+from modules.core.files import File, json_bytes
+from modules.core.settings import Settings
 from modules.errors import ContextError, InputError
 from modules.extensions import Extension
-from modules.files import File, json_bytes
 from modules.importing.importer import Importer
 from modules.importing.installation import import_installation
-from modules.settings import Settings
-from modules.store.schema import STEPS
+from modules.notebook.documents import import_document
+from modules.notebook.edits import CONTEXT, Edit, find_place
+from modules.notebook.options import StoryOptions
+from modules.notebook.outline import outline
+from modules.notebook.prompt import tell
+from modules.storage.database.schema import STEPS
 from tests.scripted import eventually, last_prompt, scripted
 from tests.servers import stored_text, workspace_for
 
@@ -158,7 +158,7 @@ def test_regenerate_adds_a_version_and_keeps_later_corrections():
 def test_default_replaces_or_continues_its_output_and_typing_stays_in_the_input():
     with scripted("!") as model, desk_for(model, "In", "default") as desk:
         desk.ask("generate", None)
-        desk.ask("go_on")
+        desk.ask("continue_reply")
         assert (desk.text, last_prompt(model)) == ("In!!", "In!")
         desk.type(2, 2, "put")
         assert (desk.state.editable, desk.text) == ("Input", "Input!!")
@@ -241,8 +241,8 @@ def test_continuing_regenerating_and_branching_keep_to_the_constraint(smol, kind
     shape = {"regex": "=[0-9]{12};", "temperature": 0}
     with desk_for(smol, "Pi", kind) as desk:
         first = desk.ask("generate", None, max_new_tokens=4, **shape).message
-        desk.ask("go_on", max_new_tokens=4, **shape)
-        last = desk.ask("go_on", **shape).message
+        desk.ask("continue_reply", max_new_tokens=4, **shape)
+        last = desk.ask("continue_reply", **shape).message
         assert re.fullmatch("Pi" + shape["regex"], whole := desk.text)
         for action in (("branch", last, 2, None), ("regenerate",), ("branch", first, 2, None)):
             desk.ask(*action, **shape)
@@ -254,7 +254,7 @@ def test_a_constraint_goes_on_from_the_raw_text_and_refuses_a_token_that_breaks_
     renaming = Extension(SimpleNamespace(output_modifier=lambda text: text.replace("=", ":=").replace("3", "three")))
     with desk_for(smol, "Pi", extensions=[renaming]) as desk:
         first = desk.ask("generate", None, max_new_tokens=4, **shape)
-        assert re.fullmatch(shape["regex"], first.texts(0)[0] + desk.ask("go_on", **shape).texts(0)[0])
+        assert re.fullmatch(shape["regex"], first.texts(0)[0] + desk.ask("continue_reply", **shape).texts(0)[0])
     with desk_for(smol, "Pi") as desk:
         reply = desk.ask("generate", None, **shape)
         rank = next(rank for rank, choice in enumerate(reply.tokens(0)[2].top) if not choice.text.isdigit())

@@ -10,14 +10,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from modules.checkpoints.hub import cache_folder, hub_name
-from modules.checkpoints.sizes import size_on_disk
 from modules.errors import InputError, ModelError
 from modules.loader import load_model
-from modules.management.catalogue import Catalogue
-from modules.management.downloads import Downloads
-from modules.management.host import ModelHost
-from modules.store import open_store
+from modules.model_manager.catalogue import Catalogue
+from modules.model_manager.downloads import Downloads
+from modules.model_manager.host import ModelHost
+from modules.storage.database import open_store
+from modules.weights.checkpoints.sizes import size_on_disk
+from modules.weights.download.hub import cache_folder, hub_name
 from tests.mock_hub import hub  # noqa: F401
 from tests.scripted import eventually
 from tests.small_models import random_adapter, random_rwkv, random_transformer

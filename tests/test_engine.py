@@ -9,13 +9,13 @@ import torch
 
 from modules.backends.rwkv_loading import load_rwkv
 from modules.backends.transformers_loading import load_transformers
-from modules.backends.transformers_tokenizer import TransformersTokenizer
-from modules.engine.prefixes import WARM_SEQUENCES
+from modules.core.load_options import LoadOptions
+from modules.core.settings import Settings
+from modules.engine.prefix_cache import WARM_SEQUENCES
 from modules.errors import ModelError
-from modules.load_options import LoadOptions
-from modules.model import Model
-from modules.settings import Settings
+from modules.models.local import Model
 from modules.text_generation import generate_reply
+from modules.weights.tokenizers.hugging_face import TransformersTokenizer
 from tests.scripted import eventually, job_count
 from tests.servers import workspace_for
 from tests.small_models import ARCHITECTURES, random_rwkv, random_transformer, sentencepiece_tokenizer

@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from modules.content import Content
 from modules.errors import ExtensionError, InputError
 from modules.extensions import load_extension
+from modules.storage.content import Content
 from modules.text_generation import generate_reply
 from tests.scripted import eventually, job_count, last_prompt, scripted
 from tests.test_stopping import cut_whole

@@ -10,16 +10,16 @@ from random import Random
 import httpx
 import pytest
 
-from modules import context
-from modules.backends.transformers_tokenizer import TransformersTokenizer
-from modules.context import encode_text
+from modules.core.limits import MOST_JOBS
 from modules.engine.scheduler import RUNNING_JOBS
 from modules.errors import ModelError
-from modules.limits import MOST_JOBS
 from modules.loader import load_model
-from modules.remote import connection
+from modules.models import context_window as context
+from modules.models.context_window import encode_text
+from modules.models.remote import connection
 from modules.text_generation import generate_reply
-from modules.ui import rendering
+from modules.ui.shared import markdown as rendering
+from modules.weights.tokenizers.hugging_face import TransformersTokenizer
 from tests.clients import posting
 from tests.mock_server import HANG, mock_server, text
 from tests.scripted import eventually, job_count, scripted

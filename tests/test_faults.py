@@ -10,10 +10,10 @@ from random import Random
 import httpx
 import pytest
 
+from modules.core.settings import Settings
 from modules.loader import load_model
-from modules.settings import Settings
-from modules.store import StorageError, Store, open_store
-from modules.writer import KEPT_WRITINGS
+from modules.replies.writer import KEPT_WRITINGS
+from modules.storage.database import StorageError, Store, open_store
 from tests.clients import call_textgen
 from tests.mock_server import mock_server
 from tests.scripted import eventually, scripted
@@ -95,7 +95,7 @@ def test_damage_that_is_met_while_running_ends_all_writing(crashed, tmp_path):
 
 
 def test_health_tells_when_a_remote_server_has_died_and_when_it_is_back(tmp_path, monkeypatch):
-    monkeypatch.setattr("modules.remote.model._PROBE_SECONDS", 0)
+    monkeypatch.setattr("modules.models.remote.model._PROBE_SECONDS", 0)
     with mock_server() as remote, load_model(remote.url) as model, serving(model, tmp_path, tab=None) as server:
 
         def health():
@@ -119,7 +119,7 @@ def test_finished_replies_are_not_kept_in_memory(tmp_path):
 
 
 def test_calls_of_textgen_are_not_kept_in_memory(tmp_path, monkeypatch):
-    monkeypatch.setattr("modules.ui.mounting._SESSIONS_KEPT", 2)
+    monkeypatch.setattr("modules.ui.gradio_adapter.mounting._SESSIONS_KEPT", 2)
     with scripted("ok") as model, serving(model, tmp_path) as server:
         assert [call_textgen(server.url, "a") for _ in range(4)] == [["ok"]] * 4
         assert len(server.app.routes[-1].app.state_holder.session_data) == 2
@@ -140,6 +140,8 @@ def test_a_request_whose_model_goes_while_its_prompt_is_read_may_try_again(tmp_p
 
 
 def test_a_short_soak(tmp_path, monkeypatch):
-    monkeypatch.setattr("modules.ui.mounting._SESSIONS_KEPT", 5)  # so that they fill up within the first round
+    monkeypatch.setattr(
+        "modules.ui.gradio_adapter.mounting._SESSIONS_KEPT", 5
+    )  # so that they fill up within the first round
     done = soak(tmp_path, seconds=6, seed=1)
     assert len(done.keys() - {"interrupted"}) == 10

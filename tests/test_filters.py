@@ -13,13 +13,13 @@ from hypothesis import strategies as st
 from lmformatenforcer import JsonSchemaParser, RegexParser
 from pydantic import BaseModel, ConfigDict, Field
 
-from modules.backends.transformers_tokenizer import TransformersTokenizer
 from modules.errors import ExtensionError, FilterError, InputError, TokenloomError
 from modules.filters import Filter
 from modules.filters.format_enforcer import FormatEnforcer
 from modules.filters.grammars import compile_grammar
 from modules.filters.guided import Guided
 from modules.text_generation import generate_reply
+from modules.weights.tokenizers.hugging_face import TransformersTokenizer
 from tests.scripted import Special, job_count, oracle, scripted
 from tests.small_models import sentencepiece_tokenizer
 

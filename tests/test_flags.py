@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from modules import flags
+from modules.app import flags
 
 
 def saved(folder, text, encoding="utf-8"):

@@ -15,21 +15,21 @@ import pytest
 
 from modules.api.bodies import load_json, parse_body
 from modules.api.openai.requests import ChatRequest
-from modules.chat.splitting import Splitter
-from modules.content import Content
+from modules.conversation.context.macros import Macros
+from modules.conversation.splitting import Splitter
+from modules.core.files import File, json_bytes
+from modules.core.settings import Settings
+from modules.core.stop_field import parse_stop_field
 from modules.errors import InputError
-from modules.files import File, json_bytes
 from modules.filters.grammars import compile_grammar
 from modules.importing.importer import Importer
 from modules.importing.transcript import export_json, export_markdown
-from modules.library.forms import read_form
-from modules.library.macros import Macros
+from modules.models.remote.address import Address, public_name
 from modules.presets import load_preset
-from modules.remote.address import Address, public_name
-from modules.settings import Settings
-from modules.stop_field import parse_stop_field
-from modules.store import Store
-from modules.ui.rendering import Renderer, as_typed
+from modules.storage.content import Content
+from modules.storage.database import Store
+from modules.storage.library.forms import read_form
+from modules.ui.shared.markdown import Renderer, as_typed
 from tests.cards import load_character
 from tests.saved_files import SAMPLES, containers
 

@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 
 from modules.backends.contract import Backend
-from modules.backends.transformers_tokenizer import TransformersTokenizer
 from modules.engine.scheduler import RUNNING_JOBS
 from modules.errors import InputError, ModelError
 from modules.text_generation import generate_reply
+from modules.weights.tokenizers.hugging_face import TransformersTokenizer
 from tests.scripted import eventually, job_count, last_prompt, scripted
 from tests.small_models import sentencepiece_tokenizer
 

@@ -10,12 +10,12 @@ import httpx
 import psutil
 import pytest
 
-from modules.checkpoints import hub
-from modules.checkpoints.hub import fetch_model
+from modules.core.messages import Messages
 from modules.errors import ContextError, InputError, ModelError
 from modules.loader import load_model
-from modules.messages import Messages
 from modules.text_generation import generate_reply
+from modules.weights.download import hub
+from modules.weights.download.hub import fetch_model
 from tests.gguf_files import convert
 from tests.scripted import eventually
 from tests.servers import ROOT, serving

@@ -17,17 +17,17 @@ from modules.backends import devices
 from modules.backends.contract import Feed
 from modules.backends.rwkv_loading import load_rwkv
 from modules.backends.transformers_loading import load_transformers
-from modules.backends.transformers_tokenizer import TransformersTokenizer
-from modules.engine.sampler import Sampler
+from modules.core.load_options import LoadOptions
+from modules.core.settings import Settings
+from modules.engine.sampling.sampler import Sampler
 from modules.errors import ModelError
 from modules.kernels.cpu import CpuOps
 from modules.kernels.draw import FAILED
 from modules.kernels.ops import Batch, Extent, Rotary, Run
 from modules.kernels.plans import plan_runs
-from modules.load_options import LoadOptions
 from modules.loader import load_model
-from modules.settings import Settings
 from modules.text_generation import generate_reply
+from modules.weights.tokenizers.hugging_face import TransformersTokenizer
 from tests.small_models import random_rwkv, random_transformer, sentencepiece_tokenizer
 from tests.test_rwkv import logits_of
 from tests.test_transformers import TOKENS, reference_logits
@@ -205,7 +205,9 @@ def replays(monkeypatch):
 
 @pytest.mark.parametrize("family", ["llama", "rwkv"])
 def test_batched_cached_and_guessed_replies_are_the_cpus(family, replays, tmp_path, monkeypatch):
-    monkeypatch.setattr("modules.engine.odds.Curve.__call__", lambda *_: 0)  # so that every guess is worth making
+    monkeypatch.setattr(
+        "modules.engine.speculative.cost_model.Curve.__call__", lambda *_: 0
+    )  # so that every guess is worth making
     path = (
         random_rwkv(tmp_path / "model.pth", "7", layers=1, dtype=torch.float32)
         if family == "rwkv"

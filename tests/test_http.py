@@ -14,9 +14,9 @@ import pytest
 from gradio_client import Client
 from websockets.exceptions import InvalidStatus
 
-from modules.limits import JOBS_OF_A_REQUEST, MOST_JOBS
+from modules.core.limits import JOBS_OF_A_REQUEST, MOST_JOBS
 from modules.loader import load_model
-from modules.management.host import ModelHost
+from modules.model_manager.host import ModelHost
 from modules.text_generation import generate_reply
 from tests.clients import april_stream, posting
 from tests.scripted import eventually, job_count, scripted

@@ -8,25 +8,25 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from modules.content import Content
+from modules.app.import_command import main
+from modules.conversation.context.lore import recall
+from modules.conversation.context.macros import Macros
+from modules.core.files import File
 from modules.errors import InputError
-from modules.files import File
 from modules.importing import transcript
-from modules.importing.command import main
 from modules.importing.histories import read_history
 from modules.importing.importer import Importer
 from modules.importing.transcript import export_json, export_markdown
-from modules.library.card_files import load_card
-from modules.library.card_lore import card_lorebooks
-from modules.library.forms import read_form, save_form
-from modules.library.lore import recall
-from modules.library.lorebooks import read_lorebook
-from modules.library.macros import Macros
-from modules.loom.receipts import Receipt, load_receipt, load_tokens, save_receipt
-from modules.loom.tokens import Choice, Token
 from modules.presets import load_preset
-from modules.store import StorageError, open_store
-from modules.store.search import search
+from modules.replies.receipts import Receipt, load_receipt, load_tokens, save_receipt
+from modules.replies.tokens import Choice, Token
+from modules.storage.content import Content
+from modules.storage.database import StorageError, open_store
+from modules.storage.database.search import search
+from modules.storage.library.card_files import load_card
+from modules.storage.library.card_lore import card_lorebooks
+from modules.storage.library.forms import read_form, save_form
+from modules.storage.library.lorebooks import read_lorebook
 from tests.cards import file, lay_out, picture, png_card, v2, world
 
 OLD = {

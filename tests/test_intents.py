@@ -9,8 +9,8 @@ from random import Random
 import httpx
 import pytest
 
-from modules.documents.revisions import Revisions
-from modules.store import open_store
+from modules.notebook.revisions import Revisions
+from modules.storage.database import open_store
 from tests.clients import WIDGETS, posting, widget_caller
 from tests.test_chat_page import process
 from tests.test_documents import edit_of

@@ -5,9 +5,9 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from modules.files import File
+from modules.core.files import File
 from modules.importing.importer import Importer
-from modules.library.forms import read_form, save_form
+from modules.storage.library.forms import read_form, save_form
 from tests.browsing import browser, button, page, pick, tab, visit  # noqa: F401
 from tests.cards import lay_out, v2, world
 from tests.scripted import scripted

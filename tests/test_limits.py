@@ -12,18 +12,18 @@ from urllib.parse import urlsplit
 import httpx
 import pytest
 
-from modules import limits
-from modules.chat.formats import Layout
-from modules.chat.prompt import write_prompt
+from modules.conversation.chat_formats import Layout
+from modules.conversation.context.lore import recall
+from modules.conversation.context.macros import Macros
+from modules.conversation.prompt import write_prompt
+from modules.core import limits
+from modules.core.files import File
+from modules.core.messages import Messages
+from modules.core.settings import Settings
 from modules.errors import ContextError, InputError
-from modules.files import File
-from modules.library.card_files import read_card
-from modules.library.lore import recall
-from modules.library.lorebooks import parse_lorebook
-from modules.library.macros import Macros
-from modules.library.templates import sample_prompt
-from modules.messages import Messages
-from modules.settings import Settings
+from modules.storage.library.card_files import read_card
+from modules.storage.library.lorebooks import parse_lorebook
+from modules.storage.library.templates import sample_prompt
 from modules.text_generation import generate_reply
 from tests.clients import call_textgen
 from tests.scripted import scripted
@@ -211,7 +211,7 @@ def test_placeholders_cannot_multiply_a_cards_text():
 
 
 def test_a_lorebook_cannot_call_itself_for_ever(monkeypatch):
-    monkeypatch.setattr("modules.library.lore.LORE_SECONDS", 0.05)
+    monkeypatch.setattr("modules.conversation.context.lore.LORE_SECONDS", 0.05)
     chain = [{"keys": [f"<{number}>"], "content": f"<{number + 1}>"} for number in range(2000)]
     with pytest.raises(InputError, match="call each other"):
         recall(

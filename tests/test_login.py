@@ -11,8 +11,8 @@ import pytest
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
-from modules.api import throttle
-from modules.api.throttle import FREE_FAILURES, LONGEST_DELAY, MOST_ADDRESSES, Throttle
+from modules.api.guards import throttle
+from modules.api.guards.throttle import FREE_FAILURES, LONGEST_DELAY, MOST_ADDRESSES, Throttle
 from tests.scripted import scripted
 from tests.servers import serving
 

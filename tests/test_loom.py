@@ -13,14 +13,14 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from modules.core.settings import Settings
 from modules.engine.logprobs import TokenLogprob, describe_token
 from modules.errors import InputError
-from modules.inspection.replay import Replay
 from modules.loader import load_model
-from modules.loom.receipts import load_receipt, load_tokens
-from modules.loom.snippets import snippets
-from modules.loom.tokens import place_tokens
-from modules.settings import Settings
+from modules.replies.receipts import load_receipt, load_tokens
+from modules.replies.replay import Replay
+from modules.replies.snippets import snippets
+from modules.replies.tokens import place_tokens
 from modules.text_generation import generate_reply
 from tests.scripted import oracle, scripted
 from tests.servers import workspace_for
@@ -81,7 +81,7 @@ def test_a_branch_reuses_the_prefix_and_keeps_the_old_text_as_a_version(smol):
     with desk_for(smol, OPENING) as desk:
         store, first = desk.workspace.store, desk.ask("generate", None, temperature=0, max_new_tokens=12).message
         old, tokens = desk.text, load_tokens(store, first)
-        desk.ask("go_on", **BRIEF)
+        desk.ask("continue_reply", **BRIEF)
         branch = desk.ask("branch", first, 6, 2, **BRIEF)
         kept = old[: len(OPENING) + tokens[6].start]
         assert desk.text.startswith(kept + tokens[6].top[2].text) and tokens[6].top[2] != tokens[6].chosen
@@ -155,7 +155,7 @@ def test_chat_replies_keep_their_tokens_through_branches_and_continuing(smol, tm
         (second := chats.branch(chat, first.message, 4, 3, chosen)).join()
         assert second.shown.startswith(first.shown[: picked.start] + picked.top[3].text)
         assert second.reply.cached_tokens == first.reply.prompt_tokens + 4
-        chats.go_on(chat, chosen).join()
+        chats.continue_reply(chat, chosen).join()
         workspace.editor.edit(chat, store.branch(chat)[-2].id, "Name any bird.")
         reply = workspace.last_reply(chat)
         assert "".join(reply.text[each.start : each.end] for each in load_tokens(store, reply.id)) == reply.text

@@ -5,13 +5,13 @@ from contextlib import contextmanager
 
 from playwright.sync_api import expect
 
-from modules.checkpoints import sizes
 from modules.loader import load_model
-from modules.management import drafts
-from modules.management.options import ModelOptions
-from modules.ui import model_list
-from modules.ui.field_names import FIELDS, name_fields
-from modules.ui.widgets import static
+from modules.model_manager import drafts
+from modules.model_manager.options import ModelOptions
+from modules.ui.models import listing as model_list
+from modules.ui.shared.field_names import FIELDS, name_fields
+from modules.ui.shared.widgets import static
+from modules.weights.checkpoints import sizes
 from tests.browsing import box, browser, button, last_reply, page, pick, send, tab, visit  # noqa: F401
 from tests.mock_hub import hub  # noqa: F401
 from tests.mock_server import mock_server

@@ -10,8 +10,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from modules.backends.transformers_tokenizer import TransformersTokenizer
-from modules.chat.splitting import Splitter
+from modules.conversation.splitting import Splitter
+from modules.weights.tokenizers.hugging_face import TransformersTokenizer
 from tests.cards import lay_out
 from tests.scripted import last_prompt, oracle, scripted
 from tests.servers import serving

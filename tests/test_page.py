@@ -6,10 +6,10 @@ import gradio as gr
 import pytest
 from playwright.sync_api import expect
 
-from modules.checkpoints.progress import Progress
 from modules.errors import ModelError
 from modules.extensions import Extension, load_extension
 from modules.importing.transcript import export_json
+from modules.weights.download.progress import Progress
 from tests.browsing import box, browser, button, choose, last_reply, page, send, tab, unfold, visit  # noqa: F401
 from tests.scripted import eventually, scripted
 from tests.servers import serving, stored_text

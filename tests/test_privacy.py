@@ -14,7 +14,7 @@ import pytest
 from gradio_client import Client, handle_file
 from playwright.sync_api import expect
 
-from modules.store import open_store
+from modules.storage.database import open_store
 from tests.browsing import browser, last_reply, page, send, tab, visit  # noqa: F401
 from tests.clients import call_textgen
 from tests.mock_server import mock_server

@@ -9,13 +9,13 @@ from hypothesis import strategies as st
 from modules.backends.contract import Feed
 from modules.backends.rwkv_loading import load_rwkv
 from modules.backends.transformers_loading import load_transformers
-from modules.backends.weights import Weights
-from modules.checkpoints.hub import fetch_model
+from modules.core.load_options import LoadOptions
 from modules.engine.logprobs import log_softmax
 from modules.errors import InputError, ModelError
 from modules.kernels.matmul import Matrix
-from modules.load_options import LoadOptions
 from modules.loader import load_model
+from modules.weights.download.hub import fetch_model
+from modules.weights.safetensors_reader import Weights
 from tests.small_models import SMOL, random_rwkv, random_transformer
 from tests.test_transformers import TOKENS
 

@@ -8,13 +8,13 @@ import httpx
 import pytest
 from jsonschema import Draft202012Validator
 
+from modules.core.messages import Messages
+from modules.core.settings import Settings
+from modules.core.stopping import StopRules
 from modules.errors import BusyError, ContextError, InputError, ModelError
 from modules.loader import load_model
-from modules.messages import Messages
-from modules.remote import connection
-from modules.remote.address import public_name
-from modules.settings import Settings
-from modules.stopping import StopRules
+from modules.models.remote import connection
+from modules.models.remote.address import public_name
 from modules.text_generation import generate_reply
 from tests.mock_server import DROP, HANG, delta, mock_server, text
 from tests.scripted import eventually

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from modules.ui.rendering import Renderer, as_typed
+from modules.ui.shared.markdown import Renderer, as_typed
 
 RENDERER = Renderer()
 BLOCKS = ["Some *text*.", "- a\n\n- b", "1. a\n\n   b", "```py\nx = 1\n\ny\n```", "````\n```\n\nz\n````", "# Title"]

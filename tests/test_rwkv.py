@@ -10,8 +10,8 @@ import torch
 
 from modules.backends.contract import Feed
 from modules.backends.rwkv_loading import load_rwkv
+from modules.core.load_options import LoadOptions
 from modules.errors import ModelError
-from modules.load_options import LoadOptions
 from modules.loader import load_model
 from modules.text_generation import generate_reply
 from tests.small_models import random_rwkv

@@ -2,9 +2,9 @@ import math
 
 import pytest
 
+from modules.core.settings import Settings
 from modules.errors import InputError
-from modules.inspection.sampler_trace import trace_samplers
-from modules.settings import Settings
+from modules.replies.sampler_trace import trace_samplers
 from modules.text_generation import generate_reply
 
 PROMPT = "My favourite colour is"

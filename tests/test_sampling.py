@@ -5,12 +5,12 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from modules.backends.rwkv_tokenizer import GreedyTokenizer
-from modules.engine.ngrams import Ngrams
-from modules.engine.sampler import Sampler
+from modules.core.settings import Settings
+from modules.engine.sampling.ngrams import Ngrams
+from modules.engine.sampling.sampler import Sampler
 from modules.errors import InputError
-from modules.settings import Settings
 from modules.text_generation import generate_reply
+from modules.weights.tokenizers.rwkv import GreedyTokenizer
 from tests.scripted import EOS, oracle, scripted
 from tests.small_models import SMOL
 

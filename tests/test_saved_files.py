@@ -7,18 +7,18 @@ from pathlib import Path
 
 import pytest
 
+from modules.app.flags import parser
 from modules.chat.attachments import read_attachment
-from modules.content import Content
+from modules.core.files import File
+from modules.core.settings import Settings
 from modules.errors import InputError
-from modules.files import File
-from modules.flags import parser
 from modules.importing.importer import Importer
 from modules.importing.transcript import export_json
-from modules.library.forms import read_form
 from modules.presets import load_preset, save_preset
-from modules.settings import Settings
-from modules.store import Store
-from modules.workspace import open_workspace
+from modules.storage.content import Content
+from modules.storage.database import Store
+from modules.storage.library.forms import read_form
+from modules.workspace.workspace import open_workspace
 from tests.cards import pdf
 from tests.saved_files import SAMPLES
 

@@ -1,9 +1,9 @@
 import pytest
 
-from modules.content import Content
+from modules.core.settings import Settings
 from modules.errors import InputError
 from modules.presets import load_preset, request_settings
-from modules.settings import Settings
+from modules.storage.content import Content
 from tests.cards import load_character
 
 

@@ -2,8 +2,8 @@
 
 import pytest
 
+from modules.core.settings import Settings
 from modules.loader import load_model
-from modules.settings import Settings
 from tests.servers import workspace_for
 from tests.small_models import random_rwkv
 from tests.test_engine import ids, tokens, write

@@ -8,9 +8,9 @@ import zlib
 
 import pytest
 
-from modules.loom.receipts import load_receipt
-from modules.loom.snippets import snippets
-from modules.settings import Settings
+from modules.core.settings import Settings
+from modules.replies.receipts import load_receipt
+from modules.replies.snippets import snippets
 from tests.scripted import eventually, scripted
 from tests.servers import serving
 

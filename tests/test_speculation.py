@@ -8,20 +8,20 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from modules.app.bench import PROSE_TASKS
 from modules.backends.contract import Feed
 from modules.backends.transformers_loading import load_transformers
-from modules.bench import PROSE_TASKS
-from modules.checkpoints.hub import fetch_model
+from modules.core.load_options import LoadOptions
 from modules.engine import scheduler
-from modules.engine.drafters import LONGEST_MATCH, find_repeat
-from modules.engine.odds import Costs
-from modules.engine.speculation import Speculator
+from modules.engine.speculative.cost_model import Costs
+from modules.engine.speculative.drafters import LONGEST_MATCH, find_repeat
+from modules.engine.speculative.speculator import Speculator
 from modules.errors import ModelError
 from modules.filters import Filter
-from modules.load_options import LoadOptions
 from modules.loader import load_model
-from modules.management.drafts import advice
+from modules.model_manager.drafts import advice
 from modules.text_generation import generate_reply
+from modules.weights.download.hub import fetch_model
 from tests.scripted import eventually
 from tests.small_models import SMOL, random_transformer, sentencepiece_tokenizer
 from tests.test_engine import cold, ids, run_random_mix, tokens, watched, write

@@ -4,11 +4,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from modules.core.settings import Settings
+from modules.core.stop_field import StopFieldError, format_stop_field, parse_stop_field
 from modules.errors import InputError
-from modules.settings import Settings
-from modules.stop_field import StopFieldError, format_stop_field, parse_stop_field
 from modules.text_generation import generate_reply
-from modules.ui.stop_bench import mark_stops
+from modules.ui.settings.stop_bench import mark_stops
 from tests.scripted import scripted
 
 

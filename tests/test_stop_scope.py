@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from modules.chat.formats import Layout, chat_format
-from modules.chat.splitting import split_thinking
+from modules.conversation.chat_formats import Layout, chat_format
+from modules.conversation.splitting import split_thinking
 from modules.text_generation import generate_reply
 from tests.mock_server import delta, text
 from tests.scripted import Special, oracle, scripted

@@ -11,12 +11,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from modules.maintenance.erasing import purge
-from modules.settings import Settings
-from modules.store import StorageError, Store, open_store, splicing
-from modules.store.schema import STEPS
-from modules.store.search import search
-from modules.ui.chat_frames import ChatFrames
+from modules.core.settings import Settings
+from modules.storage.database import StorageError, Store, open_store, splicing
+from modules.storage.database.schema import STEPS
+from modules.storage.database.search import search
+from modules.ui.chat.frames import ChatFrames
+from modules.workspace.maintenance.erasing import purge
 from tests.scripted import scripted
 from tests.servers import ROOT, stored_text, workspace_for
 
@@ -157,7 +157,7 @@ def test_a_full_disk_costs_no_saved_message(tmp_path):
 
 KILLED_SERVER = """
 import sys, time, itertools, pathlib
-from modules.settings import Settings
+from modules.core.settings import Settings
 from tests.scripted import scripted
 from tests.servers import ROOT, workspace_for
 

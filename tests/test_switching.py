@@ -10,13 +10,13 @@ import numpy as np
 import psutil
 import pytest
 
-from modules.checkpoints import sizes
 from modules.errors import ModelError
 from modules.loader import load_model
-from modules.management.catalogue import Catalogue
-from modules.management.host import ModelHost
-from modules.management.launcher import Launcher
-from modules.store import open_store
+from modules.model_manager.catalogue import Catalogue
+from modules.model_manager.host import ModelHost
+from modules.model_manager.launcher import Launcher
+from modules.storage.database import open_store
+from modules.weights.checkpoints import sizes
 from tests.scripted import eventually, scripted
 from tests.servers import ServerProcess, serving, serving_flags
 from tests.small_models import random_adapter, random_rwkv, random_transformer

@@ -7,17 +7,17 @@ import psutil
 import pytest
 from transformers import AutoTokenizer
 
-from modules import limits
-from modules.backends.transformers_tokenizer import TransformersTokenizer
-from modules.chat.formats import Layout
-from modules.chat.prompt import write_prompt
+from modules.conversation.chat_formats import Layout
+from modules.conversation.prompt import write_prompt
+from modules.core import limits
+from modules.core.files import File
+from modules.core.messages import Messages
+from modules.core.settings import Settings
+from modules.core.templates.rendering import render_template
 from modules.errors import InputError
-from modules.files import File
-from modules.library.template_rendering import render_template
-from modules.library.templates import read_template, sample_prompt
-from modules.messages import Messages
-from modules.model import decode
-from modules.settings import Settings
+from modules.models.local import decode
+from modules.storage.library.templates import read_template, sample_prompt
+from modules.weights.tokenizers.hugging_face import TransformersTokenizer
 from tests.cards import file
 from tests.small_models import SMOL
 
@@ -84,8 +84,8 @@ RUNAWAYS = {
 @pytest.mark.parametrize("source", RUNAWAYS, ids=RUNAWAYS.values())
 def test_a_template_that_runs_away_is_ended(source, smol, monkeypatch):
     if RUNAWAYS[source] == "runs for more":
-        monkeypatch.setattr("modules.library.template_rendering.TEMPLATE_SECONDS", 0.1)
-    monkeypatch.setattr("modules.library.template_rendering.TEMPLATE_MEMORY", 128 * limits.MB)
+        monkeypatch.setattr("modules.core.templates.rendering.TEMPLATE_SECONDS", 0.1)
+    monkeypatch.setattr("modules.core.templates.rendering.TEMPLATE_MEMORY", 128 * limits.MB)
     with pytest.raises(InputError, match=RUNAWAYS[source]):
         sample_prompt(source, "mine")
     with pytest.raises(InputError, match=RUNAWAYS[source]):
@@ -107,7 +107,7 @@ def test_threads_share_a_few_workers_and_one_that_died_is_replaced():
     texts = [f"{number}\r\n\ud800\u2028" * 999 for number in range(64)]
     with ThreadPoolExecutor(16) as threads:
         assert list(threads.map(echo, texts)) == texts
-    command = [sys.executable, "-m", "modules.library.template_worker"]
+    command = [sys.executable, "-m", "modules.core.templates.worker"]
     running = (child for child in psutil.Process().children() if child.status() != psutil.STATUS_ZOMBIE)
     workers = [child for child in running if child.cmdline() == command]
     assert 1 <= len(workers) <= 4

@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from modules.backends.rwkv_tokenizer import rwkv_tokenizer
-from modules.backends.transformers_tokenizer import TransformersTokenizer
 from modules.text_generation import generate_reply
+from modules.weights.tokenizers.hugging_face import TransformersTokenizer
+from modules.weights.tokenizers.rwkv import rwkv_tokenizer
 from tests.scripted import scripted
 from tests.small_models import sentencepiece_tokenizer
 

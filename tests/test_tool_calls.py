@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from modules.chat.calls import Call
-from modules.chat.splitting import Splitter
+from modules.conversation.splitting import Splitter
+from modules.reply_formats.tool_call_parser import Call
 from tests.scripted import oracle
 from tests.test_openai import TOOLS
 from tests.test_openai_chat import TURNS, chatting, templated

@@ -10,10 +10,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from modules.backends.contract import Feed
 from modules.backends.packed import PackedLinear, PackedWeight
 from modules.backends.transformers_loading import load_transformers
-from modules.checkpoints.hub import fetch_model
-from modules.load_options import LoadOptions
+from modules.core.load_options import LoadOptions
 from modules.loader import load_model
 from modules.text_generation import generate_reply
+from modules.weights.download.hub import fetch_model
 from tests.small_models import ARCHITECTURES, GPT2, SMOL, random_transformer
 
 TOKENS = np.random.default_rng(0).integers(3, 261, 150).tolist()

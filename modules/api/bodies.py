@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 from fastapi import Request
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
+from modules.core.limits import MOST_REQUEST_VALUES, json_values, require_at_most, require_shallow
 from modules.errors import InputError
-from modules.limits import MOST_REQUEST_VALUES, json_values, require_at_most, require_shallow
 
 _Body = TypeVar("_Body", bound=BaseModel)
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from modules.reply import Reply
+from modules.generation.reply import Reply
 
 
 class Metrics:

@@ -6,10 +6,10 @@ from typing import Final
 
 import torch
 
+from modules.core.load_options import LoadOptions
+from modules.core.memory import free_memory
 from modules.kernels.cpu import CpuOps
 from modules.kernels.ops import Ops
-from modules.load_options import LoadOptions
-from modules.memory import free_memory
 
 CPU: Final = torch.device("cpu")
 _SPARE_BYTES: Final = 1e9  # of a GPU, for activations and a small cache

@@ -11,13 +11,13 @@ from typing import Final
 from safetensors import SafetensorError
 
 from modules.backends.contract import Backend, Tokenizer
-from modules.checkpoints.adapters import Adapter, adapter_weights
-from modules.checkpoints.local import CHECKPOINTS, checkpoints_in, is_gguf, weight_files
-from modules.checkpoints.signatures import require_weights
-from modules.checkpoints.sizes import footprint
+from modules.core.load_options import LoadOptions
+from modules.core.memory import gpu_memory
 from modules.errors import ModelError, describe, is_out_of_memory
-from modules.load_options import LoadOptions
-from modules.memory import gpu_memory
+from modules.weights.checkpoints.adapters import Adapter, adapter_weights
+from modules.weights.checkpoints.local import CHECKPOINTS, checkpoints_in, is_gguf, weight_files
+from modules.weights.checkpoints.signatures import require_weights
+from modules.weights.checkpoints.sizes import footprint
 
 NEEDS_CODE: Final = "it needs to run Python code of its own. If you trust its authors, pass --trust-remote-code."
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from modules.backends.architectures.llama import Llama
 from modules.backends.contract import Feed, Logits
-from modules.backends.llama import Llama
 from modules.backends.tuned import CACHE_FULL, TunedBackend
 from modules.errors import ModelError
 from modules.kernels.ops import Extent

@@ -4,11 +4,11 @@ from pathlib import Path
 from typing import Any
 
 from modules.backends.loading import NEEDS_CODE, explain_failure, is_offloaded, using_torch
-from modules.checkpoints.local import WRITERS, llama_server_for
-from modules.checkpoints.sizes import estimate
+from modules.core.load_options import LoadOptions
+from modules.core.memory import amount, gpu_memory, main_memory
 from modules.errors import ModelError
-from modules.load_options import LoadOptions
-from modules.memory import amount, gpu_memory, main_memory
+from modules.weights.checkpoints.local import WRITERS, llama_server_for
+from modules.weights.checkpoints.sizes import estimate
 
 
 def preflight(options: LoadOptions, path: Path, size: int) -> None:

@@ -7,17 +7,17 @@ from typing import Final
 import torch
 
 from modules.backends import devices
+from modules.backends.architectures.rwkv import VERSIONS, Rwkv
 from modules.backends.contract import Backend, Tokenizer
 from modules.backends.packer import Packer, fingerprint
-from modules.backends.rwkv import VERSIONS, Rwkv
-from modules.backends.rwkv_checkpoint import RwkvCheckpoint, inspect_checkpoint
 from modules.backends.rwkv_package import PackageBackend
-from modules.backends.rwkv_tokenizer import rwkv_tokenizer
 from modules.backends.slotted import SlottedBackend
-from modules.backends.weights import type_name
-from modules.checkpoints.sizes import Footprint, footprint
+from modules.core.load_options import LoadOptions
 from modules.errors import ModelError
-from modules.load_options import LoadOptions
+from modules.weights.checkpoints.sizes import Footprint, footprint
+from modules.weights.rwkv_checkpoint import RwkvCheckpoint, inspect_checkpoint
+from modules.weights.safetensors_reader import type_name
+from modules.weights.tokenizers.rwkv import rwkv_tokenizer
 
 _ON_CPU: Final = "cpu fp32"
 

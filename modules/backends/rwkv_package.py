@@ -16,9 +16,9 @@ import torch
 from modules.backends.contract import Feed, Logits
 from modules.backends.devices import cache_budget
 from modules.backends.recurrent import RecurrentBackend
-from modules.backends.rwkv_checkpoint import RwkvCheckpoint
+from modules.core.load_options import LoadOptions
 from modules.errors import ModelError
-from modules.load_options import LoadOptions
+from modules.weights.rwkv_checkpoint import RwkvCheckpoint
 
 _DEVICE_AND_TYPE: Final = r"(cuda(:\d+)?|cpu|mps) (fp32|fp16|bf16)"
 _STAGE: Final = rf"{_DEVICE_AND_TYPE}(i8)?( \*\d+\+?)?"

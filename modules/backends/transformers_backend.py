@@ -15,8 +15,8 @@ from modules.backends.contract import Backend, Feed, Logits
 from modules.backends.devices import CPU, cache_budget
 from modules.backends.packer import Packer
 from modules.backends.transformers_network import load_network
-from modules.backends.weights import Weights
-from modules.load_options import LoadOptions
+from modules.core.load_options import LoadOptions
+from modules.weights.safetensors_reader import Weights
 
 _CACHE_NAMES: Final = ("cache", "past_key_values", "cache_params", "state")
 _ATTENTION_LAYERS: Final = (DynamicLayer, DynamicSlidingWindowLayer)

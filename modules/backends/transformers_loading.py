@@ -10,18 +10,19 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrained
 from transformers.models.auto.tokenization_auto import get_tokenizer_config
 from transformers.utils import logging as transformers_logging
 
-from modules.backends import devices, llama
+from modules.backends import devices
+from modules.backends.architectures import llama
 from modules.backends.contract import Backend, Tokenizer
 from modules.backends.packer import Packer
 from modules.backends.paged import PagedBackend
-from modules.backends.transformers_tokenizer import TransformersTokenizer
-from modules.backends.weights import AdaptedWeights, Weights, type_name
-from modules.checkpoints.adapters import Adapter
-from modules.checkpoints.local import weight_files
-from modules.checkpoints.sizes import footprint
+from modules.core.load_options import LoadOptions
 from modules.errors import ModelError
 from modules.kernels.cpu import CpuOps
-from modules.load_options import LoadOptions
+from modules.weights.checkpoints.adapters import Adapter
+from modules.weights.checkpoints.local import weight_files
+from modules.weights.checkpoints.sizes import footprint
+from modules.weights.safetensors_reader import AdaptedWeights, Weights, type_name
+from modules.weights.tokenizers.hugging_face import TransformersTokenizer
 
 
 def load_transformers(

@@ -13,14 +13,14 @@ from platformdirs import user_cache_path
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, GgufConfig
 
 from modules.backends.devices import is_on_cpu
-from modules.backends.lora import merge_lora
 from modules.backends.packed import pack_model
 from modules.backends.packer import Packer
-from modules.backends.weights import Weights, type_name
+from modules.core.load_options import LoadOptions
+from modules.core.memory import free_memory, parse_amount
 from modules.errors import ModelError
 from modules.kernels.matmul import CARRIERS
-from modules.load_options import LoadOptions
-from modules.memory import free_memory, parse_amount
+from modules.weights.lora import merge_lora
+from modules.weights.safetensors_reader import Weights, type_name
 
 
 def load_network(folder: Path, config: Any, weights: Weights, packer: Packer, options: LoadOptions) -> tuple[Any, str]:

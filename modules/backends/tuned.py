@@ -10,12 +10,12 @@ from typing import Any, Final, Generic, TypeVar
 import numpy as np
 import torch
 
+from modules.backends.architectures.network import Network
 from modules.backends.contract import Backend, Feed, Logits
 from modules.backends.devices import cache_budget, free_on
-from modules.backends.network import Network
+from modules.core.load_options import LoadOptions
 from modules.kernels.compiling import use_threads
 from modules.kernels.ops import Batch
-from modules.load_options import LoadOptions
 
 logger = logging.getLogger(__name__)
 

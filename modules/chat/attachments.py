@@ -7,11 +7,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from io import BytesIO
 from typing import Any, Final
 
-from modules.content import ABOVE_THE_PACKAGE
+from modules.core.files import File, as_text
+from modules.core.limits import LARGEST_ATTACHMENT, LONGEST_ATTACHMENT, PDF_SECONDS, require_size
+from modules.core.paths import ABOVE_THE_PACKAGE
 from modules.errors import InputError, describe
-from modules.files import File, as_text
-from modules.limits import LARGEST_ATTACHMENT, LONGEST_ATTACHMENT, PDF_SECONDS, require_size
-from modules.store import Attachment
+from modules.storage.database import Attachment
 
 _KINDS: Final = "Attach text, a PDF or a Word file (.docx)."
 _BESIDE_THE_BODY: Final = ("/header", "/footer", "/footnotes", "/endnotes")

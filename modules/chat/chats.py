@@ -7,20 +7,20 @@ from typing import Any
 
 from modules.chat.composing import Composer, Question
 from modules.chat.options import INHERITED, ChatOptions
-from modules.chat.prompt import ChatPrompt
 from modules.chat.scene import Scenes
-from modules.chat.thinking import ThinkingBudget
-from modules.context import encode_prompt, require_text
+from modules.conversation.prompt import ChatPrompt
+from modules.conversation.thinking_budget import ThinkingBudget
+from modules.core.messages import THINK
+from modules.core.settings import Settings
 from modules.errors import InputError
 from modules.filters.resuming import require_allowed
-from modules.loom.receipts import load_tokens
-from modules.loom.tokens import alternatives_for, fork
-from modules.messages import THINK
-from modules.model import AnyModel, Model
-from modules.settings import Settings
-from modules.store import Attachment, Message, Store
+from modules.models.context_window import encode_prompt, require_text
+from modules.models.local import AnyModel, Model
+from modules.replies.receipts import load_tokens
+from modules.replies.tokens import alternatives_for, fork
+from modules.replies.writer import ENDED, UNFINISHED, Plan, Writer, Writing, withheld_text
+from modules.storage.database import Attachment, Message, Store
 from modules.text_generation import generate_reply
-from modules.writer import ENDED, UNFINISHED, Plan, Writer, Writing, withheld_text
 
 
 class Chats:
@@ -126,7 +126,9 @@ class Chats:
 
         return self._writer.start(chat, begin, ticket)
 
-    def go_on(self, chat: int, settings: Settings, ticket: object = None, message: int | None = None) -> Writing:
+    def continue_reply(
+        self, chat: int, settings: Settings, ticket: object = None, message: int | None = None
+    ) -> Writing:
         """Continue the last reply from its very end, and past a stop of the user's that ended it."""
 
         def begin(model: AnyModel) -> Plan:

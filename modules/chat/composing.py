@@ -6,20 +6,20 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from modules.chat.attachments import with_attachments
-from modules.chat.formats import Layout, Turn, chat_format
-from modules.chat.notes import with_notes
-from modules.chat.prompt import ChatPrompt, count_tokens, name_stops, write_prompt
-from modules.chat.rows import as_rows, from_rows, heard
+from modules.chat.rows import as_rows, from_rows, prompt_text
 from modules.chat.scene import Scene
-from modules.context import context_limit
+from modules.conversation.chat_formats import Layout, Turn, chat_format
+from modules.conversation.context.characters import card_notes, paragraphs
+from modules.conversation.context.lore import Recalled, at_depths, lore_budget, recall, surround
+from modules.conversation.context.notes import with_notes
+from modules.conversation.prompt import ChatPrompt, count_tokens, name_stops, write_prompt
+from modules.core.messages import THINK, Messages
+from modules.core.settings import Settings
 from modules.errors import ContextError
 from modules.extensions import Hooks
-from modules.library.characters import card_notes, paragraphs
-from modules.library.lore import Recalled, at_depths, lore_budget, recall, surround
-from modules.messages import THINK, Messages
-from modules.model import AnyModel, Model
-from modules.settings import Settings
-from modules.store import Attachment, Message
+from modules.models.context_window import context_limit
+from modules.models.local import AnyModel, Model
+from modules.storage.database import Attachment, Message
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,9 @@ class Composer:
         self._model, self.scene, character = model, scene, scene.character
         earlier = [message for message in earlier if not message.hidden]
         self._turns: list[Turn] = [
-            {"role": each.role, "content": text, "speaker": each.speaker} for each in earlier if (text := heard(each))
+            {"role": each.role, "content": text, "speaker": each.speaker}
+            for each in earlier
+            if (text := prompt_text(each))
         ]
         texts = [*(turn["content"] for turn in self._turns), *filter(None, [asked])]
         self.lore, self.dropped_lore = self._recall(texts, settings)

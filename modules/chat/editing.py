@@ -5,11 +5,11 @@ from typing import Final
 import regex
 
 from modules.chat.scene import Scenes
-from modules.chat.splitting import split_thinking
-from modules.context import require_text
+from modules.conversation.splitting import split_thinking
 from modules.errors import InputError
-from modules.store import Message, Role, Store, splicing
-from modules.writer import Writer
+from modules.models.context_window import require_text
+from modules.replies.writer import Writer
+from modules.storage.database import Message, Role, Store, splicing
 
 # A mark that ends a sentence, with what closes around it. Or an action's last asterisk, or a block of code's fence.
 _LAST_ENDING: Final = regex.compile(

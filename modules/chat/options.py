@@ -5,9 +5,9 @@ from typing import Annotated, Any, Final, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
-from modules.chat.formats import Style
-from modules.context import require_text
+from modules.conversation.chat_formats import Style
 from modules.errors import InputError
+from modules.models.context_window import require_text
 
 Text = Annotated[str, AfterValidator(require_text)]
 INHERITED: Final = frozenset(

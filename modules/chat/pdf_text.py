@@ -9,8 +9,8 @@ from io import BytesIO
 
 from pypdf import PdfReader
 
+from modules.core.limits import LONGEST_ATTACHMENT, MOST_PDF_PAGES
 from modules.errors import describe
-from modules.limits import LONGEST_ATTACHMENT, MOST_PDF_PAGES
 
 
 def _read(data: bytes) -> dict[str, object]:

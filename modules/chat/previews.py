@@ -9,16 +9,16 @@ from typing import Any
 from modules.chat.attachments import with_attachments
 from modules.chat.chats import Chats
 from modules.chat.composing import Composer, Question
-from modules.chat.prompt import count_tokens
-from modules.context import context_limit, encode_prompt
+from modules.conversation.prompt import count_tokens
+from modules.core.settings import Settings
 from modules.errors import TokenloomError, UnavailableError
-from modules.loom.receipts import prompt_as_text
-from modules.management.host import ModelHost
-from modules.model import AnyModel, Model
-from modules.settings import Settings
-from modules.store import Store
+from modules.model_manager.host import ModelHost
+from modules.models.context_window import context_limit, encode_prompt
+from modules.models.local import AnyModel, Model
+from modules.replies.receipts import prompt_as_text
+from modules.replies.writer import Writer
+from modules.storage.database import Store
 from modules.text_generation import Generation, generate_reply
-from modules.writer import Writer
 
 
 @dataclass(frozen=True)

@@ -4,17 +4,17 @@ from collections.abc import Sequence
 from typing import Final
 
 from modules.chat.attachments import with_attachments
-from modules.chat.formats import Turn
-from modules.chat.splitting import split_thinking
+from modules.conversation.chat_formats import Turn
+from modules.conversation.splitting import split_thinking
+from modules.core.messages import THINK
 from modules.extensions.hooks import History
-from modules.messages import THINK
-from modules.store import Message, Role
+from modules.storage.database import Message, Role
 
 BEFORE_GREETING: Final = "<|BEGIN-VISIBLE-CHAT|>"
 ROLES: Final[tuple[Role, Role]] = ("user", "assistant")
 
 
-def heard(message: Message) -> str:
+def prompt_text(message: Message) -> str:
     """What a later prompt has of a message. Models are trained to see their earlier answers without the thinking."""
     text = split_thinking(message.text)[1] if THINK in message.text and message.role == "assistant" else message.text
     return with_attachments(text, message.attachments)
@@ -27,7 +27,7 @@ def as_rows(messages: Sequence[Message]) -> History:
         if not column or previous is None or previous.role == "assistant":
             history["internal"].append([BEFORE_GREETING, ""])
             history["visible"].append(["", ""])
-        history["internal"][-1][column], history["visible"][-1][column] = heard(message), message.shown
+        history["internal"][-1][column], history["visible"][-1][column] = prompt_text(message), message.shown
     return history
 
 

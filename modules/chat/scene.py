@@ -4,22 +4,22 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-from modules.chat.formats import RWKV_FORMATS, SpeakerFormat
 from modules.chat.options import ChatOptions
-from modules.content import Content
+from modules.conversation.chat_formats import RWKV_FORMATS, SpeakerFormat
+from modules.conversation.context.characters import Character, card_macros, meet
+from modules.conversation.context.macros import Macros
+from modules.core.files import File
 from modules.errors import InputError
 from modules.extensions import Extension
-from modules.files import File
-from modules.library.card_files import load_card
-from modules.library.card_lore import card_lorebooks
-from modules.library.cards import Card, blank_card
-from modules.library.characters import Character, card_macros, meet
-from modules.library.lorebooks import Lorebook
-from modules.library.macros import Macros
-from modules.library.personas import Persona, read_persona
-from modules.library.templates import read_template
-from modules.management.host import ModelHost
-from modules.store import StorageError, Store
+from modules.model_manager.host import ModelHost
+from modules.storage.content import Content
+from modules.storage.database import StorageError, Store
+from modules.storage.library.card_files import load_card
+from modules.storage.library.card_lore import card_lorebooks
+from modules.storage.library.cards import Card, blank_card
+from modules.storage.library.lorebooks import Lorebook
+from modules.storage.library.personas import Persona, read_persona
+from modules.storage.library.templates import read_template
 
 
 @dataclass(frozen=True)

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import Final, NamedTuple
 
-from modules.engine.draft import Draft
+from modules.engine.banned_phrases import Phrases
+from modules.engine.decode_state import DecodeState
 from modules.engine.job import Piece
-from modules.engine.phrases import Phrases
 
 _WINDOW: Final = 32  # tokens that stay held under a constraint, which may force a phrase well after the last choice
 _MOST_DEAD_ENDS: Final = 48
@@ -13,7 +13,7 @@ _MOST_DEAD_ENDS: Final = 48
 
 class _Held(NamedTuple):
     token: int
-    before: Draft
+    before: DecodeState
     piece: Piece
 
 
@@ -33,10 +33,10 @@ class Backtracker:
         self._dead_ends = 0
         self._pending = False
 
-    def banned(self, draft: Draft) -> Sequence[int]:
+    def banned(self, draft: DecodeState) -> Sequence[int]:
         return self._banned.get(draft.written, ())
 
-    def veto(self, draft: Draft, token: int) -> Draft | None:
+    def veto(self, draft: DecodeState, token: int) -> DecodeState | None:
         """The draft to go on from, if the token cannot be accepted."""
         if token in self.banned(draft):
             return self.retreat(draft)
@@ -52,7 +52,7 @@ class Backtracker:
         index = len(self._held) if draft.is_constrained else start
         return self._ban(self._rewind(draft, index), tokens[index])
 
-    def retreat(self, draft: Draft) -> Draft:
+    def retreat(self, draft: DecodeState) -> DecodeState:
         """From a position where every token is banned."""
         self._dead_ends += 1
         if self._held and self._dead_ends <= _MOST_DEAD_ENDS:
@@ -62,7 +62,7 @@ class Backtracker:
         self._banned, self._dead_ends = {}, 0
         return self._rewind(draft, 0)
 
-    def accept(self, draft: Draft, token: int, piece_of: Callable[[], Piece]) -> list[Piece]:
+    def accept(self, draft: DecodeState, token: int, piece_of: Callable[[], Piece]) -> list[Piece]:
         """Returns the pieces that can no longer be taken back."""
         if not self._phrases or not (self._pending or draft.is_constrained):
             return [*self.release(), piece_of()]
@@ -75,12 +75,12 @@ class Backtracker:
         released, self._held = self._held[:count], self._held[count:]
         return [held.piece for held in released]
 
-    def _rewind(self, draft: Draft, index: int) -> Draft:
+    def _rewind(self, draft: DecodeState, index: int) -> DecodeState:
         draft = self._held[index].before if index < len(self._held) else draft
         del self._held[index:]
         return draft
 
-    def _ban(self, draft: Draft, token: int) -> Draft:
+    def _ban(self, draft: DecodeState, token: int) -> DecodeState:
         self._banned = {at: tokens for at, tokens in self._banned.items() if at <= draft.written}
         self._banned.setdefault(draft.written, []).append(token)
         return draft

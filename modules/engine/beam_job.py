@@ -6,18 +6,18 @@ from dataclasses import dataclass
 import numpy as np
 
 from modules.backends.contract import Logits
-from modules.engine.draft import Draft, FinishReason
+from modules.core.settings import Settings
+from modules.engine.banned_phrases import Phrases
+from modules.engine.decode_state import DecodeState, FinishReason
 from modules.engine.job import Job, Piece, Update
-from modules.engine.lane import Lane
 from modules.engine.logprobs import TokenLogprob, describe_token, log_softmax
-from modules.engine.phrases import Phrases
+from modules.engine.sequence import Lane
 from modules.errors import TokenloomError
-from modules.settings import Settings
 
 
 @dataclass(frozen=True)
 class _Beam:
-    draft: Draft
+    draft: DecodeState
     score: float = 0.0
     pieces: tuple[bytes, ...] = ()
     text: str = ""
@@ -28,7 +28,7 @@ class BeamJob(Job):
     """It reports once, at the end, because the best beam can change until then."""
 
     def __init__(
-        self, index: int, lane: Lane, draft: Draft, settings: Settings, send: Callable[[Update], None]
+        self, index: int, lane: Lane, draft: DecodeState, settings: Settings, send: Callable[[Update], None]
     ) -> None:
         super().__init__(index, lane, draft, send)
         self._settings = settings

@@ -9,18 +9,18 @@ from typing import NamedTuple
 
 from modules.backends.contract import Backend, Tokenizer
 from modules.engine.cores import WATCH_SECONDS, Cores
+from modules.engine.disk_cache import DiskCache
 from modules.engine.job import Job
-from modules.engine.lane import Lane
-from modules.engine.prefixes import Prefixes
+from modules.engine.prefix_cache import PrefixCache
 from modules.engine.scheduler import Scheduler
-from modules.engine.shelf import Shelf
+from modules.engine.sequence import Lane
 from modules.errors import InputError, ModelError
 
 Load = Callable[[], tuple[Backend, Tokenizer]]
 States = tuple[Path, int]  # where a recurrent model's are kept, and in how many bytes
 
 
-class Facts(NamedTuple):
+class ModelInfo(NamedTuple):
     """What other threads may know of a model."""
 
     tokenizer: Tokenizer
@@ -37,7 +37,7 @@ class Engine:
         self._requests = 0
         self._changed = threading.Condition()
         self._closed = False
-        loaded: Future[Facts] = Future()
+        loaded: Future[ModelInfo] = Future()
         self._thread = threading.Thread(target=self._run, args=(load, loaded), name="engine", daemon=True)
         self._thread.start()
         try:
@@ -75,7 +75,7 @@ class Engine:
         if threading.current_thread() is not self._thread:
             self._thread.join()
 
-    def _run(self, load: Load, loaded: Future[Facts]) -> None:
+    def _run(self, load: Load, loaded: Future[ModelInfo]) -> None:
         # OpenMP keeps a team of threads for each thread that computes, and stops spinning when the teams outnumber
         # the cores. So loading happens here too.
         try:
@@ -83,10 +83,12 @@ class Engine:
         except BaseException as error:
             loaded.set_exception(error)
             return
-        prefixes = Prefixes(backend, Shelf(backend, *self._states) if self._states and backend.identity else None)
+        prefixes = PrefixCache(
+            backend, DiskCache(backend, *self._states) if self._states and backend.identity else None
+        )
         self._prefixes = weakref.ref(prefixes)  # a closed engine must not hold the model
         about = backend.description, backend.context_size, backend.decoder_start
-        loaded.set_result(Facts(tokenizer, *about, keeps_states=prefixes.shelf is not None))
+        loaded.set_result(ModelInfo(tokenizer, *about, keeps_states=prefixes.shelf is not None))
         scheduler, cores = Scheduler(backend, prefixes), Cores()
         while jobs := self._wait_for_jobs(cores):
             try:

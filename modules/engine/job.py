@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from traceback import clear_frames
 from typing import NamedTuple, Protocol
 
-from modules.engine.draft import Draft, FinishReason
-from modules.engine.lane import Lane
+from modules.core.stopping import StopMatcher
+from modules.engine.decode_state import DecodeState, FinishReason
 from modules.engine.logprobs import TokenLogprob
-from modules.engine.sampler import Guesser
+from modules.engine.sampling.sampler import Guesser
+from modules.engine.sequence import Lane
 from modules.errors import ModelError, TokenloomError, describe, is_out_of_memory
 from modules.kernels.draw import Draw
-from modules.stopping import StopMatcher
 
 
 class Piece(NamedTuple):
@@ -55,7 +55,7 @@ class Job(ABC):
 
     takes_guesses = False
 
-    def __init__(self, index: int, lane: Lane, draft: Draft, send: Callable[[Update], None]) -> None:
+    def __init__(self, index: int, lane: Lane, draft: DecodeState, send: Callable[[Update], None]) -> None:
         self.lanes = [lane]
         self.seed = draft.sampler.seed
         self.cancelled = self.finished = self.is_urgent = False

@@ -3,21 +3,21 @@
 from collections import deque
 from collections.abc import Callable, Sequence
 
+from modules.core.settings import Settings
 from modules.engine.backtracking import Backtracker
-from modules.engine.draft import Draft, FinishReason
+from modules.engine.banned_phrases import Phrases
+from modules.engine.decode_state import DecodeState, FinishReason
 from modules.engine.job import Job, Piece, Update
-from modules.engine.lane import Lane
 from modules.engine.logprobs import TokenLogprob, describe_token, log_softmax
-from modules.engine.phrases import Phrases
-from modules.engine.sampler import Guesser
+from modules.engine.sampling.sampler import Guesser
+from modules.engine.sequence import Lane
 from modules.errors import TokenloomError
 from modules.kernels.draw import FAILED, Draw
-from modules.settings import Settings
 
 
 class SampledJob(Job):
     def __init__(
-        self, index: int, lane: Lane, draft: Draft, settings: Settings, send: Callable[[Update], None]
+        self, index: int, lane: Lane, draft: DecodeState, settings: Settings, send: Callable[[Update], None]
     ) -> None:
         super().__init__(index, lane, draft, send)
         self._lane, self._draft, self._alternatives = lane, draft, settings.logprobs
@@ -97,7 +97,7 @@ class SampledJob(Job):
             for piece in pieces:
                 self._report(piece)
 
-    def _go_back(self, draft: Draft) -> None:
+    def _go_back(self, draft: DecodeState) -> None:
         self._draft = draft
         self._forced.clear()
         self._lane.cut(self._lane.prompt_length + draft.written)

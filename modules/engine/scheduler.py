@@ -8,9 +8,9 @@ from typing import Final, NamedTuple
 
 from modules.backends.contract import MOST_GUESSES, Backend, Feed
 from modules.engine.job import Job
-from modules.engine.lane import Lane
-from modules.engine.prefixes import Prefixes
-from modules.engine.speculation import Speculator
+from modules.engine.prefix_cache import PrefixCache
+from modules.engine.sequence import Lane
+from modules.engine.speculative.speculator import Speculator
 
 RUNNING_JOBS: Final = 32
 _WORTH_WAITING: Final = 16  # tokens of a prompt that an earlier job is about to read
@@ -23,7 +23,7 @@ class _Turn(NamedTuple):
 
 
 class Scheduler:
-    def __init__(self, backend: Backend, prefixes: Prefixes) -> None:
+    def __init__(self, backend: Backend, prefixes: PrefixCache) -> None:
         self._backend, self._prefixes = backend, prefixes
         self._speculator = Speculator(backend) if backend.speculates else None
 

@@ -13,8 +13,8 @@ from typing import Annotated, Any, Final
 
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
 
-from modules.content import Content
 from modules.errors import ExtensionError, InputError, describe
+from modules.storage.content import Content
 
 logger = logging.getLogger(__name__)
 

@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, Final, Self
 
+from modules.core.settings import Settings, is_setting
 from modules.errors import ExtensionError, InputError
 from modules.extensions.extension import Extension, load_extension
 from modules.extensions.processors import filters_from
 from modules.filters import Filter
-from modules.settings import Settings, is_setting
 
 History = dict[str, list[list[str]]]
 """`internal` and `visible`, each a list of [user, bot] rows."""

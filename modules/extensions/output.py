@@ -3,8 +3,8 @@
 from os.path import commonprefix
 from typing import Final
 
+from modules.core.stopping import Cut, StopRules
 from modules.extensions.hooks import Hooks
-from modules.stopping import Cut, StopRules
 
 _HOOK: Final = "output_modifier"
 

@@ -7,25 +7,25 @@ from contextlib import suppress
 from itertools import islice
 from typing import Final
 
+from modules.core.messages import END_THINK
+from modules.core.settings import Settings
 from modules.errors import InputError, ModelError
 from modules.filters.filter import Filter
-from modules.filters.gate import Gate, trigger_of
+from modules.filters.filter_state import FilterState, trigger_of
 from modules.filters.grammars import constraint_grammar
 from modules.filters.guided import Guided
 from modules.filters.prefix import ForcedPrefix
 from modules.filters.resuming import constrained_part
 from modules.filters.schemas import needs_check, require_fit
 from modules.filters.vocabulary import Vocabulary
-from modules.messages import END_THINK
-from modules.reply_format import parse_reply
-from modules.settings import Settings
+from modules.reply_formats.reply_parser import parse_reply
 
 _MOST_STARTS: Final = 2000
 
 
-def open_gates(
+def start_filters(
     settings: Settings, filters: Sequence[Filter], vocabulary: Vocabulary, leading_space: bool
-) -> list[Gate]:
+) -> list[FilterState]:
     """With `leading_space`, the reply's first token starts with a space that is not shown."""
     text = " " * leading_space + settings.unwritten_prefix
     prefix = vocabulary.spell(text, specials=True) if settings.unwritten_prefix else []
@@ -37,23 +37,25 @@ def open_gates(
         if settings.reply_so_far and trigger_of(trigger) in settings.reply_so_far:
             grammar = constraint_grammar(settings)
             part = constrained_part(Guided(name, grammar).new_matcher(vocabulary), settings, vocabulary)
-            gates.append(Gate(Guided(name, grammar, begun=vocabulary.spell(part)), vocabulary, skip=len(prefix)))
+            gates.append(FilterState(Guided(name, grammar, begun=vocabulary.spell(part)), vocabulary, skip=len(prefix)))
             continue
         if trigger:
             space = trigger.removeprefix(trigger_of(trigger))
             # After its thinking a model expects a blank line.
             lead = rf"\s{{0,{len(space)}}}" if space else r"\n{0,2}"
-            gates.append(Gate(Guided(name, constraint_grammar(settings, lead), trigger), vocabulary, skip=len(prefix)))
+            gates.append(
+                FilterState(Guided(name, constraint_grammar(settings, lead), trigger), vocabulary, skip=len(prefix))
+            )
             continue
         guided = Guided(name, constraint_grammar(settings, " " if leading_space else None))
         # A prefix that the constraint could have begun with counts towards it. Any other comes before it.
         if not prefix or guided.new_matcher(vocabulary).validate_tokens(prefix) == len(prefix):
-            gates.append(Gate(guided, vocabulary))
+            gates.append(FilterState(guided, vocabulary))
         else:
-            gates.append(Gate(Guided(name, constraint_grammar(settings)), vocabulary, skip=len(prefix)))
-    gates += [Gate(filter, vocabulary, skip=len(prefix)) for filter in filters]
+            gates.append(FilterState(Guided(name, constraint_grammar(settings)), vocabulary, skip=len(prefix)))
+    gates += [FilterState(filter, vocabulary, skip=len(prefix)) for filter in filters]
     if prefix:
-        gates.insert(0, Gate(ForcedPrefix(prefix, heal=not gates), vocabulary, tokens=len(prefix)))
+        gates.insert(0, FilterState(ForcedPrefix(prefix, heal=not gates), vocabulary, tokens=len(prefix)))
     return gates
 
 

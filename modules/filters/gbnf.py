@@ -11,8 +11,8 @@ from typing import Any, Final
 
 from llguidance import gbnf_to_lark as gbnf
 
+from modules.core.limits import LONGEST_GBNF, require_at_most
 from modules.errors import InputError
-from modules.limits import LONGEST_GBNF, require_at_most
 
 _WIDE_ESCAPE: Final = re.compile(r"\\(?:u([0-9a-fA-F]{4})|U([0-9a-fA-F]{8})|.)", re.DOTALL)
 _CHARACTER: Final = re.compile(r"\\x[0-9a-fA-F]{2}|\\.|.", re.DOTALL)

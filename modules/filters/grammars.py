@@ -7,12 +7,12 @@ from typing import Any, Final
 
 from llguidance import LLMatcher
 
+from modules.core.files import as_pasted
+from modules.core.settings import Settings
 from modules.errors import InputError
-from modules.files import as_pasted
 from modules.filters.gbnf import gbnf_to_lark
 from modules.filters.schemas import enforceable, subschemas
 from modules.filters.trial import HARMLESS, require_survivable
-from modules.settings import Settings
 
 # With free whitespace a small model can pad for ever. And `oneOf` is enforced as `anyOf`, or else it would be refused.
 # Being lenient, llguidance skips what it cannot enforce, and the finished reply is checked for that.

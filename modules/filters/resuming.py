@@ -6,13 +6,13 @@ from typing import Final
 
 from llguidance import LLMatcher
 
+from modules.core.messages import END_THINK, THINK
+from modules.core.settings import Settings
 from modules.errors import InputError
-from modules.filters.gate import trigger_of
+from modules.filters.filter_state import trigger_of
 from modules.filters.grammars import constraint_grammar
 from modules.filters.guided import Guided
 from modules.filters.vocabulary import Vocabulary
-from modules.messages import END_THINK, THINK
-from modules.settings import Settings
 
 _START: Final = re.compile(r"^|\W|(?<!\w)\w")  # anywhere but inside a word
 _MOST_STARTS, _MOST_WHOLE_TRIES = 2000, 16

@@ -7,9 +7,9 @@ from typing import Any, Final
 
 import regex
 
+from modules.core.files import as_mapping
+from modules.core.limits import CONSTRAINT_SECONDS
 from modules.errors import ModelError
-from modules.files import as_mapping
-from modules.limits import CONSTRAINT_SECONDS
 
 _MAPS_OF_SCHEMAS: Final = ("properties", "patternProperties", "dependentSchemas", "$defs", "definitions")
 _SCHEMAS: Final = (

@@ -15,8 +15,8 @@ from typing import Final
 
 import psutil
 
+from modules.core.limits import CONSTRAINT_SECONDS
 from modules.errors import InputError
-from modules.limits import CONSTRAINT_SECONDS
 
 HARMLESS: Final = 4000  # characters, too few to nest that deep
 _WATCH_SECONDS: Final = 0.05

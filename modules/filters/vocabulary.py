@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from modules.backends.contract import Tokenizer
-from modules.backends.rwkv_tokenizer import GreedyTokenizer
+from modules.weights.tokenizers.rwkv import GreedyTokenizer
 
 _T = TypeVar("_T")
 

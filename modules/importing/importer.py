@@ -5,25 +5,25 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Final
 
-from modules.content import DATA_SUFFIXES, SUFFIXES, Content
-from modules.documents.documents import import_document
+from modules.conversation.context.characters import DEFAULT_CHARACTER
+from modules.core.files import File, as_text, json_bytes, lower_keys, yaml_bytes
+from modules.core.settings import is_setting
 from modules.errors import InputError
-from modules.files import File, as_text, json_bytes, lower_keys, yaml_bytes
 from modules.importing.histories import is_history, read_history
 from modules.importing.links import Key, Links
 from modules.importing.source import Source
 from modules.importing.tavern_presets import is_tavern_preset, translate_preset, untranslated
-from modules.library.card_files import read_card, write_card
-from modules.library.card_lore import embedded_book
-from modules.library.cards import is_card
-from modules.library.characters import DEFAULT_CHARACTER
-from modules.library.lorebooks import is_lorebook, read_lorebook, with_defaults
-from modules.library.personas import Persona, is_persona, read_persona
-from modules.library.pictures import PICTURE_SUFFIXES, as_png
-from modules.library.templates import is_template, read_template
+from modules.notebook.documents import import_document
 from modules.presets import checked_preset, is_preset_text, preset_values
-from modules.settings import is_setting
-from modules.store import Store
+from modules.storage.content import DATA_SUFFIXES, SUFFIXES, Content
+from modules.storage.database import Store
+from modules.storage.library.card_files import read_card, write_card
+from modules.storage.library.card_lore import embedded_book
+from modules.storage.library.cards import is_card
+from modules.storage.library.lorebooks import is_lorebook, read_lorebook, with_defaults
+from modules.storage.library.personas import Persona, is_persona, read_persona
+from modules.storage.library.pictures import PICTURE_SUFFIXES, as_png
+from modules.storage.library.templates import is_template, read_template
 
 _NOT_IN_TEMPLATES: Final = ("system_prompt", "user_alignment_message")  # of SillyTavern's instruct presets
 

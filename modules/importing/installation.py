@@ -6,13 +6,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Final
 
-from modules.content import DATA_SUFFIXES
+from modules.conversation.context.characters import DEFAULT_CHARACTER
+from modules.core.files import File, TextLoader
 from modules.errors import InputError
-from modules.files import File, TextLoader
 from modules.importing.importer import Imported, Importer
 from modules.importing.source import Source
-from modules.library.characters import DEFAULT_CHARACTER
-from modules.library.pictures import PICTURE_SUFFIXES, picture_beside
+from modules.storage.content import DATA_SUFFIXES
+from modules.storage.library.pictures import PICTURE_SUFFIXES, picture_beside
 
 _SIGNS: Final = ("characters", "chats", "logs", "presets", "worlds")
 _PRESETS: Final = ("presets", "TextGen Settings", "KoboldAI Settings", "OpenAI Settings", "NovelAI Settings")

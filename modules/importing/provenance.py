@@ -9,13 +9,13 @@ from typing import Any, Final, NamedTuple, Self
 
 from pydantic import TypeAdapter
 
+from modules.core.limits import LARGEST_REQUEST, MOST_FILE_VALUES, json_values, require_at_most, require_shallow
+from modules.core.messages import Messages
+from modules.core.settings import Settings
 from modules.errors import InputError
-from modules.limits import LARGEST_REQUEST, MOST_FILE_VALUES, json_values, require_at_most, require_shallow
-from modules.loom.receipts import Receipt, load_receipt, load_tokens
-from modules.loom.tokens import Choice, Token
-from modules.messages import Messages
-from modules.settings import Settings
-from modules.store import Store
+from modules.replies.receipts import Receipt, load_receipt, load_tokens
+from modules.replies.tokens import Choice, Token
+from modules.storage.database import Store
 
 _RECEIPT, _TOKENS, _MESSAGES = TypeAdapter(Receipt), TypeAdapter(list[Token]), TypeAdapter(Messages)
 _LEAST_LOGPROB: Final = -9999.0  # JSON has no infinity

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any, Final
 
-from modules.files import as_flag, as_list, as_mapping, as_text, as_whole
-from modules.library.characters import DEFAULT_USER
-from modules.library.personas import Persona
+from modules.conversation.context.characters import DEFAULT_USER
+from modules.core.files import as_flag, as_list, as_mapping, as_text, as_whole
+from modules.storage.library.personas import Persona
 
 THE_USER: Final = "name1"
 _LORE_SWITCHES: Final = {

@@ -2,7 +2,7 @@
 
 from typing import Any, Final
 
-from modules.settings import PRESET_TOPICS, UNSUPPORTED, controls
+from modules.core.settings import PRESET_TOPICS, UNSUPPORTED, controls
 
 _OUR_NAMES: Final = {
     "temp": "temperature",

@@ -9,13 +9,13 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PrivateAttr, 
 
 from modules.chat.chats import title_from
 from modules.chat.options import ChatOptions
-from modules.chat.splitting import split_thinking
-from modules.files import as_text, json_bytes
+from modules.conversation.splitting import split_thinking
+from modules.core.files import as_text, json_bytes
+from modules.core.limits import LARGEST_FILE, MOST_FILE_VALUES, json_values
 from modules.importing.provenance import Provenance, packed
-from modules.limits import LARGEST_FILE, MOST_FILE_VALUES, json_values
-from modules.loom.receipts import save_receipt
-from modules.store import Attachment, Role, Store
-from modules.store.bulk import NewMessage, StagedChat, run_in_batches
+from modules.replies.receipts import save_receipt
+from modules.storage.database import Attachment, Role, Store
+from modules.storage.database.bulk import NewMessage, StagedChat, run_in_batches
 
 FORMAT: Final = "tokenloom-chat"
 _READABLE_SHARE: Final = 0.25  # of what an imported file may hold

@@ -48,4 +48,4 @@ def use_threads(count: int) -> int:
 
 @cache
 def _sources_digest() -> str:
-    return sha256(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))).hexdigest()[:8]
+    return sha256(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))).hexdigest()[:8]

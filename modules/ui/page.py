@@ -8,21 +8,21 @@ from typing import Any, Final
 
 import gradio as gr
 
-from modules.api.gradio_fence import FencedBlocks
 from modules.errors import ExtensionError
 from modules.extensions import Extension
-from modules.ui.chat_list import build_chat_list
-from modules.ui.chat_options import build_chat_options
-from modules.ui.chat_tab import ChatTab
-from modules.ui.document_tab import DocumentTab
-from modules.ui.header import build_header
-from modules.ui.library_tab import build_library
-from modules.ui.model_tab import build_model_tab
-from modules.ui.page_settings import PageSettings
-from modules.ui.settings_panel import build_settings_panel
-from modules.ui.story_options import build_story_options
-from modules.ui.widgets import EVENT, STATIC, static
-from modules.workspace import Workspace
+from modules.ui.chat.options import build_chat_options
+from modules.ui.chat.tab import ChatTab
+from modules.ui.chat_list.widget import build_chat_list
+from modules.ui.gradio_adapter.fence import FencedBlocks
+from modules.ui.header.widget import build_header
+from modules.ui.library.tab import build_library
+from modules.ui.models.tab import build_model_tab
+from modules.ui.notebook.options import build_story_options
+from modules.ui.notebook.tab import DocumentTab
+from modules.ui.settings.panel import build_settings_panel
+from modules.ui.settings.values import PageSettings
+from modules.ui.shared.widgets import EVENT, STATIC, static
+from modules.workspace.workspace import Workspace
 
 logger = logging.getLogger(__name__)
 

@@ -12,30 +12,30 @@ from fastapi import Request, Response
 from modules.api.bodies import read_body
 from modules.api.openai.requests import ChatRequest
 from modules.api.openai.responses import Answer, Json, ReturnedTokens, finite
-from modules.api.traffic import Traffic
-from modules.chat.calls import Call
-from modules.chat.formats import Layout
-from modules.chat.notes import with_notes
-from modules.chat.prompt import ChatPrompt, count_tokens, name_stops, write_prompt
-from modules.chat.splitting import Splitter
-from modules.content import Content
-from modules.context import context_limit
+from modules.api.request_tracker import RequestTracker
+from modules.conversation.chat_formats import Layout
+from modules.conversation.context.characters import DEFAULT_CHARACTER, Character, card_macros, card_notes, meet
+from modules.conversation.context.lore import at_depths, lore_budget, recall, surround
+from modules.conversation.context.notes import with_notes
+from modules.conversation.prompt import ChatPrompt, count_tokens, name_stops, write_prompt
+from modules.conversation.splitting import Splitter
+from modules.core.limits import LENGTH_WITHOUT_CONTEXT
+from modules.core.messages import Messages, text_of
+from modules.core.settings import Settings
 from modules.engine.logprobs import TokenLogprob
 from modules.errors import InputError
 from modules.extensions import Hooks
 from modules.filters.schemas import needs_check, require_fit
-from modules.library.card_files import load_card
-from modules.library.card_lore import card_lorebooks
-from modules.library.characters import DEFAULT_CHARACTER, Character, card_macros, card_notes, meet
-from modules.library.lore import at_depths, lore_budget, recall, surround
-from modules.limits import LENGTH_WITHOUT_CONTEXT
-from modules.messages import Messages, text_of
-from modules.model import AnyModel, hidden_tokens
-from modules.reply import Reply
-from modules.reply_format import with_opened_reasoning
-from modules.settings import Settings
+from modules.generation.reply import Reply
+from modules.models.context_window import context_limit
+from modules.models.local import AnyModel, hidden_tokens
+from modules.reply_formats.reply_parser import with_opened_reasoning
+from modules.reply_formats.tool_call_parser import Call
+from modules.storage.content import Content
+from modules.storage.library.card_files import load_card
+from modules.storage.library.card_lore import card_lorebooks
 from modules.text_generation import Generation, generate_reply
-from modules.workspace import Workspace
+from modules.workspace.workspace import Workspace
 
 logger = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ _RESERVED: Final = frozenset(
 )
 
 
-async def complete_chat(request: Request, workspace: Workspace, traffic: Traffic) -> Response:
+async def complete_chat(request: Request, workspace: Workspace, tracker: RequestTracker) -> Response:
     body = await read_body(request, ChatRequest)
     settings = _settings(body, workspace)
     answers = []
@@ -68,7 +68,7 @@ async def complete_chat(request: Request, workspace: Workspace, traffic: Traffic
         answers.append(Answer(body, "chat.completion", model.name, choice, settings.n, extras))
         return generation
 
-    exchange = await traffic.start(request, begin, settings.n)
+    exchange = await tracker.start(request, begin, settings.n)
     return await answers[0].send(exchange)
 
 

@@ -8,18 +8,18 @@ from fastapi import Request, Response
 from modules.api.bodies import read_body
 from modules.api.openai.requests import CompletionRequest
 from modules.api.openai.responses import Answer, Json, ReturnedTokens, finite
-from modules.api.traffic import Traffic
+from modules.api.request_tracker import RequestTracker
 from modules.engine.logprobs import TokenLogprob
 from modules.errors import InputError
-from modules.model import AnyModel, decode, hidden_tokens
-from modules.reply import Reply
+from modules.generation.reply import Reply
+from modules.models.local import AnyModel, decode, hidden_tokens
 from modules.text_generation import Generation, generate_reply
-from modules.workspace import Workspace
+from modules.workspace.workspace import Workspace
 
 _DEFAULT_LENGTH: Final = 16  # OpenAI's
 
 
-async def complete(request: Request, workspace: Workspace, traffic: Traffic) -> Response:
+async def complete(request: Request, workspace: Workspace, tracker: RequestTracker) -> Response:
     body = await read_body(request, CompletionRequest)
     settings = body.settings(workspace.content, _DEFAULT_LENGTH)
     if body.best_of not in (None, settings.n):
@@ -41,7 +41,7 @@ async def complete(request: Request, workspace: Workspace, traffic: Traffic) -> 
         answers.append(Answer(body, "text_completion", model.name, choice, settings.n))
         return generation
 
-    exchange = await traffic.start(request, begin, len(prompts) * settings.n)
+    exchange = await tracker.start(request, begin, len(prompts) * settings.n)
     return await answers[0].send(exchange)
 
 

@@ -7,11 +7,11 @@ from typing import Annotated, Any, Final, Literal
 from pydantic import AliasChoices, ConfigDict, Field, StrictInt, field_validator
 
 from modules.api.bodies import Body
-from modules.content import Content
+from modules.core.limits import MOST_LOGPROBS, MOST_MESSAGES, MOST_REPLIES, MOST_TOOLS, require_at_most
+from modules.core.settings import Settings
 from modules.errors import InputError
-from modules.limits import MOST_LOGPROBS, MOST_MESSAGES, MOST_REPLIES, MOST_TOOLS, require_at_most
 from modules.presets import request_settings
-from modules.settings import Settings
+from modules.storage.content import Content
 
 _OTHER_NAMES: Final = {
     "max_tokens": "max_new_tokens",

@@ -11,9 +11,9 @@ from fastapi.responses import JSONResponse, Response, StreamingResponse
 
 from modules.api.errors import explain
 from modules.api.openai.requests import Common
-from modules.api.traffic import Exchange
+from modules.api.request_tracker import ApiStream
 from modules.engine.logprobs import TokenLogprob
-from modules.reply import Reply
+from modules.generation.reply import Reply
 
 Json = dict[str, Any]
 
@@ -45,7 +45,7 @@ class Answer:
         self._open: dict[int, Choice] = {}
         self._latest: dict[int, Reply] = {}
 
-    async def send(self, exchange: Exchange) -> Response:
+    async def send(self, exchange: ApiStream) -> Response:
         if self.request.stream:
             headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
             return StreamingResponse(self._events(exchange), headers=headers, media_type="text/event-stream")
@@ -53,7 +53,7 @@ class Answer:
         choices = sorted((self._open[chunk["index"]].whole(chunk) for chunk in chunks), key=lambda each: each["index"])
         return JSONResponse(self._envelope(self.kind, choices) | {"usage": self._usage()})
 
-    async def _events(self, exchange: Exchange) -> AsyncIterator[str]:
+    async def _events(self, exchange: ApiStream) -> AsyncIterator[str]:
         kind = f"{self.kind}.chunk" if "chat" in self.kind else self.kind
         options = self.request.stream_options
 

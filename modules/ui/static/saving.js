@@ -1,5 +1,5 @@
 // Typing goes to the server as edits. The browser keeps each one until the server has stored it.
-const CONTEXT = 32; // characters around an edit, as modules/documents/edits.py expects
+const CONTEXT = 32; // characters around an edit, as modules/notebook/edits.py expects
 const PAUSE_MS = 600;
 const LONGEST_WAIT_MS = 2500;
 const RETRY_MS = 2000;

@@ -1,0 +1,1 @@
+"""The middleware before every route: hosts, origins, logins and sizes."""

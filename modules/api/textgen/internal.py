@@ -1,0 +1,90 @@
+"""text-generation-webui's `/v1/internal/` routes, which SillyTavern and scripts call."""
+
+import asyncio
+import math
+from collections import defaultdict
+from contextlib import nullcontext
+from typing import Annotated, Any, Literal
+
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import JSONResponse
+from pydantic import Field, StrictInt
+
+from modules.api.bodies import Body, documented, read_body
+from modules.api.openai.chat import prepare
+from modules.api.openai.requests import ChatRequest
+from modules.api.request_tracker import RequestTracker
+from modules.core.limits import MOST_LOGPROBS
+from modules.core.settings import Settings
+from modules.models.context_window import STRETCH, encode_prompt
+from modules.models.local import decode, local
+from modules.models.remote.model import RemoteModel
+from modules.text_generation import generate_reply
+from modules.workspace.workspace import Workspace
+
+
+class Text(Body):
+    text: str
+
+
+class Tokens(Body):
+    tokens: list[StrictInt] = Field(fail_fast=True)
+
+
+class LogitsRequest(Body):
+    prompt: str
+    top_logits: Annotated[int, Field(ge=1, le=MOST_LOGPROBS)] = 50
+    use_samplers: Literal[False] = False
+
+
+def internal_routes(workspace: Workspace, tracker: RequestTracker) -> APIRouter:
+    router = APIRouter(prefix="/v1/internal", tags=["Internal"])
+    one_long_text = asyncio.Lock()  # one with no place to split it takes a hundred bytes a character
+
+    async def tokenize(request: Request) -> list[int]:
+        text, model = (await read_body(request, Text)).text, await tracker.wait_for_model(request)
+        async with one_long_text if len(text) > STRETCH else nullcontext():
+            tokens = await asyncio.to_thread(model.encode, text) if isinstance(model, RemoteModel) else None
+            if tokens is None:
+                tokens = await asyncio.to_thread(encode_prompt, local(model).tokenizer, text, Settings())
+        return tokens
+
+    @router.post("/encode", openapi_extra=documented(Text))
+    async def encode(request: Request) -> Response:
+        tokens = await tokenize(request)
+        return JSONResponse({"tokens": tokens, "length": len(tokens)})
+
+    @router.post("/token-count", openapi_extra=documented(Text))
+    async def token_count(request: Request) -> dict[str, int]:
+        return {"length": len(await tokenize(request))}
+
+    @router.post("/decode", openapi_extra=documented(Tokens))
+    async def decode_tokens(request: Request) -> dict[str, str]:
+        tokens, model = (await read_body(request, Tokens)).tokens, local(await tracker.wait_for_model(request))
+        return {"text": decode(model, encode_prompt(model.tokenizer, tokens, Settings()))}
+
+    @router.post("/logits", openapi_extra=documented(LogitsRequest))
+    async def logits(request: Request) -> dict[str, float]:
+        """The probabilities of the likeliest next tokens."""
+        body = await read_body(request, LogitsRequest)
+        settings: dict[str, Any] = {"max_new_tokens": 1, "logprobs": body.top_logits}
+        exchange = await tracker.start(request, lambda model: generate_reply(model, body.prompt, **settings))
+        entries = [entry async for batch in exchange.replies() for reply in batch for entry in reply.logprobs]
+        probabilities: defaultdict[str, float] = defaultdict(float)
+        for token in entries[0].top if entries else ():
+            probabilities[token.spelling] += math.exp(token.logprob)  # two tokens may have the same text
+        return probabilities
+
+    @router.post("/chat-prompt", openapi_extra=documented(ChatRequest))
+    async def chat_prompt(request: Request) -> dict[str, str]:
+        body, model = await read_body(request, ChatRequest), local(await tracker.wait_for_model(request))
+        written, _ = await asyncio.to_thread(prepare, model, body, workspace)
+        return {"prompt": decode(model, encode_prompt(model.tokenizer, written.prompt, Settings()))}
+
+    @router.post("/stop-generation")
+    async def stop_generation(request: Request) -> str:
+        """Stops the API requests that came from the caller's own address."""
+        tracker.cancel_from(request)
+        return "OK"
+
+    return router

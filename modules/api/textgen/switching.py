@@ -1,0 +1,85 @@
+"""text-generation-webui's routes that list, load and unload models and LoRA adapters.
+
+They take only listed names, so that a client cannot make the server download or open anything else.
+"""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from fastapi import APIRouter, Request
+
+from modules.api.bodies import Body, documented, read_body
+from modules.errors import InputError, ModelError, UnavailableError
+from modules.model_manager.catalogue import Entry
+from modules.workspace.workspace import Workspace
+
+
+class ModelChoice(Body):
+    model_name: str
+
+
+class LoraChoice(Body):
+    lora_names: list[str]
+
+
+def switching_routes(workspace: Workspace) -> APIRouter:
+    router, host, launcher = APIRouter(prefix="/v1/internal", tags=["Internal"]), workspace.host, workspace.launcher
+
+    def load(name: str) -> str:
+        """A model that cannot run leaves the loaded one in place."""
+        _require_listed([name], launcher.catalogue.models, "model_name", "model")
+        launcher.check(name)
+        if failure := host.switch(name, or_back=True):
+            raise ModelError(failure)
+        return "OK"
+
+    def apply(names: list[str]) -> str:
+        """An adapter that does not fit leaves the model as it was."""
+        _require_listed(names, launcher.catalogue.adapters, "lora_names", "lora")
+        if not (loaded := host.model):
+            raise UnavailableError(host.error or "A model is being loaded. Try again when it is ready.")
+        name, has_changed = host.name, tuple(names) != loaded.lora
+        del loaded  # or it could not be freed
+        adapted = partial(launcher.load, changes={"lora": names})
+        if has_changed and (failure := host.switch(name, adapted, or_back=True)):
+            raise InputError(f"lora_names: {failure}")
+        return "OK"
+
+    @router.get("/model/info")
+    async def model_info() -> dict[str, Any]:
+        lora = host.model.lora if host.model else ()
+        return {"model_name": "None" if host.error else host.shown_name, "lora_names": lora, "loader": "Tokenloom"}
+
+    @router.get("/model/list")
+    def model_list() -> dict[str, list[str]]:
+        return {"model_names": [entry.name for entry in launcher.catalogue.models()]}
+
+    @router.post("/model/load", openapi_extra=documented(ModelChoice))
+    async def model_load(request: Request) -> str:
+        return await asyncio.to_thread(load, (await read_body(request, ModelChoice)).model_name)
+
+    @router.post("/model/unload")
+    def model_unload() -> str:
+        host.switch(None)
+        return "OK"
+
+    @router.get("/lora/list")
+    def lora_list() -> dict[str, list[str]]:
+        return {"lora_names": [entry.name for entry in launcher.catalogue.adapters()]}
+
+    @router.post("/lora/load", openapi_extra=documented(LoraChoice))
+    async def lora_load(request: Request) -> str:
+        return await asyncio.to_thread(apply, (await read_body(request, LoraChoice)).lora_names)
+
+    @router.post("/lora/unload")
+    def lora_unload() -> str:
+        return apply([]) if host.model else "OK"
+
+    return router
+
+
+def _require_listed(names: Sequence[str], listing: Callable[[], list[Entry]], field: str, route: str) -> None:
+    if strangers := set(names) - {entry.name for entry in listing()}:
+        raise InputError(f"{field}: {min(strangers)!r} is not in /v1/internal/{route}/list.")

@@ -1,0 +1,1 @@
+"""The program: its flags, its commands, and wiring the server together."""

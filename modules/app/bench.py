@@ -1,0 +1,93 @@
+"""`tokenloom bench`: how fast a model runs on this machine."""
+
+import os
+import platform
+import re
+import time
+from argparse import Namespace
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from pydoc_data.topics import topics
+from statistics import median
+from typing import Final
+
+from modules.conversation.chat_formats import Layout
+from modules.conversation.prompt import write_prompt
+from modules.core.load_options import load_options
+from modules.core.messages import Messages
+from modules.core.settings import Settings
+from modules.loader import load_model
+from modules.model_manager.drafts import advice
+from modules.models.local import AnyModel, Model
+from modules.text_generation import generate_reply
+
+PROSE_TASKS: Final = (
+    "Explain in detail how the tides work, and why there are two a day.",
+    "Write a long story about a ferry pilot who finds a letter in the river.",
+    "I am moving to a town where I know nobody. Give me thorough advice on making friends.",
+    "Compare living in a city with living on a farm, in several paragraphs.",
+    "Describe how bread is made, from the field to the table.",
+    "Write a letter to a friend about a walk in the mountains that went wrong.",
+    "Why did the Roman Empire fall? Discuss the main theories.",
+    "Plan a week of cheap dinners for two, and say why you chose each.",
+)
+CODE_TASKS: Final = (
+    "Write a Python function that parses CSV with quoted fields, without the csv module.",
+    "Write a binary search tree in JavaScript, with insert, find and delete.",
+    "Write a C program that counts the lines, words and bytes of a file.",
+    "Write a Python class for a bank account, with transfers and a statement.",
+    "Write a shell script that backs up a folder and keeps the last seven copies.",
+    "Write Conway's Game of Life in Python.",
+    "Write SQL tables for a library, and a query for overdue books.",
+    "Write a Java class that finds the shortest path in a weighted graph.",
+)
+
+
+def prose(start: int, characters: int) -> str:
+    """English that every Python has: its reference manual. Each `start` gives another text, so nothing is reused."""
+    return " ".join(" ".join(topics.values()).split())[start * 3001 :][:characters]
+
+
+def processor() -> str:
+    from llvmlite.binding import get_host_cpu_name
+
+    path = Path("/proc/cpuinfo")
+    name = re.search(r"model name\s*: (.*)", path.read_text() if path.exists() else "")
+    return f"{name[1] if name else platform.processor()} ({get_host_cpu_name()}), {os.cpu_count()} cores"
+
+
+def bench(flags: Namespace) -> None:
+    options = load_options(flags)
+    say = partial(print, flush=True)
+    say(f"{processor()}. Tokens a second at temperature 0.7, each the median of {flags.rounds}.")
+    for plain in dict.fromkeys((flags.no_speculation, True)):
+        options["no_speculation"] = plain
+        with load_model(flags.model, model_dir=flags.model_dir, lora_dir=flags.lora_dir, **options) as model:
+            if plain == flags.no_speculation:
+                say(f"\n{model.name}: {model.description}\n")
+                prompts = [prose(turn, 1000) for turn in range(flags.rounds)]
+                say(f"{'Prompt':40}{_median(partial(_prompt_speed, model), prompts):8.1f}")
+            for kind, tasks in (("Prose", PROSE_TASKS), ("Code", CODE_TASKS)):
+                speed = _median(partial(_decode_speed, model, flags.tokens), tasks[: flags.rounds])
+                say(f"{kind + (', without speculation' if plain else ''):40}{speed:8.1f}")
+            if not isinstance(model, Model):
+                return
+    if not flags.draft_model and (hint := advice(flags.model, model)):
+        say(f"\n{hint}")
+
+
+def _median(measure: Callable[[str], float], texts: Sequence[str]) -> float:
+    return median(map(measure, texts))
+
+
+def _prompt_speed(model: AnyModel, text: str) -> float:
+    start = time.perf_counter()
+    reply = generate_reply(model, text, max_new_tokens=1).result()
+    return (reply.prompt_tokens - reply.cached_tokens) / (time.perf_counter() - start)
+
+
+def _decode_speed(model: AnyModel, tokens: int, task: str) -> float:
+    settings = Settings(max_new_tokens=tokens, temperature=0.7, seed=0)
+    written = write_prompt(model, Messages([{"role": "user", "content": task}]), settings, Layout("User", "Assistant"))
+    return generate_reply(model, written.prompt, **written.settings).result().tokens_per_second

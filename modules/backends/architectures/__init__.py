@@ -1,0 +1,1 @@
+"""The tuned forward passes, one file for each model family."""

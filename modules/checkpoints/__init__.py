@@ -1,1 +1,0 @@
-"""Models as files: finding, fetching and sizing them. None of this imports torch."""

@@ -1,0 +1,226 @@
+"""How a model wants a conversation written, and which stops that implies."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from os.path import commonprefix
+from typing import Any, Final, Literal, Protocol
+
+from modules.core.messages import END_THINK, THINK
+from modules.core.templates.rendering import RunawayError, render_template
+from modules.errors import InputError, describe
+from modules.models.local import AnyModel, Model, ends_in_thinking
+
+Turn = dict[str, Any]
+"""A message whose `content` is text. A page's chat also gives its `speaker`."""
+Style = Literal["instruct", "chat", "chat-instruct"]
+Written = str | list[int]
+
+_MARKS: Final = ("FIRSTQUESTION", "FIRSTANSWER", "SECONDQUESTION")
+_TRANSCRIPT: Final = "{{transcript}}"
+
+
+class ChatFormat(Protocol):
+    @property
+    def can_think(self) -> bool: ...
+
+    def write(self, turns: Sequence[Turn], opening: str, options: Mapping[str, Any]) -> Written:
+        """The prompt for the next reply, which begins with `opening`. `options` are a template's variables."""
+
+    def stops(self) -> list[str]:
+        """What the model writes when it goes past its own turn."""
+
+
+@dataclass(frozen=True)
+class SpeakerFormat:
+    """Lines of `Name: text`, for RWKV, for the chat style and for models without a chat template."""
+
+    user: str
+    assistant: str
+    separator: str = "\n"
+    system_prefix: str = ""
+    can_think: bool = False
+    uses_speakers: bool = False
+    """Whether a turn is labelled with its own `speaker`."""
+    next_speaker: str = ""
+
+    def write(self, turns: Sequence[Turn], opening: str, options: Mapping[str, Any]) -> str:
+        if self.can_think and options.get("enable_thinking") is False and THINK not in opening:
+            opening = f"{THINK}\n{END_THINK}{opening}"
+        last = f"{self.next_speaker or self.assistant}:{' ' * bool(opening[:1].strip())}{opening}"
+        return self.separator.join([*map(self.line, turns), last])
+
+    def stops(self) -> list[str]:
+        return [f"\n{self.user}:", f"\n{self.assistant}:"]
+
+    def line(self, turn: Turn) -> str:
+        text: str = turn["content"].strip()
+        if self.separator == "\n\n" and turn["role"] != "assistant":  # a blank line would end the question early
+            text = re.sub(r"\n\s*\n", "\n", text)
+        if turn["role"] == "system":
+            return self.system_prefix + text
+        label = self.user if turn["role"] == "user" else self.assistant
+        return f"{turn.get('speaker') or label if self.uses_speakers else label}: {text}"
+
+
+RWKV_FORMATS: Final = {
+    "RWKV World": SpeakerFormat("User", "Assistant", "\n\n", "System: "),
+    "RWKV G1": SpeakerFormat("User", "Assistant", "\n\n", "System: ", can_think=True),
+    "RWKV Raven": SpeakerFormat("Bob", "Alice", "\n\n"),
+    "RWKV Q and A": SpeakerFormat("Q", "A", "\n\n"),
+}
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Who talks, and how the user wants that written."""
+
+    user: str = "User"
+    character: str = "Assistant"
+    style: Style = "instruct"
+    instruction: str = ""
+    """What the chat-instruct style asks for."""
+    template: str | SpeakerFormat | None = None
+    """In place of the model's own."""
+    speaker: str = ""
+    """Who has the next line, if not the character."""
+    for_user: bool = False
+    """Whether the model is to write the user's turn."""
+
+    def arrange(self, turns: list[Turn]) -> list[Turn]:
+        """The chat-instruct style makes one request of the whole chat."""
+        if self.style != "chat-instruct":
+            return turns
+        transcript = "\n".join(map(SpeakerFormat(self.user, self.character, uses_speakers=True).line, turns))
+        request = self.instruction if _TRANSCRIPT in self.instruction else f"{self.instruction}\n\n{_TRANSCRIPT}"
+        return [{"role": "user", "content": request.replace(_TRANSCRIPT, transcript).strip()}]
+
+
+class TemplateFormat:
+    """A Jinja template. A tokenizer of transformers' encodes it, because that keeps typed control tokens as text."""
+
+    def __init__(self, model: AnyModel, source: str, for_user: bool, layout: Layout) -> None:
+        self._model, self._for_user = model, for_user
+        self.can_think = THINK in source
+        tokenizer: Any = model.tokenizer if isinstance(model, Model) else None
+        names = {"name1": layout.user, "name2": layout.character}  # for templates that came from other tools
+        self._render: Callable[..., str] = partial(render_template, source, **names)
+        self._write: Callable[..., Any] = self._render
+        if hasattr(tokenizer, "encode_chat"):
+            chosen = {} if source == tokenizer.chat_template else {"chat_template": source}
+            self._render = partial(tokenizer.render_chat, **chosen, **names)
+            self._write = partial(tokenizer.encode_chat, **chosen, **names)
+
+    def write(self, turns: Sequence[Turn], opening: str, options: Mapping[str, Any]) -> Written:
+        prompt: Any
+        if self._for_user:  # all that comes before the user's first letter, whichever that is
+            asked = ([*turns, {"role": "user", "content": letter}] for letter in "A7")
+            prompt = commonprefix([self._write_turns(each, options) for each in asked])
+        else:
+            prompt = self._write_turns(turns, options)
+        # The opening is added by us, because templates trim a last message and drop its thinking.
+        if ends_in_thinking(self._model, prompt):
+            if opening.lstrip().startswith(THINK):
+                opening = opening.lstrip().removeprefix(THINK).removeprefix("\n")
+            elif END_THINK not in opening and (opening or options.get("enable_thinking") is False):
+                opening = f"{END_THINK}\n\n{opening}"
+        if isinstance(prompt, list) and isinstance(self._model, Model):
+            return prompt + self._model.vocabulary.spell(opening)
+        return str(prompt + opening)
+
+    def stops(self) -> list[str]:
+        roles = ("user", "assistant", "user")
+        turns = [{"role": role, "content": mark} for role, mark in zip(roles, _MARKS, strict=True)]
+        own, following = _MARKS[:2] if self._for_user else _MARKS[1:]
+        try:
+            between = self._render(turns).partition(own)[2].partition(following)[0]
+            closing = self._render(turns[: _MARKS.index(following)]).partition(own)[2]
+        except Exception as error:
+            raise InputError(f"The chat template cannot write a plain exchange: {describe(error)}") from error
+        stops = [closing, _turn_opening(closing, between)]
+        if isinstance(self._model, Model):
+            tokenizer = self._model.tokenizer
+            stops += [
+                tokenizer.piece(token).decode() for token in tokenizer.encode(between) if token in tokenizer.specials
+            ]
+        return [stop.rstrip() for stop in stops if stop.strip()]
+
+    def _write_turns(self, turns: Sequence[Turn], options: Mapping[str, Any]) -> Any:
+        failure: Exception = ValueError("it leaves out a system message")
+        for reshape in _RESHAPINGS:
+            shaped = reshape(list(turns))
+            try:
+                if self._keeps_system_text(shaped, options):
+                    return self._write(shaped, add_generation_prompt=True, **options)
+            except RunawayError:
+                raise
+            except Exception as error:  # a template refuses a role by raising whatever it likes
+                failure = error
+        raise InputError(f"messages: the model's chat template cannot write them: {describe(failure)}") from failure
+
+    def _keeps_system_text(self, turns: list[Turn], options: Mapping[str, Any]) -> bool:
+        marks = {index: f"SYSTEM{index}TEXT" for index, turn in enumerate(turns) if turn["role"] == "system"}
+        marked: list[Turn] = []
+        for index, turn in enumerate(turns):
+            marked.append(turn | {"content": marks.get(index, "text")})
+            if marked[-2:] == marked[-4:-2]:  # one more exchange of the same shape tells nothing new
+                del marked[-2:]
+        text = self._render(marked, **options) if marks else ""
+        return all(mark in text for mark in marks.values())
+
+
+def chat_format(model: AnyModel, layout: Layout) -> ChatFormat | None:
+    """None leaves the writing to a remote model's server."""
+    chosen = None if layout.style == "chat" else layout.template or own_format(model)
+    for_user = layout.for_user and layout.style != "chat-instruct"
+    if isinstance(chosen, str):
+        return TemplateFormat(model, chosen, for_user, layout)
+    if chosen is None:
+        if layout.style != "chat" and not isinstance(model, Model):
+            return None
+        is_rwkv = isinstance(model, Model) and model.tokenizer.kind in ("pile", "world")
+        chosen = SpeakerFormat(layout.user, layout.character, "\n\n" if is_rwkv else "\n", uses_speakers=True)
+    return replace(chosen, next_speaker=chosen.user if for_user else layout.speaker)
+
+
+def own_format(model: AnyModel) -> str | SpeakerFormat | None:
+    """The template that a local model came with, or the format that an RWKV model was tuned on."""
+    if not isinstance(model, Model):
+        return None
+    tokenizer, name = model.tokenizer, re.split(r"[/\\]", model.name)[-1].lower()
+    if tokenizer.chat_template:
+        return tokenizer.chat_template
+    if tokenizer.kind == "world":
+        return RWKV_FORMATS["RWKV G1" if "g1" in name else "RWKV World"]
+    if "rwkv" in name and "raven" in name:  # the weights of Pile models do not show how they were tuned
+        return RWKV_FORMATS["RWKV Raven"]
+    return RWKV_FORMATS["RWKV Q and A"] if tokenizer.kind == "pile" and "instruct" in name else None
+
+
+def _turn_opening(closing: str, between: str) -> str:
+    """What begins the next turn. A label such as `Q:` counts only where the template has it: not in `FAQ:`."""
+    opening = between.removeprefix(closing)
+    if opening[:1].isspace() or opening.startswith(("<", "[")):
+        return opening
+    return (closing[-1] if closing[-1:].isspace() else "\n") + opening
+
+
+def _alternate(turns: list[Turn]) -> list[Turn]:
+    """Merge plain neighbours of one role, and let the user speak first."""
+    merged: list[Turn] = []
+    for turn in turns:
+        if merged and merged[-1]["role"] == turn["role"] != "tool" and "tool_calls" not in merged[-1]:
+            turn = turn | {"content": f"{merged.pop()['content']}\n\n{turn['content']}"}
+        merged.append(turn)
+    first = int(bool(merged) and merged[0]["role"] == "system")
+    if not merged[first:] or merged[first]["role"] == "assistant":
+        merged.insert(first, {"role": "user", "content": ""})
+    return merged
+
+
+def _fold_system(turns: list[Turn]) -> list[Turn]:
+    return _alternate([turn | {"role": "user"} if turn["role"] == "system" else turn for turn in turns])
+
+
+_RESHAPINGS: Final[tuple[Callable[[list[Turn]], list[Turn]], ...]] = (list, _alternate, _fold_system)

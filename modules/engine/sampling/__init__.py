@@ -1,0 +1,1 @@
+"""From logits to a token: logits processors, bans and seeded noise."""

@@ -1,1 +1,0 @@
-"""Why a reply is as it is: replay it, compare presets on it, and watch its samplers."""

@@ -1,0 +1,179 @@
+"""Downloads that run beside the loaded model. One that is cancelled, or cut off by a restart, keeps its bytes."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Container
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Literal
+
+from modules.backends.preflight import preflight
+from modules.core.load_options import LoadOptions
+from modules.errors import InputError, TokenloomError, describe
+from modules.models.remote.address import is_url, public_name, with_scheme
+from modules.storage.database import StorageError, Store
+from modules.weights.checkpoints.local import CHECKPOINTS
+from modules.weights.download.hub import NoModelError, fetch, hub_name, hub_staging
+from modules.weights.download.links import fetch_link, link_staging, link_target
+from modules.weights.download.progress import Progress, ProgressTracker, Report
+from modules.weights.download.staging import Staging
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class Download:
+    name: str
+    model: str
+    """What the catalogue calls it once it is here."""
+    state: Literal["running", "cancelled", "failed", "done"]
+    done: int = 0
+    total: int = 0
+    speed: float = 0
+    """Bytes a second."""
+    retry_in: int = 0
+    error: str | None = None
+    choices: dict[str, int] = field(default_factory=dict)
+    """The files to choose from, with their sizes, if the repository is not one model."""
+
+
+class _CancelledError(TokenloomError):
+    pass
+
+
+class Downloads:
+    def __init__(
+        self,
+        store: Store,
+        model_dir: Path,
+        options: LoadOptions | None = None,
+        on_done: Callable[[str], None] = lambda model: None,
+    ) -> None:
+        """`options` are those of every model, and decide which ones could run."""
+        self._store, self._model_dir, self._options, self._on_done = store, model_dir, options or LoadOptions(), on_done
+        self._lock = threading.RLock()
+        self._links: dict[str, str] = {}  # with their secrets, which are neither shown nor stored
+        self._all: dict[str, Download] = {}
+        for name, (done, total) in store.preference("downloads", {}).items():
+            self._add(name, "cancelled", done, total)
+
+    def all(self) -> list[Download]:
+        return list(self._all.values())
+
+    def start(self, text: str) -> str:
+        """Or resume. `text` is a Hub id, a link to the Hub, or a link to a checkpoint. Returns the download's name."""
+        if not (source := with_scheme(hub_name(text))):
+            raise InputError("Give a Hub id such as HuggingFaceTB/SmolLM2-360M-Instruct, or a link.")
+        name = public_name(source)
+        if is_url(name) and not name.endswith(CHECKPOINTS):
+            raise InputError(
+                "A link must lead to the Hugging Face Hub, or to a .gguf or .pth file. "
+                "For a server, choose “Connect to a server”."
+            )
+        with self._lock:
+            earlier = self._all.get(name) or self._add(name, "cancelled")
+            is_here = earlier.state == "done" and is_url(name) and (self._model_dir / earlier.model).exists()
+            if earlier.state != "running" and not is_here:
+                source = self._links[name] = self._links.get(name, name) if source == name else source
+                job = self._add(name, "running", earlier.done, earlier.total)
+                threading.Thread(target=self._run, args=(job, source), name="download", daemon=True).start()
+            self._save()
+        return name
+
+    def cancel(self, name: str) -> None:
+        with self._lock:
+            if (job := self._all.get(name)) and job.state == "running":
+                job.state = "cancelled"
+                self._save()
+
+    def add_cancelled(self, progress: Progress) -> None:
+        """List a download that a load began, so that it can be resumed or discarded."""
+        with self._lock:
+            if progress.source and progress.source not in self._all:
+                self._add(progress.source, "cancelled", progress.done, progress.total)
+                self._save()
+
+    def discard(self, name: str) -> None:
+        """Take it off the list, and delete what is unfinished of it."""
+        with self._lock:
+            self.cancel(name)
+            if job := self._all.pop(name, None):
+                if job.state != "done":
+                    self._staging(name).discard()
+                self._save()
+
+    def forget(self, model: str) -> None:
+        """Take a model that has been deleted off the list."""
+        for job in self.all():
+            if (job.model, job.state) == (model, "done"):
+                self.discard(job.name)
+
+    def drop_superseded(self, here: Container[str]) -> None:
+        """Take those off the list that stopped, and that a load or another program has fetched since."""
+        with self._lock:
+            for job in self.all():
+                if job.name in here and job.state in ("cancelled", "failed"):
+                    self.discard(job.name)
+
+    def _add(self, name: str, state: Literal["running", "cancelled"], done: int = 0, total: int = 0) -> Download:
+        model = link_target(name, self._model_dir).name if is_url(name) else name
+        job = self._all[name] = Download(name, model, state, done, total)
+        return job
+
+    def _run(self, job: Download, source: str) -> None:
+        failure: Exception | None = None
+        try:
+            self._fetch(job, source, _recording(job))
+        except Exception as error:
+            failure = error
+        with self._lock:
+            if not failure:
+                job.state = "done"
+            elif job.name not in self._all:  # discarded, and Windows could not delete the file while it was open
+                self._staging(job.name).discard()
+            elif job.state == "running":
+                job.choices = failure.checkpoints if isinstance(failure, NoModelError) else {}
+                job.done = min(job.done, self._staging(job.name).size)
+                job.error, job.state = f"Cannot download {job.name}: {describe(failure)}", "failed"
+                logger.error("%s", job.error)
+            self._save()
+        if not failure:
+            self._on_done(job.model)
+
+    def _fetch(self, job: Download, source: str, report: Report) -> None:
+        check = partial(preflight, self._options)
+        if is_url(source):
+            tracker = ProgressTracker(job.name, report)
+            fetch_link(source, self._model_dir / job.model, self._staging(job.name), tracker, check)
+        else:
+            fetch(source, report, self._options.trust_remote_code, check)
+
+    def _staging(self, name: str) -> Staging:
+        return link_staging(name, self._model_dir) if is_url(name) else hub_staging(name)
+
+    def _save(self) -> None:
+        stopped = (job for job in self.all() if job.state != "done")
+        kept = (job for job in stopped if job.state != "failed" or self._staging(job.name).size)
+        with suppress(StorageError):
+            self._store.prefer("downloads", {job.name: (job.done, job.total) for job in kept})
+
+
+def _recording(job: Download) -> Report:
+    """Write the progress into the job, and raise once it is cancelled."""
+    marked: tuple[float, int | None] = time.monotonic(), None
+
+    def report(progress: Progress) -> None:
+        nonlocal marked
+        if job.state != "running":
+            raise _CancelledError
+        job.retry_in = progress.retry_in
+        if progress.total:
+            job.done, job.total = progress.done, progress.total
+        if (seconds := time.monotonic() - marked[0]) > 1:
+            job.speed = 0 if marked[1] is None else max(job.done - marked[1], 0) / seconds
+            marked = time.monotonic(), job.done
+
+    return report

@@ -1,0 +1,1 @@
+"""The Model interface, and its local and remote implementations."""

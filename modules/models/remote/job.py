@@ -1,0 +1,121 @@
+"""One reply from a remote server. Our own matcher decides its stops."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager, aclosing, suppress
+from typing import Final
+
+from modules.core.messages import END_THINK, THINK
+from modules.core.stopping import StopMatcher, StopRules
+from modules.engine.decode_state import FinishReason
+from modules.engine.job import Piece, Update
+from modules.engine.logprobs import TokenLogprob
+from modules.errors import ModelError, TokenloomError, describe
+from modules.models.remote.connection import Connection
+from modules.models.remote.request import Request
+from modules.models.remote.stream_reader import Transcript, read_logprobs
+
+_RECANCEL_SECONDS: Final = 0.2
+
+
+class RemoteJob:
+    """Any thread may `cancel`. The rest runs on the model's event loop."""
+
+    def __init__(
+        self, index: int, seed: int, request: Request, rules: StopRules, send: Callable[[Update], None]
+    ) -> None:
+        self.seed, self.is_urgent = seed, False
+        self._index, self._request, self._send = index, request, send
+        self._matcher, self._alternatives = StopMatcher(rules), request.alternatives or 0
+        is_thinking = THINK in rules.so_far and END_THINK not in rules.so_far
+        self._transcript = Transcript(request.alternatives, is_thinking)
+        self._logprobs: tuple[TokenLogprob, ...] = ()
+        self._scored: tuple[TokenLogprob, ...] = ()
+        self._task: asyncio.Task[None] | None = None
+        self._cancelled = self._finished = False
+        self._submitted_at = time.perf_counter()
+        self._first_token_at: float | None = None
+
+    def cancel(self) -> None:
+        self._cancelled = True
+        if task := self._task:
+            with suppress(RuntimeError):  # the model is closed, and so the job has ended
+                task.get_loop().call_soon_threadsafe(self._abort, task)
+
+    async def run(self, connection: Connection, slot: Callable[[], AbstractAsyncContextManager[None]]) -> None:
+        self._task = asyncio.current_task()
+        try:
+            if not self._cancelled:
+                async with slot():
+                    await self._read(connection)
+        except TokenloomError as error:
+            self._end("error", error=error)
+        except Exception as error:
+            cause = connection.address.conceal(describe(error))
+            self._end("error", error=ModelError(f"{connection.label} sent a reply that cannot be read ({cause})."))
+        finally:
+            self._end("cancelled")
+
+    def _abort(self, task: asyncio.Task[None]) -> None:
+        if not self._finished:
+            self._end("cancelled")
+            _interrupt(task)
+
+    async def _read(self, connection: Connection) -> None:
+        request, transcript = self._request, self._transcript
+        if request.scoring:
+            answer = await connection.post("/completions", request.scoring)
+            self._scored = read_logprobs(answer["choices"][0]["logprobs"], self._alternatives)
+            transcript.prompt_tokens = len(self._scored)
+        if request.body is None:
+            self._end("length")
+            return
+        prefix = request.prefix  # it waits for the first token, so that a refused request has no text
+        async with aclosing(connection.stream(request.path, request.body)) as chunks:
+            async for chunk in chunks:
+                text, logprobs = transcript.add(chunk)
+                self._logprobs += logprobs
+                if transcript.written or transcript.finish_reason:
+                    self._first_token_at = self._first_token_at or time.perf_counter()
+                    self._take(prefix + text)
+                    prefix = ""
+                if self._finished:
+                    return
+        if transcript.finish_reason in (None, "abort", "error"):
+            raise connection.cut_off()
+        self._end(transcript.reason, ending=transcript.ending())
+
+    def _take(self, text: str) -> None:
+        self._matcher.add(text, max(self._transcript.written, 1))
+        if self._matcher.stop is not None:
+            self._end("stop")
+        elif released := self._matcher.release():
+            self._report(released)
+
+    def _end(self, reason: FinishReason, error: TokenloomError | None = None, ending: str = "") -> None:
+        """The `ending` is in our own wording, which no stop should cut."""
+        text = self._matcher.release(finished=True)
+        self._report(text + ending if self._matcher.stop is None else text, reason, error)
+        self._finished = True
+
+    def _report(self, text: str, reason: FinishReason | None = None, error: TokenloomError | None = None) -> None:
+        if self._finished:
+            return
+        now, transcript = time.perf_counter(), self._transcript
+        first = self._first_token_at or now
+        piece, scored = Piece(text, transcript.written, self._logprobs), self._scored
+        self._logprobs = self._scored = ()
+        counts = (transcript.prompt_tokens, transcript.cached_tokens)
+        times = (first - self._submitted_at, now - first)
+        self._send(
+            Update(
+                self._index, piece, *counts, *times, reason, self._matcher.stop, error, scored, self._matcher.withheld
+            )
+        )
+
+
+def _interrupt(task: asyncio.Task[None]) -> None:
+    """Until it ends: anyio, under httpx, can swallow a cancel that comes just as a connection opens."""
+    if task.cancel():
+        task.get_loop().call_later(_RECANCEL_SECONDS, _interrupt, task)

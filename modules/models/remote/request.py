@@ -1,0 +1,162 @@
+"""From a prompt and settings to one server's request, or to a refusal that names what it cannot do."""
+
+import json
+from dataclasses import dataclass, fields, replace
+from typing import Any, Final
+
+from modules.core.limits import LENGTH_WITHOUT_CONTEXT
+from modules.core.messages import Messages, Prompt, guess_tokens
+from modules.core.settings import CONSTRAINT_NAMES, SWITCHES, UNLIMITED, Settings
+from modules.errors import InputError
+from modules.models.remote.dialects import TOKENLOOM, Fields
+from modules.models.remote.discovery import Served
+
+# The same on every server, or done on this side.
+_OURS: Final = (
+    "custom_stopping_strings",
+    "stop",
+    "stopping_strings",
+    "stream",
+    "n",
+    "seed",
+    "logprobs",
+    "reply_format",
+)
+_CHAT_WORDS: Final = {"continues": "continuing a message", "template_options": "chat_template_kwargs"}
+_READING: Final = ("model", "logprobs", "add_bos_token", "add_special_tokens", "truncation_length")
+_SEED_STRIDE: Final = 0x9E3779B1  # so that the second choice of seed 1 is not the first of seed 2
+
+
+@dataclass(frozen=True)
+class Request:
+    path: str
+    body: Fields | None
+    """None if no token is wanted."""
+    scoring: Fields | None
+    """A request that only scores the prompt. Within a stream, servers do not mark where an echo ends."""
+    prefix: str
+    """A forced prefix that went into the prompt, and so will not come back."""
+    alternatives: int | None
+
+
+def build_request(served: Served, prompt: Prompt, settings: Settings, seed: int, choice: int) -> Request:
+    dialect, is_chat = served.dialect, isinstance(prompt, Messages)
+    refused = _check_prompt(served, prompt)
+    if "truncation_length" not in dialect.settings and guess_tokens(prompt) < settings.truncation_length:
+        settings = settings.model_copy(update={"truncation_length": 0})  # some clients always send it
+    if settings.max_new_tokens == UNLIMITED and dialect is not TOKENLOOM:  # servers have no common word for it
+        room = (served.context_size or LENGTH_WITHOUT_CONTEXT) - (0 if is_chat else guess_tokens(prompt))
+        settings = settings.model_copy(update={"max_new_tokens": max(room, 1)})
+    prefix = "" if "forced_prefix" in dialect.settings else settings.unwritten_prefix
+    if (sent := _with_prefix(served, prompt, settings, prefix)) is None:
+        refused.append(f"forced_prefix with {next(iter(settings.constraints), 'this kind of prompt')}")
+    body: Fields = {"model": served.model, "stream": True, "stream_options": {"include_usage": True}, **dialect.always}
+    refused += _translate(served, settings, is_chat, body)
+    body["seed"] = (seed + choice * _SEED_STRIDE) % dialect.seeds
+    if isinstance(sent, Messages):
+        refused += _translate_chat(served, sent, body)
+        if dialect.reserves_reply and served.context_size and settings.max_new_tokens >= served.context_size:
+            del body["max_tokens"]
+    else:
+        body["prompt"] = sent or (sent if dialect is TOKENLOOM else "\n")  # the others need a token to begin
+    if settings.logprobs is not None:
+        count = max(settings.logprobs, 1)  # some take 0 for "none at all"
+        body |= {"logprobs": True, "top_logprobs": count} if is_chat else {"logprobs": count}
+        if not (is_chat or dialect.text_logprobs):
+            refused.append("logprobs")
+    if settings.prompt_logprobs and (is_chat or not dialect.scores_prompts):
+        refused.append("prompt_logprobs")
+    if "reply_so_far" in refused and settings.constraints:
+        raise InputError(
+            f"The {dialect.name} server cannot apply a constraint to a reply that has begun (reply_so_far). "
+            "Write the reply anew, or remove the constraint."
+        )
+    if refused:
+        raise InputError(f"The {dialect.name} server cannot honour {', '.join(dict.fromkeys(refused))}.")
+    _require_json(body)
+    path = "/chat/completions" if is_chat else "/completions"
+    scoring = _scoring(body, prompt) if settings.prompt_logprobs else None
+    return Request(path, body if settings.max_new_tokens else None, scoring, prefix, settings.logprobs)
+
+
+def _scoring(body: Fields, prompt: Prompt) -> Fields:
+    shared = {name: body[name] for name in _READING if name in body}
+    return {"prompt": prompt, "echo": True, "max_tokens": 0, "logprobs": 1} | shared
+
+
+def _translate(served: Served, settings: Settings, is_chat: bool, body: Fields) -> list[str]:
+    """Add the settings to `body`, and return those that cannot be. Neutral ones go too, or the server's own apply."""
+    dialect = served.dialect
+    rules = {**dialect.settings, **(dialect.chat_only if is_chat else dialect.text_only)}
+    refused = [name for name in Settings.model_fields if name not in rules and _matters(served, settings, name)]
+    for name, rule in rules.items():
+        if name in (*_OURS, "prompt_logprobs") or (name in CONSTRAINT_NAMES and name not in settings.constraints):
+            continue
+        result = {rule: getattr(settings, name)} if isinstance(rule, str) else rule(settings)
+        if isinstance(result, str):
+            refused.append(result)
+        else:
+            body |= result
+    return refused
+
+
+def _matters(served: Served, settings: Settings, name: str) -> bool:
+    if name in (*_OURS, "prompt_logprobs", "forced_prefix"):
+        return False
+    if name == "truncation_length" and served.context_size and settings.truncation_length >= served.context_size:
+        return False  # what fits the server needs no cut, and it refuses the rest
+    return settings.is_on(name) and any(map(settings.is_on, SWITCHES.get(name, (name,))))
+
+
+def _translate_chat(served: Served, chat: Messages, body: Fields) -> list[str]:
+    body["messages"] = list(chat.messages)
+    if chat.tools:  # servers differ in the defaults, and some refuse a tool_choice without tools
+        body |= {"tools": list(chat.tools), "tool_choice": "auto", "parallel_tool_calls": True}
+    refused, plain = [], Messages(chat.messages, chat.tools)
+    if chat.offered_tools and not served.dialect.takes_tools:
+        refused.append("tools, which the model's template does not know")
+    ends_with_reply = any(message.get("role") == "assistant" for message in chat.messages[-1:])
+    if ends_with_reply and served.dialect.always_continues and not chat.continues:
+        refused.append("a new turn straight after the assistant's message")
+    for name in (field.name for field in fields(chat)):
+        if getattr(chat, name) == getattr(plain, name) or ("tool" in name and not chat.tools):
+            continue
+        rule = served.dialect.chat.get(name)
+        result = {rule: getattr(chat, name)} if isinstance(rule, str) else rule(chat) if rule else name
+        if isinstance(result, str):
+            refused.append(_CHAT_WORDS.get(result, result))
+        else:
+            body |= result
+    return refused
+
+
+def _check_prompt(served: Served, prompt: object) -> list[str]:
+    if isinstance(prompt, str | Messages):
+        return []
+    if not isinstance(prompt, list | tuple) or not all(type(token) is int for token in prompt):
+        raise InputError(f"A prompt is text or a list of token ids, not {type(prompt).__name__}.")
+    return [] if served.dialect.takes_token_ids else ["a prompt of token ids"]
+
+
+def _with_prefix(served: Served, prompt: Prompt, settings: Settings, prefix: str) -> Prompt | None:
+    """The prompt with the start of the reply at its end, if the server can go on from there."""
+    if not prefix:
+        return prompt
+    if settings.constraints:  # the server would begin the constraint after a prefix that may be part of it
+        return None
+    if not isinstance(prompt, Messages):
+        return prompt + prefix if isinstance(prompt, str) and served.dialect.continues_text else None
+    if "continues" not in served.dialect.chat:
+        return None
+    earlier = list(prompt.messages)
+    last = earlier.pop() if prompt.continues else {"role": "assistant"}
+    content: Any = last.get("content") or ""
+    content = content + prefix if isinstance(content, str) else [*content, {"type": "text", "text": prefix}]
+    return replace(prompt, messages=[*earlier, {**last, "content": content}], continues=True)
+
+
+def _require_json(body: Fields) -> None:
+    try:
+        json.dumps(body, ensure_ascii=False, allow_nan=False).encode()
+    except (TypeError, ValueError) as error:
+        raise InputError(f"The request cannot be sent as JSON: {error}.") from None

@@ -1,0 +1,1 @@
+"""Replies that outlive their reader, with their token probabilities and receipts, and replaying them."""

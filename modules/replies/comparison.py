@@ -1,0 +1,45 @@
+"""Two presets on one prompt and one seed. They share their noise, so the texts part only where the samplers differ."""
+
+import secrets
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from modules.conversation.chat_formats import Layout
+from modules.conversation.prompt import write_prompt
+from modules.core.messages import Messages, Prompt
+from modules.core.settings import Settings
+from modules.model_manager.host import ModelHost
+from modules.models.local import AnyModel
+from modules.replies.background import Run
+from modules.text_generation import Generation, generate_reply
+
+Write = Callable[[AnyModel, Settings], tuple[Prompt, dict[str, Any]]]
+
+
+class Comparison:
+    def __init__(
+        self, host: ModelHost, sides: Sequence[tuple[str, Settings]], write: Write, seed: int, blind: bool
+    ) -> None:
+        """`write` makes the prompt. A blind comparison has its sides in a random order."""
+
+        def begin(settings: Settings, model: AnyModel) -> Generation:
+            prompt, values = write(model, settings)
+            values["seed"] = seed
+            return generate_reply(model, prompt, **values)
+
+        ordered = secrets.SystemRandom().sample(sides, len(sides)) if blind else sides
+        self.is_blind, self.presets = blind, [name for name, _ in ordered]
+        self.runs = [Run(host, partial(begin, settings)) for _, settings in ordered]
+
+    def cancel(self) -> None:
+        for run in self.runs:
+            run.cancel()
+
+
+def own_prompt(model: AnyModel, text: str, as_message: bool, settings: Settings) -> tuple[Prompt, dict[str, Any]]:
+    """A text to continue, or a user's message in the model's chat template."""
+    if not as_message:
+        return text, settings.model_dump()
+    written = write_prompt(model, Messages([{"role": "user", "content": text}]), settings, Layout())
+    return written.prompt, written.settings

@@ -1,0 +1,135 @@
+"""What each sampler does to the candidates for one token. The job's own samplers run, and are watched."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Final, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from modules.backends.contract import Logits
+from modules.core.messages import Prompt
+from modules.core.settings import Settings, controls
+from modules.core.stopping import StopRules
+from modules.engine.decode_state import DecodeState
+from modules.engine.detokenizer import Detokenizer
+from modules.engine.logprobs import log_softmax
+from modules.engine.sampling.candidates import Candidates
+from modules.engine.sampling.logits_processors import LogitsProcessor, Step
+from modules.engine.sampling.sampler import Sampler
+from modules.errors import InputError, UnavailableError
+from modules.filters import Filter
+from modules.filters.constraints import start_filters
+from modules.models.context_window import fit_prompt
+from modules.models.local import Model
+from modules.text_generation import generate_reply
+
+_LIKELIEST_BEFORE, _LIKELIEST_AFTER = 12, 6
+_MASKS: Final = "Constraints and bans"
+
+
+class Cut(NamedTuple):
+    """After one sampler: how many tokens are left, and how much of the model's own probability they hold."""
+
+    sampler: str
+    left: int
+    mass: float
+
+
+class Candidate(NamedTuple):
+    token: int
+    before: float
+    after: float
+    removed_by: str | None
+
+
+@dataclass(frozen=True)
+class Trace:
+    tokens: list[int]
+    """What comes before the token."""
+    cuts: list[Cut]
+    candidates: list[Candidate]
+    """The likeliest before and after the samplers, in the model's order."""
+
+
+def trace_samplers(model: Model, prompt: Prompt, settings: Settings, written: Sequence[int] = ()) -> Trace:
+    """For the token that follows the prompt and what a reply has `written`. XTC is shown as when it strikes."""
+    settings = settings.model_copy(update={"xtc_probability": float(settings.xtc_probability > 0)})
+    logits, tokens = _read(model, fit_prompt(model, prompt, settings).tokens, written)
+    sampler = _WatchedSampler(settings, model.tokenizer, tokens[: len(tokens) - len(written)].tolist())
+    gates = start_filters(settings, [], model.vocabulary, leading_space=False)
+    draft = DecodeState(
+        model.tokenizer, sampler, Detokenizer(model.tokenizer, StopRules(settings)), gates, len(written) + 1
+    )
+    for token in written:
+        draft.accept(token)
+    sampler.mask_textless(logits)
+    before, everything = np.exp(log_softmax(logits)), np.flatnonzero(logits > -np.inf)
+    if draft.is_complete or (left := draft.candidates(logits, tokens)) is None:
+        raise InputError("The reply ends here.")
+    stages = [("The model", everything), *sampler.survivors]
+    if len(stages[1][1]) == len(everything):
+        del stages[1]
+    if settings.greedy:
+        left.keep(left.ids == sampler.choose(left, len(written)))
+        stages.append(("Greedy", left.ids))
+    after = np.zeros_like(before)
+    after[left.ids] = left.probabilities()
+    shown = {*_likeliest(before, _LIKELIEST_BEFORE), *_likeliest(after, _LIKELIEST_AFTER)}
+    candidates = [
+        Candidate(token, float(before[token]), float(after[token]), _remover(token, stages))
+        for token in sorted(shown, key=lambda token: -before[token])
+    ]
+    return Trace(tokens.tolist(), [Cut(name, len(ids), float(before[ids].sum())) for name, ids in stages], candidates)
+
+
+class _WatchedSampler(Sampler):
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.survivors: list[tuple[str, NDArray[np.int64]]] = []
+        self._stages = [stage._replace(apply=partial(self._watch, stage)) for stage in self._stages]
+
+    def shape(self, logits: Logits, tokens: NDArray[np.int64], written: int) -> Candidates:
+        self.survivors = [(_MASKS, np.flatnonzero(logits > -np.inf))]
+        return super().shape(logits, tokens, written)
+
+    def _watch(self, stage: LogitsProcessor, candidates: Candidates, step: Step) -> None:
+        stage.apply(candidates, step)
+        self.survivors.append((controls()[stage.switch].label, candidates.ids))
+
+
+class _Reader(Filter):
+    """Has the model read some tokens as its own reply, and keeps the logits that follow them."""
+
+    seen: tuple[Logits, NDArray[np.int64]] | None = None
+
+    def __init__(self, written: Sequence[int]) -> None:
+        self._left = list(written)
+
+    def forced(self) -> Sequence[int]:
+        return self._left
+
+    def accept(self, token: int) -> None:
+        del self._left[:1]
+
+    def apply(self, logits: Logits, tokens: NDArray[np.int64]) -> None:
+        self.seen = logits.copy(), tokens.copy()
+
+
+def _read(model: Model, prompt: list[int], written: Sequence[int]) -> tuple[Logits, NDArray[np.int64]]:
+    reader = _Reader(written)
+    reply = generate_reply(model, prompt, filters=[reader], max_new_tokens=len(written) + 1, temperature=0).result()
+    if reader.seen is None:
+        raise UnavailableError(
+            "The model was unloaded." if reply.finish_reason == "cancelled" else "The reply ends here."
+        )
+    return reader.seen
+
+
+def _likeliest(probabilities: Logits, count: int) -> list[int]:
+    return [token for token in np.argsort(-probabilities)[:count].tolist() if probabilities[token] > 0]
+
+
+def _remover(token: int, stages: list[tuple[str, NDArray[np.int64]]]) -> str | None:
+    return next((name for name, ids in stages if token not in ids), None)

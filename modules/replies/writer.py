@@ -1,0 +1,201 @@
+"""Replies that the page asked for. They belong to the server: they outlive their tab, and are saved as they grow."""
+
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, Final
+
+from modules.core.settings import Settings
+from modules.errors import InputError
+from modules.generation.reply import Reply
+from modules.model_manager.host import ModelHost
+from modules.models.local import AnyModel, Model
+from modules.replies.background import Run
+from modules.replies.receipts import Receipt, save_receipt
+from modules.replies.tokens import Token, place_tokens, retyped_tokens, within
+from modules.storage.database import StorageError, Store
+from modules.storage.database.intents import once
+from modules.text_generation import Generation
+
+UNFINISHED: Final[Mapping[str, Any]] = {"finish_reason": None}
+"""What a reply says of itself if the server dies before it is saved."""
+ENDED: Final[Mapping[str, Any]] = {"finish_reason": "stop"}
+"""What it says if the user picked the token that ends it."""
+
+KEPT_WRITINGS: Final = 32
+"""Finished ones, which hold every token's alternatives. Only a tab that is still following one needs it."""
+
+_SAVE_SECONDS: Final = 0.5
+_RECEIPT_SECONDS: Final = 5
+_REPORTED: Final = ("finish_reason", "stop_string", "seed", "dropped_tokens", "cached_tokens", "tokens_per_second")
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A generation, and the stored messages that its replies fill. Without any, it is only for the asker."""
+
+    generation: Generation
+    add_messages: Callable[[], Sequence[int]] | None = None
+    """Runs in a transaction, and returns a message for each reply."""
+    details: Mapping[str, Any] = field(default_factory=dict)
+    trim: bool = False
+    """Whether to drop whitespace around the reply, as a chat does."""
+    begun: tuple[str, str] = ("", "")
+    """What the message has before the generation's text: for prompts, and to show."""
+    tokens: Sequence[Token] = ()
+    """Those of the text that it has begun with."""
+    thinking: tuple[int, bool] | None = None
+    """For the receipt."""
+
+
+def withheld_text(details: Mapping[str, Any], settings: Settings) -> str:
+    """What one of the user's own stops kept out of a reply. Going on begins with it, or the stop would strike again."""
+    stop = details.get("stop_string")
+    return str(details.get("withheld", stop)) if stop in settings.stops else ""
+
+
+class Writing(Run):
+    """Its texts and tokens are those of the last `save`, so nothing can be shown that a kill would lose."""
+
+    def __init__(self, host: ModelHost, store: Store, begin: Callable[[AnyModel], Plan], ticket: object) -> None:
+        self.ticket = ticket
+        self.accepted = False
+        self.messages: Sequence[int] = ()
+        self.is_saved = True
+        self.beginning = threading.RLock()
+        """While it is held, the writing either has its messages, or has not looked at the conversation yet."""
+        self._store, self._trim, self._begun = store, False, ("", "")
+        self._saving = threading.Lock()
+        self._saved: dict[int, Reply] = {}
+        self._saved_version = -1
+        self._saved_at, self._receipt_at = time.monotonic(), -float("inf")
+
+        def begin_plan(model: AnyModel) -> Generation:
+            with self.beginning:
+                plan = begin(model)  # not kept: its generation would hold the model
+                plan.generation.prioritise()
+                self._details, self._trim = {"model": model.name, **plan.details}, plan.trim
+                self._begun, self._begun_tokens = plan.begun, plan.tokens
+                self._ends = model.tokenizer.ends if isinstance(model, Model) else frozenset()
+                self._receipt = Receipt.of(model, plan.generation, plan.thinking)
+                self.messages = once(store, ticket, plan.add_messages) if plan.add_messages else ()
+                self.accepted = True
+            return plan.generation
+
+        super().__init__(host, begin_plan)
+
+    @property
+    def message(self) -> int | None:
+        return self.messages[0] if self.messages else None
+
+    @property
+    def shown(self) -> str:
+        return self.texts(0)[1]
+
+    def texts(self, index: int) -> tuple[str, str]:
+        """For prompts, and to show."""
+        return self._texts(self._saved.get(index))
+
+    def tokens(self, index: int) -> list[Token]:
+        """By their places in the message's raw text."""
+        return self._tokens(self._saved.get(index))
+
+    def catch_up(self) -> None:
+        """Save the newest text, so that a frame can show it. If the disk is full, the reply's own thread says so."""
+        if self.accepted and not self.done and self.version != self._saved_version:
+            with suppress(StorageError):
+                self._save(with_receipt=False)
+
+    def record(self, finished: bool) -> None:
+        if finished or time.monotonic() > self._saved_at + _SAVE_SECONDS:
+            self._save(with_receipt=finished or time.monotonic() > self._receipt_at + _RECEIPT_SECONDS)
+
+    def _save(self, with_receipt: bool) -> None:
+        with self._saving:
+            version, replies = self.version, dict(self.by_index)
+            self.is_saved = False
+            try:
+                with self._store.transaction():
+                    for index, message in enumerate(self.messages):
+                        reply = replies.get(index)
+                        self._store.write(message, *self._texts(reply), self._describe(reply))
+                        if with_receipt and reply:
+                            save_receipt(self._store, message, self._receipt.with_reply(reply), self._tokens(reply))
+                            self._receipt_at = time.monotonic()
+            finally:  # text that cannot be stored can still be copied from the page
+                self._saved, self._saved_version = replies, version
+            self.is_saved, self._saved_at = True, time.monotonic()
+
+    def _texts(self, reply: Reply | None) -> tuple[str, str]:
+        raw, shown = self._begun[0] + (reply.raw_text if reply else ""), self._begun[1] + (reply.text if reply else "")
+        return (raw.strip(), shown.strip()) if self._trim else (raw, shown)
+
+    def _tokens(self, reply: Reply | None) -> list[Token]:
+        begun = self._begun[0]
+        placed = place_tokens(reply, self._ends) if reply else ()
+        tokens = [*self._begun_tokens, *(token.moved(len(begun)) for token in placed)]
+        raw = begun + (reply.raw_text if reply else "")
+        return within(tokens, len(raw) - len(raw.lstrip()), len(raw.rstrip())) if self._trim else tokens
+
+    def _describe(self, reply: Reply | None) -> dict[str, Any]:
+        details = {name: getattr(reply, name, None) for name in _REPORTED} | {"error": self.error}
+        details["completion_tokens"] = reply and reply.completion_tokens - retyped_tokens(reply)
+        if reply and reply.stop_string:
+            raw = self._begun[0] + reply.raw_text
+            details["withheld"] = (raw[len(raw.rstrip()) :] if self._trim else "") + reply.withheld
+        if len(self.messages) > 1:
+            details["strands"] = self.messages
+        return details | ({"unloaded": True} if self.was_unloaded else {}) | self._details
+
+
+class Writer:
+    """At most one reply at a time in each conversation."""
+
+    def __init__(self, host: ModelHost, store: Store) -> None:
+        self._host, self._store = host, store
+        self._writings: dict[int, Writing] = {}
+        self._lock = threading.Lock()
+
+    def start(self, conversation: int, begin: Callable[[AnyModel], Plan], ticket: object = None) -> Writing:
+        """The `ticket` is the asker's own mark, by which it can know its reply later. Asking again begins no other."""
+        with self._lock:
+            latest = self.latest(conversation)
+            if ticket and latest and latest.ticket == ticket and (latest.accepted or not latest.done):
+                return latest
+            self.require_idle(conversation)
+            writing = Writing(self._host, self._store, begin, ticket)
+            others = {key: each for key, each in self._writings.items() if key != conversation}
+            old = [key for key, each in others.items() if each.done and each.is_saved][:-KEPT_WRITINGS]
+            self._writings = {key: each for key, each in others.items() if key not in old} | {conversation: writing}
+            return writing
+
+    def latest(self, conversation: int) -> Writing | None:
+        return self._writings.get(conversation)
+
+    def writing(self, conversation: int) -> Writing | None:
+        writing = self.latest(conversation)
+        return writing if writing and not writing.done else None
+
+    def require_idle(self, conversation: int) -> None:
+        if self.writing(conversation):
+            raise InputError("A reply is still being written here. Stop it, or wait for it to end.")
+
+    def stop(self, conversation: int) -> None:
+        if writing := self.writing(conversation):
+            writing.cancel()
+
+    def finish(self, conversation: int) -> None:
+        """Stop, and wait until the reply is saved."""
+        if writing := self.writing(conversation):
+            writing.cancel()
+            writing.join()
+
+    def close(self, timeout: float = 5) -> None:
+        """Stop every reply, and let each save what it has."""
+        writings = list(self._writings.values())
+        for writing in writings:
+            writing.cancel()
+        for writing in writings:
+            writing.join(timeout)

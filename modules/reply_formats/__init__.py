@@ -1,0 +1,1 @@
+"""How models write reasoning and tool calls: each format's parser and grammar."""

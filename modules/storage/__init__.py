@@ -1,0 +1,1 @@
+"""What users keep: the database, and their cards, lorebooks and templates."""

@@ -1,0 +1,58 @@
+"""Write a long chat in short transactions, so that other writers get their turn. Nobody sees it until it is whole."""
+
+import json
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any, Final, NamedTuple
+
+from modules.storage.database.records import Attachment, Role
+from modules.storage.database.store import Store
+
+_STAGED: Final = "staged"
+_BATCH_SECONDS: Final = 0.05
+_PAUSE_SECONDS: Final = 0.03  # SQLite has no queue of writers, so one that waits must find the lock free
+
+
+class NewMessage(NamedTuple):
+    role: Role
+    speaker: str
+    text: str
+    shown: str
+    hidden: bool
+    created: float
+    details: Mapping[str, Any]
+    attachments: list[Attachment]
+
+
+class StagedChat:
+    """A chat that no list shows yet. It counts as deleted, so the purge clears away one that was never published."""
+
+    def __init__(self, store: Store, character: str, options: Mapping[str, Any]) -> None:
+        self._store = store
+        with store.transaction():
+            self.id = store.create(_STAGED, character, options)
+            store.set_deleted(self.id, True)
+
+    def add(self, parent: int | None, message: NewMessage) -> int:
+        insert = """INSERT INTO messages
+                    (conversation, parent, role, speaker, text, shown, hidden, created, details, attachments)
+                    VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"""
+        *plain, details, attachments = message
+        return self._store.insert(insert, self.id, parent, *plain, json.dumps(details), json.dumps(attachments))
+
+    def publish(self, title: str, pinned: bool, head: int | None, updated: float | None) -> None:
+        with self._store.transaction():
+            self._store.query("UPDATE conversations SET kind = 'chat', deleted = NULL WHERE id = ?", self.id)
+            self._store.set_title(self.id, title)
+            self._store.set_pinned(self.id, pinned)
+            self._store.set_head(self.id, head, updated)
+
+
+def run_in_batches(store: Store, steps: Iterator[object]) -> None:
+    """Exhaust an iterator that writes to the store, with a commit and a pause every so often."""
+    while True:
+        with store.transaction():
+            deadline = time.monotonic() + _BATCH_SECONDS
+            if not any(time.monotonic() > deadline for _ in steps):
+                return
+        time.sleep(_PAUSE_SECONDS)

@@ -1,0 +1,84 @@
+"""Changes in the middle of a tree. None of them loses a message, until a deleted one has waited out its time."""
+
+import json
+import time
+
+from modules.errors import InputError
+from modules.storage.database.records import Message, Role
+from modules.storage.database.store import Store
+
+
+def insert_after(store: Store, chat: int, parent: int, role: Role, speaker: str, text: str) -> None:
+    """Whatever followed the parent now follows the new message."""
+    with store.transaction():
+        head = store.conversation(chat).head
+        added = store.add(chat, parent, role, speaker, text)
+        store.query("UPDATE messages SET parent = ? WHERE parent = ? AND id != ?", added, parent, added)
+        store.set_head(chat, added if head == parent else head)
+
+
+def reword(store: Store, chat: int, original: Message, text: str, shown: str | None = None) -> None:
+    """Add a version with other words, and under it a copy of all that follows the original."""
+
+    def copy(message: Message, parent: int | None) -> int:
+        said = message.role, message.speaker, message.text, message.shown
+        kept = {name: getattr(message, name) for name in ("details", "attachments", "hidden", "created")}
+        return store.add(chat, parent, *said, **kept)
+
+    with store.transaction():
+        head = store.conversation(chat).head
+        edited = original._replace(text=text, shown=shown or text, details_json=json.dumps({"edited": True}))
+        copies: dict[int | None, int] = {original.id: copy(edited, original.parent)}
+        for message in store.below(chat, original.id):
+            copies[message.id] = twin = copy(message, copies[message.parent])
+            store.query(
+                "INSERT INTO receipts SELECT ?, receipt, tokens FROM receipts WHERE message = ?", twin, message.id
+            )
+        if head in copies:
+            store.set_head(chat, copies[head])
+        else:
+            store.show_version(chat, copies[original.id])
+
+
+def delete(store: Store, chat: int, message: Message) -> None:
+    """Only this message goes. What followed it now follows the version beside it, or its parent if it has none."""
+    with store.transaction():
+        versions = _siblings(store, chat, message, same_role=True)
+        heir = min(versions, key=lambda each: (each > message.id, abs(each - message.id)), default=message.parent)
+        followers = [child for (child,) in store.query("SELECT id FROM messages WHERE parent = ?", message.id)]
+        store.query("UPDATE messages SET parent = ? WHERE parent = ?", heir, message.id)
+        update = "UPDATE messages SET deleted = ?, followers = ? WHERE id = ?"
+        store.query(update, time.time(), json.dumps(followers), message.id)
+        if store.conversation(chat).head == message.id:
+            store.show_version(chat, heir)
+
+
+def restore(store: Store, chat: int, message: int) -> None:
+    """Its followers return to it. What the other speaker has said in its place is no version, and follows too."""
+    with store.transaction():
+        select = "SELECT followers FROM messages WHERE id = ? AND conversation = ? AND deleted IS NOT NULL"
+        if not (rows := store.query(select, message, chat)):
+            raise InputError("That message is not among the deleted ones.")
+        store.query("UPDATE messages SET deleted = NULL, followers = NULL WHERE id = ?", message)
+        restored = store.message(chat, message)
+        homes = [restored.parent, *_siblings(store, chat, restored, same_role=True)]
+        select = "SELECT id, parent FROM messages WHERE id IN (SELECT value FROM json_each(?))"
+        followers = [child for child, parent in store.query(select, rows[0][0]) if parent in homes]
+        later = [each for each in _siblings(store, chat, restored, same_role=False) if each > message]
+        move = "UPDATE messages SET parent = ? WHERE id IN (SELECT value FROM json_each(?))"
+        store.query(move, message, json.dumps(followers + later))
+        reveal(store, chat, message)
+
+
+def reveal(store: Store, chat: int, message: int) -> int:
+    """Show a branch that has the message, and return how many come before it."""
+    if message not in (shown := [each.id for each in store.branch(chat)]):
+        store.show_version(chat, message)
+        shown = [each.id for each in store.branch(chat)]
+    return shown.index(message)
+
+
+def _siblings(store: Store, chat: int, message: Message, same_role: bool) -> list[int]:
+    select = """SELECT id FROM messages
+                WHERE conversation = ? AND parent IS ? AND id != ? AND deleted IS NULL AND (role = ?) = ?"""
+    return [each for (each,) in store.query(select, chat, message.parent, message.id, message.role, same_role)]

@@ -1,7 +1,0 @@
-"""Chats and notebooks, as trees of messages in one SQLite file. The database is the truth, not the browser."""
-
-from modules.store.errors import StorageError
-from modules.store.records import Attachment, Conversation, Message, Role
-from modules.store.store import Store, open_store
-
-__all__ = ["Attachment", "Conversation", "Message", "Role", "StorageError", "Store", "open_store"]

@@ -1,0 +1,1 @@
+"""The left sidebar: the list of chats or documents."""

@@ -1,0 +1,1 @@
+"""The header, and the notices that float above the page."""

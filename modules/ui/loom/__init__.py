@@ -1,0 +1,1 @@
+"""Token probabilities, alternatives and receipts, in a chat or a document."""

@@ -1,0 +1,1 @@
+"""The Notebook and Default tabs."""

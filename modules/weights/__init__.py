@@ -1,0 +1,1 @@
+"""Models as files: checkpoints, LoRA adapters, tokenizers, and downloading them."""

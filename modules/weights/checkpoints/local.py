@@ -1,0 +1,81 @@
+"""Find a model on this machine, and tell which files it consists of."""
+
+import json
+import re
+import shutil
+import time
+from pathlib import Path
+from typing import Final
+
+from modules.storage.content import default_data_dir
+
+CHECKPOINTS: Final = (".pth", ".gguf")
+WEIGHTS: Final = ("model.safetensors", "pytorch_model.bin")  # in transformers' order of preference
+TOKENIZER_FILES: Final = ("tokenizer*", "vocab*", "*.model")
+WRITERS: Final = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")  # how the names of their classes end
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """The files that transformers will read weights from, whether or not each shard is there."""
+    for name in WEIGHTS:
+        if (folder / name).is_file():
+            return [folder / name]
+        if (index := folder / f"{name}.index.json").is_file():
+            return [folder / shard for shard in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
+    return []
+
+
+def parts_of(name: str) -> list[str]:
+    """The files that a checkpoint's name stands for. A large GGUF comes in several, and is named by the first."""
+    if not (split := re.fullmatch(r"(.*)-(\d{5})-of-(\d{5})\.gguf", name)):
+        return [name] if name.endswith(CHECKPOINTS) else []
+    count = int(split[3]) if int(split[2]) == 1 else 0
+    return [f"{split[1]}-{part:05}-of-{split[3]}.gguf" for part in range(1, count + 1)]
+
+
+def files_of(path: Path) -> list[Path]:
+    """The files that hold the weights of a checkpoint or a folder, whether or not each is there."""
+    return list(map(path.with_name, parts_of(path.name) or [path.name])) if path.is_file() else weight_files(path)
+
+
+def revision(path: Path) -> str:
+    """The commit of a model from the Hub, and of any other the time at which its weights last changed."""
+    if snapshot := re.search("/snapshots/([0-9a-f]{40})(/|$)", path.as_posix()):
+        return snapshot[1]
+    changed = max(file.stat().st_mtime for file in weight_files(path) or [path])
+    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(changed))
+
+
+def is_complete(folder: Path, with_code: bool = False) -> bool:
+    if not (config := folder / "config.json").is_file():
+        return False
+    weights = weight_files(folder)
+    has_tokenizer = any(any(folder.glob(pattern)) for pattern in TOKENIZER_FILES)
+    lacks_code = with_code and b"auto_map" in config.read_bytes() and not any(folder.glob("*.py"))
+    return bool(weights) and all(path.is_file() for path in weights) and has_tokenizer and not lacks_code
+
+
+def find_local(name: str, model_dir: Path | None = None) -> Path | None:
+    """The checkpoint or folder that a name means on this machine, if any."""
+    if "://" in name:
+        return None
+    given = Path(name).expanduser()
+    folder = Path(model_dir or default_data_dir() / "models").expanduser()
+    for path in (given, folder / given, *(folder / f"{given}{suffix}" for suffix in CHECKPOINTS)):
+        if name and path.exists():
+            checkpoints = [] if (path / "config.json").is_file() else checkpoints_in(path)
+            return (checkpoints[0] if len(checkpoints) == 1 else path).absolute()
+    return None
+
+
+def checkpoints_in(folder: Path) -> list[Path]:
+    return sorted(path for suffix in CHECKPOINTS for path in folder.glob(f"*{suffix}"))
+
+
+def is_gguf(path: Path) -> bool:
+    return path.suffix == ".gguf" and path.is_file()
+
+
+def llama_server_for(path: Path, general_path: bool = False) -> str | None:
+    """The program that runs this model, unless torch does."""
+    return shutil.which("llama-server") if path.suffix == ".gguf" and not general_path else None

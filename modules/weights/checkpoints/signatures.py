@@ -1,0 +1,39 @@
+"""Tell a file of weights by its first bytes from what often takes its place: a web page, or a Git LFS pointer."""
+
+import re
+from pathlib import Path, PurePath
+from typing import Final
+
+from modules.errors import ModelError
+from modules.weights.checkpoints.local import files_of
+
+SIGNATURE_BYTES: Final = 32
+_PYTORCH: Final = ("PyTorch", rb"PK\x03\x04|\x80")  # a zip archive, or before version 1.6 a pickle
+_FORMATS: Final = {
+    ".gguf": ("GGUF", rb"GGUF"),
+    ".safetensors": ("safetensors", rb".{4}\0{4}\{"),  # the length of its header, and the header
+    ".pth": _PYTORCH,
+    ".bin": _PYTORCH,
+}
+
+
+def require_signature(name: str, head: bytes) -> None:
+    kind, signature = _FORMATS.get(PurePath(name).suffix, ("", b""))
+    if re.match(signature, head, re.DOTALL):
+        return
+    if head.startswith(b"version https://git-lfs"):
+        cause = "only Git LFS's pointer to one. Run `git lfs pull` in its folder."
+    elif re.match(rb"(\xef\xbb\xbf)?\s*<", head):
+        cause = "a web page. Its link may need a login, or may have expired."
+    else:
+        cause = "damaged or incomplete."
+    raise ModelError(f"{name} is not a {kind} file: it is {cause}")
+
+
+def require_weights(path: Path) -> None:
+    """Each file of a model on this machine must be there, and begin as its format does."""
+    for part in files_of(path):
+        if not part.is_file():
+            raise ModelError(f"it is incomplete: {part.name} is missing.")
+        with part.open("rb") as file:
+            require_signature(part.name, file.read(SIGNATURE_BYTES))

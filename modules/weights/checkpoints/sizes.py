@@ -1,0 +1,68 @@
+"""How much memory a model's weights will take, told from its files without loading them."""
+
+import json
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Final, NamedTuple
+
+from modules.core.files import as_mapping
+from modules.core.memory import amount, room_for_weights
+from modules.errors import ModelError
+from modules.weights.checkpoints.gguf_header import count_weights
+from modules.weights.checkpoints.local import files_of, is_gguf
+
+_BITS: Final = {"int8": 8.5, "int4": 4.8}  # a weight, with its share of the scales and of the 8-bit embedding
+
+Preflight = Callable[[Path, int], None]
+"""Raises for a model that could never run, before its weights are downloaded. It gets what `estimate` takes."""
+
+
+class Footprint(NamedTuple):
+    """The memory that a model's weights take once torch has loaded them."""
+
+    exact: int
+    """Bytes."""
+    quantisable: int = 0
+    """How many weights `--weights` applies to."""
+
+    def size(self, weights: str) -> int:
+        return int(self.quantisable * _BITS[weights] / 8) if weights in _BITS and self.quantisable else self.exact
+
+    def smallest_loss(self, room: int) -> str | None:
+        """The most exact `--weights` with which the model fits, if there is one."""
+        return next((weights for weights in ("exact", *_BITS) if self.size(weights) <= room), None)
+
+    def require_room(self, weights: str, on_cpu: bool, advice: str | None = None) -> None:
+        """Else the system would end the whole server halfway through the load."""
+        needed, room = self.size(weights), room_for_weights(on_cpu)
+        if needed > room:
+            fitting = self.smallest_loss(room)
+            otherwise = f"{advice or 'Close other programs'}, or choose a smaller model."
+            way = f"It fits with --weights {fitting}." if fitting else otherwise
+            raise ModelError(f"it is too large: its weights take {amount(needed)}, and {amount(room)} is free. {way}")
+
+
+def size_on_disk(path: Path) -> int:
+    return sum(file.stat().st_size for file in files_of(path))
+
+
+def footprint(path: Path, on_cpu: bool) -> Footprint:
+    """Of a model on this machine. transformers unpacks a GGUF to float32 on a CPU, and to bfloat16 elsewhere."""
+    if is_gguf(path):
+        return Footprint(sum(map(count_weights, files_of(path))) * (4 if on_cpu else 2))
+    return estimate(path, size_on_disk(path), on_cpu)
+
+
+def estimate(path: Path, size: int, on_cpu: bool) -> Footprint:
+    """From the weights' size on disk, and a checkpoint's suffix or a folder's config. Of a GGUF, it is the least."""
+    if path.suffix == ".gguf":
+        return Footprint(size)
+    config = {"dtype": "bfloat16"}
+    with suppress(OSError, ValueError):
+        config = as_mapping(json.loads((path / "config.json").read_bytes()))
+    if quantisation := as_mapping(config.get("quantization_config")):
+        is_unpacked = on_cpu and quantisation.get("quant_method") == "fp8"  # to float32
+        return Footprint(size * 4 if is_unpacked else size)
+    is_float32 = (config.get("dtype") or config.get("torch_dtype") or "float32") == "float32"
+    return Footprint(size, size // (4 if is_float32 else 2))

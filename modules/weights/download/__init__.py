@@ -1,0 +1,1 @@
+"""Resumable downloads from the Hugging Face Hub and from links."""

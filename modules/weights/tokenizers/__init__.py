@@ -1,0 +1,1 @@
+"""Tokenizers, each seen as a table of bytes."""

@@ -1,0 +1,1 @@
+"""What a running server holds, which the page and the APIs share."""
