@@ -251,7 +251,7 @@ def test_the_download_of_a_cancelled_load_is_listed_and_its_error_goes_once_it_i
 
 
 def test_every_option_has_the_name_of_its_field():
-    labels = dict(re.findall(r'data-option="(\w+)">(?:<[^>]*> ?)?([^<\n]+)', static("model-options.html")))
+    labels = dict(re.findall(r'data-option="(\w+)">(?:<[^>]*> ?)?([^<\n]+)', static("models/options.html")))
     for option in ModelOptions.model_fields:
         assert labels[option].startswith(FIELDS[f"--{option.replace('_', '-')}"])
     kept = "Raise --cache-size, or look in --lora-dir and models--us--lora."

@@ -1,1 +1,1 @@
-"""The page. Its scripts and styles are in static/."""
+"""The page. Each feature has a folder, with its Python, JavaScript, HTML and CSS."""

@@ -27,8 +27,9 @@ from modules.workspace.workspace import Workspace
 logger = logging.getLogger(__name__)
 
 _STYLES: Final = (
-    *("page.css", "controls.css", "icons.css", "chat.css", "prose.css", "sidebars.css", "library.css"),
-    *("document.css", "loom.css", "models.css", "settings.css"),
+    *("page.css", "shared/controls.css", "shared/icons.css", "chat/tab.css", "shared/markdown.css"),
+    *("gradio_adapter/sidebars.css", "library/tab.css", "notebook/tab.css", "loom/loom.css", "models/tab.css"),
+    "settings/settings.css",
 )
 
 
@@ -60,7 +61,7 @@ def build_page(workspace: Workspace, tab: str) -> gr.Blocks:
                 if not extension.params.get("is_tab"):
                     with gr.Accordion(_title(extension), open=False):
                         _build_extension(extension)
-        page.load(None, None, [chats, settings], js=static("sidebars.js"), **EVENT)
+        page.load(None, None, [chats, settings], js=static("gradio_adapter/sidebars.js"), **EVENT)
         for script in _contributions(workspace, "custom_js"):
             # As a script of its own, so that the functions which it declares are global.
             added = f"Object.assign(document.createElement('script'), {{ text: {json.dumps(script)} }})"

@@ -7,7 +7,7 @@ from modules.storage.library.personas import persona_titles
 from modules.ui.library.saved_prompts import saved_prompts
 from modules.ui.notebook.options import changed_option
 from modules.ui.shared.following import Frame
-from modules.ui.shared.widgets import answering, static, widget, within_folder
+from modules.ui.shared.widgets import answering, widget, within_folder
 from modules.workspace.workspace import Workspace
 
 
@@ -35,7 +35,7 @@ def build_chat_options(workspace: Workspace) -> None:
             workspace.chats.set_options(intent["conversation"], changed_option(workspace.store, intent))
 
     functions = within_folder(workspace.store, [options, choose, *saved_prompts(content)])
-    widget(static("chat-options.html"), ["options.js", "chat-options.js"], functions, elem_id="chat-options")
+    widget("chat/options", functions, elem_id="chat-options")
 
 
 def _own_label(model: AnyModel | None) -> str:

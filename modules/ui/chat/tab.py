@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
-from typing import Any, Final
+from typing import Any
 
 from modules.chat.composing import Question
 from modules.conversation.context.characters import DEFAULT_CHARACTER
@@ -18,19 +18,8 @@ from modules.ui.loom.functions import loom_functions
 from modules.ui.settings.values import PageSettings
 from modules.ui.shared.field_names import name_fields
 from modules.ui.shared.following import Frame, first_token, next_frame
-from modules.ui.shared.widgets import answering, static, widget, within_folder
+from modules.ui.shared.widgets import answering, widget, within_folder
 from modules.workspace.workspace import Workspace
-
-_SCRIPTS: Final = (
-    "frames.js",
-    "loom.js",
-    "receipt.js",
-    "transcript.js",
-    "drafts.js",
-    "composer.js",
-    "preview.js",
-    "chat.js",
-)
 
 
 class ChatTab:
@@ -82,9 +71,7 @@ class ChatTab:
 
         functions: list[Callable[..., Any]] = [stop, follow, generate, open_chat, change, preview, read_ahead]
         functions += loom_functions(workspace, self._frames.tokens)
-        widget(
-            static("chat.html") + static("loom.html"), _SCRIPTS, within_folder(self._store, functions), elem_id="chat"
-        )
+        widget("chat/tab", within_folder(self._store, functions), elem_id="chat")
 
     def _open(self, intent: Frame) -> Frame:
         """A given chat, a new one with a given character, or else the last."""

@@ -11,7 +11,7 @@ from modules.storage.database import Conversation
 from modules.storage.database.purging import KEPT_DAYS
 from modules.storage.database.search import search, search_texts
 from modules.ui.shared.following import Frame
-from modules.ui.shared.widgets import answering, static, widget, within_folder
+from modules.ui.shared.widgets import answering, widget, within_folder
 from modules.workspace.workspace import Workspace
 
 _LONGEST_TITLE: Final = 200
@@ -50,7 +50,7 @@ def build_chat_list(workspace: Workspace) -> None:
         if "deleted" in intent:
             store.set_deleted(chat, intent["deleted"])
 
-    widget(static("chat-list.html"), ["chat-list.js"], within_folder(store, [listing, mark]), elem_id="chat-list")
+    widget("chat_list/chat_list", within_folder(store, [listing, mark]), elem_id="chat-list")
 
 
 def _row(names: Mapping[str, str], chat: Conversation) -> Frame:

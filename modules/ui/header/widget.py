@@ -8,7 +8,7 @@ from modules.errors import BusyError
 from modules.models.remote.address import is_url, public_name
 from modules.ui.shared.field_names import name_fields
 from modules.ui.shared.following import Frame
-from modules.ui.shared.widgets import answering, static, widget
+from modules.ui.shared.widgets import answering, widget
 from modules.workspace.workspace import Workspace
 
 
@@ -18,8 +18,8 @@ def build_header(workspace: Workspace) -> None:
             return model_status(workspace) | {"state": "failed", "label": "unreachable"}
         return model_status(workspace)
 
-    widget(static("header.html"), ["header.js", "idling.js"], [status, going_back(workspace)], elem_id="header")
-    widget(static("notices.html"), ["notices.js"], [], elem_id="notices")
+    widget("header/header", [status, going_back(workspace)], elem_id="header")
+    widget("header/notices", [], elem_id="notices")
 
 
 def model_status(workspace: Workspace) -> Frame:

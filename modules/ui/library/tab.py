@@ -12,7 +12,7 @@ from modules.storage.library.merging import ConflictError
 from modules.storage.library.personas import persona_titles
 from modules.storage.library.templates import sample_prompt
 from modules.ui.shared.following import Frame
-from modules.ui.shared.widgets import answering, static, widget
+from modules.ui.shared.widgets import answering, widget
 from modules.ui.transfers import picture_url
 from modules.workspace.workspace import Workspace
 
@@ -84,4 +84,4 @@ def build_library(workspace: Workspace) -> None:
         content.restore(intent["kind"], intent["receipt"])
 
     functions = [listing, load, summary, save, remove, restore]
-    widget(static("library.html") + static("editor.html"), ["editor.js", "library.js"], functions, elem_id="library")
+    widget("library/tab", functions, elem_id="library")

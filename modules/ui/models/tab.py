@@ -15,7 +15,7 @@ from modules.ui.header.widget import going_back, model_status, short_name
 from modules.ui.models.listing import list_models
 from modules.ui.shared.field_names import name_fields
 from modules.ui.shared.following import Frame
-from modules.ui.shared.widgets import answering, static, widget
+from modules.ui.shared.widgets import answering, widget
 from modules.weights.checkpoints.local import find_local
 from modules.weights.download.hub import hub_name
 from modules.workspace.workspace import Workspace
@@ -122,9 +122,7 @@ def build_model_tab(workspace: Workspace) -> None:
 
     functions = [status, listing, options, load, amend, unload, cancel_load, going_back(workspace), delete, forget]
     functions += [start_download, cancel_download, discard_download]
-    markup = static("models.html") + static("model-options.html")
-    scripts = ["model-options.js", "model-lists.js", "models.js"]
-    widget(markup, scripts, functions, elem_id="models")
+    widget("models/tab", functions, elem_id="models")
 
 
 def _download_row(download: Download) -> Frame:

@@ -2,7 +2,7 @@
 
 from modules.storage.database import Store
 from modules.ui.shared.following import Frame
-from modules.ui.shared.widgets import answering, static, widget, within_folder
+from modules.ui.shared.widgets import answering, widget, within_folder
 from modules.workspace.workspace import Workspace
 
 
@@ -17,7 +17,7 @@ def build_story_options(workspace: Workspace) -> None:
         workspace.documents.set_options(intent["conversation"], changed_option(workspace.store, intent))
 
     functions = within_folder(workspace.store, [options, choose])
-    widget(static("story-options.html"), ["options.js", "story-options.js"], functions, elem_id="story-options")
+    widget("notebook/options", functions, elem_id="story-options")
 
 
 def changed_option(store: Store, intent: Frame) -> Frame:

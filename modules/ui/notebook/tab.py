@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
-from typing import Any, Final
+from typing import Any
 
 from modules.core.files import as_text
 from modules.errors import InputError, TokenloomError
@@ -17,10 +17,8 @@ from modules.ui.notebook.frames import DocumentFrames
 from modules.ui.settings.values import PageSettings
 from modules.ui.shared.field_names import name_fields
 from modules.ui.shared.following import Frame, first_token, next_frame
-from modules.ui.shared.widgets import answering, static, widget, within_folder
+from modules.ui.shared.widgets import answering, widget, within_folder
 from modules.workspace.workspace import Workspace
-
-_SCRIPTS: Final = ("frames.js", "loom.js", "receipt.js", "pieces.js", "saving.js", "views.js", "document.js")
 
 
 class DocumentTab:
@@ -86,8 +84,7 @@ class DocumentTab:
 
         functions: list[Callable[..., Any]] = [stop, follow, generate, show, open_document, save, walk, look, tree]
         functions += [measure, token_at, *loom_functions(workspace, tokens), *saved_prompts(workspace.content)]
-        markup = static("document.html").replace("<slot></slot>", static(f"{kind}.html")) + static("loom.html")
-        widget(markup, _SCRIPTS, within_folder(workspace.store, functions), elem_id=kind)
+        widget("notebook/tab", within_folder(workspace.store, functions), elem_id=kind)
 
     def _save(self, intent: Frame) -> Frame:
         """Edits may be left over from another document, or from an earlier visit."""

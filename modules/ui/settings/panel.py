@@ -11,7 +11,7 @@ from modules.ui.settings.sampler_plot import build_sampler_plot
 from modules.ui.settings.stop_bench import build_stop_bench
 from modules.ui.settings.values import PageSettings, is_number
 from modules.ui.shared.following import Frame
-from modules.ui.shared.widgets import answering, static, widget
+from modules.ui.shared.widgets import answering, widget
 from modules.workspace.workspace import Workspace
 
 _LARGEST_IN_JAVASCRIPT: Final = 2**53
@@ -33,7 +33,7 @@ def build_settings_panel(workspace: Workspace, settings: PageSettings, build_mor
         topics.setdefault(None if control.prominent else control.topic, []).append(_field(name, control, schemas[name]))
 
     def add_fields(fields: list[Frame]) -> None:
-        widget(static("settings.html"), ["settings.js"], [remember], value=fields)
+        widget("settings/fields", [remember], value=fields)
 
     build_preset_tools(workspace, settings)
     add_fields(topics.pop(None))

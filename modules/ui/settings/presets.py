@@ -13,7 +13,7 @@ from modules.storage.database.intents import once
 from modules.ui.settings.values import PageSettings
 from modules.ui.shared.endings import describe_ending
 from modules.ui.shared.following import Frame
-from modules.ui.shared.widgets import answering, static, widget
+from modules.ui.shared.widgets import answering, widget
 from modules.workspace.workspace import Workspace
 
 _FRAME_SECONDS: Final = 0.15
@@ -54,8 +54,7 @@ def build_preset_tools(workspace: Workspace, settings: PageSettings) -> None:
         return {"values": settings.apply_preset(intent["preset"])}
 
     functions = [presets, save, rename, remove, restore, use, *_comparing(workspace, settings)]
-    markup = static("presets.html") + static("compare.html")
-    widget(markup, ["compare.js", "presets.js"], functions, elem_id="preset-tools")
+    widget("settings/presets", functions, elem_id="preset-tools")
 
 
 def _comparing(workspace: Workspace, settings: PageSettings) -> list[Any]:

@@ -8,7 +8,7 @@ from modules.models.local import Model, decode
 from modules.replies.sampler_trace import trace_samplers
 from modules.ui.settings.values import PageSettings
 from modules.ui.shared.following import Frame
-from modules.ui.shared.widgets import answering, static, widget
+from modules.ui.shared.widgets import answering, widget
 from modules.workspace.workspace import Workspace
 
 _CONTEXT_TOKENS: Final = 14
@@ -36,7 +36,7 @@ def build_sampler_plot(workspace: Workspace, settings: PageSettings) -> None:
             ],
         }
 
-    widget(static("sampler-plot.html"), ["visible.js", "sampler-plot.js"], [trace], elem_id="sampler-plot")
+    widget("settings/sampler_plot", [trace], elem_id="sampler-plot")
 
 
 def _label(model: Model, token: int) -> str:

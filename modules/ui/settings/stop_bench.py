@@ -11,7 +11,7 @@ from modules.core.stopping import Stops
 from modules.errors import TokenloomError
 from modules.ui.settings.values import PageSettings
 from modules.ui.shared.following import Frame
-from modules.ui.shared.widgets import answering, static, widget
+from modules.ui.shared.widgets import answering, widget
 from modules.workspace.workspace import Workspace
 
 
@@ -42,7 +42,7 @@ def build_stop_bench(workspace: Workspace, settings: PageSettings) -> None:
             frame |= {"ended_at": reply.details.get("stop_string")}
         return frame
 
-    widget(static("stop-bench.html"), ["visible.js", "stop-bench.js"], [other_stops, inspect], elem_id="stop-bench")
+    widget("settings/stop_bench", [other_stops, inspect], elem_id="stop-bench")
 
 
 def mark_stops(text: str, stops: Sequence[str]) -> Frame:

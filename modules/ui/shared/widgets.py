@@ -1,6 +1,7 @@
 """Our own `gr.HTML` components. Their scripts send intents, and Python answers with frames to draw."""
 
 import inspect
+import re
 from collections.abc import Callable, Sequence
 from functools import wraps
 from pathlib import Path
@@ -13,7 +14,7 @@ from modules.errors import TokenloomError
 from modules.storage.database import Store
 from modules.ui.shared.field_names import name_fields
 
-STATIC: Final = Path(__file__).parents[1] / "static"
+STATIC: Final = Path(__file__).parents[1]
 
 # We check values ourselves, so that a message can name the setting. And nothing is queued: Gradio's browser client
 # loses the answer to an event that joins the queue just as another one ends.
@@ -31,11 +32,29 @@ def static(name: str) -> str:
     return (STATIC / name).read_text(encoding="utf-8")
 
 
-def widget(markup: str, scripts: Sequence[str], functions: Sequence[Callable[..., Any]], **options: Any) -> gr.HTML:
-    """The markup never changes, so Gradio leaves what the script draws alone."""
+_LOOM: Final = "shared/following loom/alternatives loom/receipt"
+_BEFORE: Final = {
+    "chat/options": "shared/options_form",
+    "chat/tab": f"{_LOOM} chat/transcript chat/drafts chat/composer chat/preview",
+    "header/header": "gradio_adapter/leftover_timer",
+    "library/tab": "library/editor",
+    "models/tab": "models/options models/listing",
+    "notebook/options": "shared/options_form",
+    "notebook/tab": f"{_LOOM} notebook/pieces notebook/saving notebook/views",
+    "settings/presets": "settings/compare",
+    "settings/sampler_plot": "settings/visible",
+    "settings/stop_bench": "settings/visible",
+}
+
+
+def widget(module: str, functions: Sequence[Callable[..., Any]], **options: Any) -> gr.HTML:
+    """Add the widget whose script and markup are `module`.js and .html, under modules/ui/."""
+    markup = static(f"{module}.html").replace("{id}", options.get("elem_id", ""))
+    markup = re.sub(r'<slot name="(.+?)"></slot>', lambda slot: static(slot[1]), markup)
+    scripts = [f"{name}.js" for name in ("shared/common", *_BEFORE.get(module, "").split(), module)]
     return gr.HTML(
         html_template=markup,
-        js_on_load="\n".join(map(static, ["common.js", *scripts])),
+        js_on_load="\n".join(map(static, scripts)),
         server_functions=list(functions),
         apply_default_css=False,
         elem_classes="loom",
