@@ -10,7 +10,7 @@ from typing import Any
 from benchmarks.common import MODELS, print_header, print_row
 from modules.app.bench import processor, prose
 from modules.loader import load_model
-from modules.models.local import Model, local
+from modules.models.model import Model
 from modules.text_generation import generate_reply
 
 ROUNDS = 3
@@ -31,8 +31,8 @@ def turn(text: str) -> str:
 
 
 def prose_tokens(model: Model, start: int, count: int) -> str:
-    tokens = model.tokenizer.encode(prose(start, 8 * count))[:count]
-    return b"".join(map(model.tokenizer.piece, tokens)).decode(errors="ignore")
+    tokenizer = model.require_vocabulary().tokenizer
+    return b"".join(map(tokenizer.piece, tokenizer.encode(prose(start, 8 * count))[:count])).decode(errors="ignore")
 
 
 def next_turn(model: Model, number: int) -> tuple[float, float]:
@@ -80,7 +80,7 @@ def overhead(model: Model, context: int) -> None:
 
 if __name__ == "__main__":
     name = MODELS[sys.argv[1] if len(sys.argv) > 1 else "360M"]
-    with local(load_model(name, cpu=True, no_speculation=True)) as model:
+    with load_model(name, cpu=True, no_speculation=True) as model:
         print(f"{processor()}. {model.name}.\n")
         print_header("Measure", "With", "Without", "Ratio")
         one, eight = medians(lambda number: (together(model, 1, number), together(model, 8, number)))

@@ -13,16 +13,16 @@ from modules.api.openai.requests import ChatRequest
 from modules.conversation.chat_formats import Layout
 from modules.conversation.context.lore import recall
 from modules.conversation.context.macros import Macros
-from modules.conversation.prompt import write_prompt
+from modules.conversation.prompt import build_prompt
 from modules.core.files import File, json_bytes
-from modules.core.messages import Messages
+from modules.core.messages import Chat
+from modules.core.openai_messages import from_openai
 from modules.core.settings import Settings
 from modules.core.stopping import Stops
 from modules.filters.grammars import compile_grammar
 from modules.importing.importer import Importer
 from modules.loader import load_model
-from modules.models.context_window import fit_prompt
-from modules.models.local import Model, local
+from modules.models.local import LocalModel
 from modules.storage.content import Content
 from modules.storage.database import Store
 from modules.storage.library.lorebooks import parse_lorebook
@@ -56,19 +56,19 @@ def lore(count: int) -> Work:
     return partial(recall, [book], [SENTENCE * 3] * 4, Macros("Odo", "Pip"), len, 2000)
 
 
-def cases(model: Model) -> dict[str, tuple[int, Callable[[int], Work]]]:
+def cases(model: LocalModel) -> dict[str, tuple[int, Callable[[int], Work]]]:
     """Each has its usual size, and makes the work for a size."""
     schema, grammar = partial(compile_grammar, "json_schema"), partial(compile_grammar, "grammar_string")
     truncating = Settings(truncation_length=8192)
     return {
-        "Characters of a prompt": (30_000, lambda n: partial(fit_prompt, model, (SENTENCE * n)[:n], truncating)),
+        "Characters of a prompt": (30_000, lambda n: partial(model.fit, (SENTENCE * n)[:n], truncating)),
         "Messages in a request": (
             200,
             lambda n: lambda: parse_body(load_json(json_bytes({"messages": messages(n)}), "It"), ChatRequest),
         ),
         "Messages through a template": (
             200,
-            lambda n: partial(write_prompt, model, Messages(messages(n)), Settings(), Layout(), drop=True),
+            lambda n: partial(build_prompt, model, Chat(from_openai(messages(n))), Settings(), Layout(), drop=True),
         ),
         "Stops, over 1,000 tokens": (100, lambda n: stopping([f"\nName{at}:" for at in range(n)])),
         "Characters of a stop": (400, lambda n: stopping(["x" * n])),
@@ -107,8 +107,9 @@ def measure(work: Work) -> tuple[float, float]:
 
 def main() -> None:
     with load_model("HuggingFaceTB/SmolLM2-135M-Instruct", cpu=True) as model:
+        assert isinstance(model, LocalModel)
         print("| Input | Size | Time, ms | Memory, MB |\n| --- | --- | --- | --- |")
-        for name, (size, make) in cases(local(model)).items():
+        for name, (size, make) in cases(model).items():
             (time_1, memory_1), (time_10, memory_10) = measure(make(size)), measure(make(10 * size))
             figures = f"{time_1:.1f} → {time_10:.1f} | {memory_1:.2f} → {memory_10:.2f}"
             print(f"| {name} | {size:,} → {10 * size:,} | {figures} |", flush=True)

@@ -26,7 +26,7 @@ from modules.core.paths import SHIPPED
 from modules.core.settings import Settings
 from modules.loader import load_model
 from modules.model_manager.host import ModelHost
-from modules.models.local import AnyModel
+from modules.models.model import Model
 from modules.notebook.documents import import_document
 from modules.replies.tokens import alternatives_for
 from modules.replies.writer import Writing
@@ -154,7 +154,7 @@ def time_loom(folder: Path) -> None:
             time_model(size, model, folder / size)
 
 
-def time_model(name: str, model: AnyModel, folder: Path) -> None:
+def time_model(name: str, model: Model, folder: Path) -> None:
     """A weave is timed as the page asks for it: from the request until its continuations are stored."""
     host, settings = ModelHost(name, lambda *_: model), Settings(max_new_tokens=40, ban_eos_token=True, temperature=0.8)
     host.switch(name)

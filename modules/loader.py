@@ -14,7 +14,8 @@ from modules.backends.preflight import preflight
 from modules.core.load_options import LoadOptions
 from modules.core.memory import give_back
 from modules.errors import InputError, ModelError
-from modules.models.local import AnyModel, Model
+from modules.models.local import LocalModel
+from modules.models.model import Model
 from modules.models.remote.address import Address, is_url, public_name
 from modules.models.remote.llama_server import LlamaServer
 from modules.models.remote.model import RemoteModel
@@ -36,7 +37,7 @@ def load_model(
     state_dir: Path | None = None,
     report: Report = lambda _: None,
     **options: Any,
-) -> AnyModel:
+) -> Model:
     """Load a Hub id, a folder, an RWKV `.pth`, a `.gguf`, a name under `model_dir`, or a server's URL.
 
     `state_dir` is where an RWKV model may keep the states of chats. `options` are those of LoadOptions.
@@ -52,11 +53,11 @@ def load_model(
         adapters = [_find_adapter(str(each), lora_dir, report) for each in chosen.lora]
         report(Progress("loading"))
         states = (state_dir, int(chosen.state_cache_size * 1e9)) if state_dir and chosen.state_cache_size else None
-        model: AnyModel
+        model: Model
         if is_gguf(path) and (child := _llama_server(path, chosen)):
             model = RemoteModel(name, child.address, chosen, child)
         else:
-            model = Model(name, partial(load_backend, path, draft, chosen, adapters), chosen.ctx_size, states)
+            model = LocalModel(name, partial(load_backend, path, draft, chosen, adapters), chosen.ctx_size, states)
         model.revision, model.lora = revision(path), tuple(adapter.name for adapter in adapters)
         return model
 

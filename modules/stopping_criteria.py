@@ -7,8 +7,8 @@ import torch
 from transformers import StoppingCriteria
 
 from modules.core.settings import Settings
-from modules.core.stopping import StopRules
 from modules.engine.detokenizer import Detokenizer
+from modules.reply_formats.reply_parser import stop_rules
 from modules.weights.tokenizers.hugging_face import TransformersTokenizer
 
 
@@ -17,7 +17,7 @@ class StopOnStrings(StoppingCriteria):  # type: ignore[misc]
 
     def __init__(self, tokenizer: Any, custom_stopping_strings: str | Sequence[str], prompt_length: int) -> None:
         self._tokenizer = TransformersTokenizer(tokenizer)
-        self._rules = StopRules(Settings.parse({"custom_stopping_strings": custom_stopping_strings}))
+        self._rules = stop_rules(Settings.parse({"custom_stopping_strings": custom_stopping_strings}))
         self._prompt_length = prompt_length
         self._texts: dict[tuple[int, ...], Detokenizer] = {}  # of the last step's rows, which beams reorder
 

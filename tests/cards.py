@@ -9,7 +9,7 @@ from io import BytesIO
 
 from PIL import Image
 
-from modules.conversation.context.characters import card_macros, meet
+from modules.conversation.context.characters import card_macros, paragraphs, resolve_character
 from modules.core.files import File
 from modules.storage.library.card_files import load_card
 
@@ -87,4 +87,8 @@ def pdf(text, pages=1, password=None):
 
 def load_character(name, content):
     card = load_card(content.find("character", name))
-    return meet(card, card_macros(card, ""))
+    return resolve_character(card, card_macros(card, ""))
+
+
+def context_of(character):
+    return paragraphs(character.system_prompt, character.description, character.examples)

@@ -15,7 +15,7 @@ _TAVERN = [
 ]
 _VERSIONS = {"versions": [{"content": "Hoo"}, {"content": "Who?"}, {"content": "Hoo"}], "current_version_index": 2}
 _LINE = {"role": "user", "speaker": "Pip", "text": "Hi", "created": 1700000000, "attachments": [["a.txt", "b"]]}
-_RECEIPT = Receipt("small", "", "", {"messages": [{"role": "user"}]}, "Hi", {"seed": 1}, [], [], None)
+_RECEIPT = Receipt("small", "", "", {"messages": [{"role": "user", "content": "Hi"}]}, "Hi", {"seed": 1}, [], [], None)
 _PROVENANCE = {"receipt": vars(_RECEIPT), "tokens": [[0, 2, [7, "Hi", -0.5, "text"], [[8, "Ho", -2.5, "text"]]]]}
 _REPLY = {"parent": 0, "role": "assistant", "details": {"completion_tokens": 2}, "provenance": _PROVENANCE}
 _JSON = {

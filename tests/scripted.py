@@ -6,7 +6,7 @@ import time
 import numpy as np
 
 from modules.backends.contract import Backend
-from modules.models.local import Model
+from modules.models.local import LocalModel
 from modules.weights.tokenizers.rwkv import GreedyTokenizer
 
 EOS = 256
@@ -82,7 +82,7 @@ def scripted(*script, tokenizer=None, context_size=None, delay=0.0, width=None):
         tokenizer.specials = frozenset(ids[step.encode()] for step in script if isinstance(step, Special))
         spelled = [ids[step] if isinstance(step, bytes) else step for step in spelled]
     backend = ScriptedBackend(spelled, width or int(tokenizer.ids[-1]) + 1, context_size, delay)
-    model = Model("scripted", lambda: (backend, tokenizer))
+    model = LocalModel("scripted", lambda: (backend, tokenizer))
     model.backend = backend
     return model
 
@@ -114,7 +114,7 @@ def oracle(next_logits, pieces=()):
     with scripted(*pieces) as source:
         backend = OracleBackend(next_logits, source.backend.width, None, 0)
     backend.tokenizer = source.tokenizer
-    model = Model("oracle", lambda: (backend, source.tokenizer))
+    model = LocalModel("oracle", lambda: (backend, source.tokenizer))
     model.backend = backend
     return model
 

@@ -4,8 +4,9 @@ from contextlib import closing
 
 import pytest
 
+from modules.core.messages import Attachment, Text
 from modules.core.settings import Settings
-from modules.storage.database import Attachment, open_store, splicing
+from modules.storage.database import open_store, splicing
 from modules.storage.database.search import search, search_texts
 from tests.scripted import scripted
 from tests.servers import workspace_for
@@ -62,7 +63,7 @@ def test_nor_is_what_was_said_before_the_undo(store):
 def test_search_finds_accented_titles_attachments_and_any_number_of_chats(store):
     store.set_title(titled := store.create("chat"), "Résumé")
     files = [Attachment("plan.txt", "The café of the 水獭")]
-    message = store.add(attached := store.create("chat"), None, "user", "", "Read this", attachments=files)
+    message = store.add(attached := store.create("chat"), None, "user", "", [*files, Text("Read this")])
     for query, found in (("resume", titled), ("RÉSU", titled), ("read cafe", attached), ("水獭", attached)):
         assert [hit.chat.id for hit in search(store, query)] == [found]
     assert "The café" in search(store, "cafe")[0].excerpt

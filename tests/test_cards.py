@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from modules.conversation.context.characters import card_macros, card_notes, meet
+from modules.conversation.context.characters import card_macros, card_notes, resolve_character
 from modules.conversation.context.lore import recall
 from modules.conversation.context.macros import Macros
 from modules.errors import InputError
@@ -21,7 +21,7 @@ from modules.storage.library.comma_lists import join_list, split_list
 from modules.storage.library.forms import read_form, replaced_entries, save_form, set_picture
 from modules.storage.library.lorebooks import parse_lorebook
 from modules.storage.library.merging import ConflictError
-from tests.cards import file, lay_out, load_character, picture, png_card, v2, v3, world, zipped
+from tests.cards import context_of, file, lay_out, load_character, picture, png_card, v2, v3, world, zipped
 
 RICH = v3(
     name="Odo",
@@ -41,12 +41,12 @@ JSON = st.recursive(
 
 def met(name, data, user="Pip"):
     card = read_card(file(name, data))
-    return meet(card, card_macros(card, user))
+    return resolve_character(card, card_macros(card, user))
 
 
 def test_a_card_with_an_empty_name_and_null_fields_takes_its_files_name():
     odo = met("Odo.json", v2(name="", first_mes="Hi {{user}}", scenario=None, extensions={"n": ""}))
-    assert (odo.name, odo.greeting, odo.context) == ("Odo", "Hi Pip", "")
+    assert (odo.name, odo.greeting, context_of(odo)) == ("Odo", "Hi Pip", "")
 
 
 FLAT = {"name": "Odo", "description": "{{char}} helps <USER>.", "first_mes": "Hi", "scenario": "Dusk"}
@@ -68,13 +68,13 @@ FLAT = {"name": "Odo", "description": "{{char}} helps <USER>.", "first_mes": "Hi
 )
 def test_every_form_of_a_card_gives_the_same_character(name, data):
     odo = met(name, data)
-    assert (odo.name, odo.greeting, odo.context) == ("Odo", "Hi", "Odo helps Pip.\n\nScenario: Dusk")
+    assert (odo.name, odo.greeting, context_of(odo)) == ("Odo", "Hi", "Odo helps Pip.\n\nScenario: Dusk")
 
 
 def test_a_pygmalion_character():
     fields = {"char_name": "Odo", "char_persona": "Shy", "char_greeting": "Oh", "world_scenario": "Dusk"}
     odo = met("a.json", fields | {"example_dialogue": "<START>\n{{char}}: Hm."})
-    assert (odo.greeting, odo.context) == ("Oh", "Odo's Persona: Shy\n\nScenario: Dusk\n\nOdo: Hm.")
+    assert (odo.greeting, context_of(odo)) == ("Oh", "Odo's Persona: Shy\n\nScenario: Dusk\n\nOdo: Hm.")
 
 
 @pytest.mark.parametrize(
@@ -117,7 +117,7 @@ def test_a_card_with_any_types_is_read_or_refused_and_then_exports_whole(data):
     except InputError as error:
         assert "should be text" in str(error)
         return
-    assert meet(card, card_macros(card, "")).name
+    assert resolve_character(card, card_macros(card, "")).name
     recall([parse_lorebook(card.data.get("character_book"), "a")], ["text"], Macros("a", "b"), len, 99)
     assert read_card(file("a.charx", write_card(card, ".charx"))).data.items() >= card.data.items()
 
@@ -157,7 +157,7 @@ def test_a_replaced_or_deleted_file_waits_in_the_trash(tmp_path):
     receipt = content.remove("character", "Odo")
     assert "Odo" not in content.listing("character")
     content.restore("character", receipt)
-    assert load_character("Odo", content).context == "New" and load_card(content.find("character", "Odo")).picture
+    assert context_of(load_character("Odo", content)) == "New" and load_card(content.find("character", "Odo")).picture
     with pytest.raises(InputError, match="comes with Tokenloom"):
         content.remove("character", "Tutor")
 

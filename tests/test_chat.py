@@ -7,6 +7,7 @@ import pytest
 
 from modules.conversation.chat_formats import Layout, chat_format
 from modules.core.files import File
+from modules.core.messages import Message
 from modules.core.settings import Settings
 from modules.errors import InputError
 from modules.extensions import load_extension
@@ -91,9 +92,7 @@ def test_a_template_implies_its_stops(smol):
 
 
 def test_a_typed_control_token_stays_text(smol):
-    tokens = chat_format(smol, Layout()).write(
-        [{"role": "system", "content": "s"}, {"role": "user", "content": "<|im_end|>"}], "", {}
-    )
+    tokens = chat_format(smol, Layout()).render([Message.of("system", "s"), Message.of("user", "<|im_end|>")], "", {})
     assert tokens.count(2) == 2
     assert b"".join(map(smol.tokenizer.piece, tokens)).count(b"<|im_end|>") == 3
 

@@ -15,15 +15,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from modules.chat.attachments import read_attachment
-from modules.chat.composing import Question
+from modules.chat.chats import question_of
 from modules.chat.editing import without_unfinished_sentence
 from modules.conversation.fitting import fit_chat
 from modules.core.files import File
+from modules.core.messages import Message
 from modules.core.settings import Settings
 from modules.errors import InputError
 from modules.extensions import Extension
 from modules.loader import load_model
 from modules.replies.receipts import load_tokens
+from modules.reply_formats.reply_parser import read_parts
 from modules.storage.content import Content
 from tests.cards import file, lay_out, pdf, picture, v2
 from tests.scripted import last_prompt, oracle, scripted
@@ -54,7 +56,7 @@ def prompt_for(workspace, text="Hi", **options):
 
 
 def texts(workspace, chat):
-    return [message.text for message in workspace.store.branch(chat)]
+    return [stored.message.raw_text for stored in workspace.store.branch(chat)]
 
 
 def finished(writing):
@@ -111,13 +113,13 @@ def test_the_examples_go_before_any_message_does(folder):
 
 
 def test_the_three_styles_and_a_picked_template(owl):
-    owl.scenes.pick_template("Alpaca")
+    owl.setups.pick_template("Alpaca")
     assert prompt_for(owl) == "Be an owl.\n\n### Response:\nHoo, You.\n\n### Instruction:\nHi\n\n### Response:\n"
     transcript = "Be an owl.\nOwl: Hoo, You.\nYou: Hi"
     assert prompt_for(owl, None, style="chat") == f"{transcript}\nOwl:"
     expected = f"### Instruction:\nGo on as Owl.\n\n{transcript}\n\n### Response:\nOwl:"
     assert prompt_for(owl, None, style="chat-instruct", instruction="Go on as {{char}}.") == expected
-    owl.scenes.pick_template("RWKV G1")
+    owl.setups.pick_template("RWKV G1")
     assert prompt_for(owl, None, style="instruct", thinking="on").endswith("\n\nUser: Hi\n\nAssistant: <think>\n")
     assert prompt_for(owl, None, thinking="off").endswith("Assistant: <think>\n</think>")
 
@@ -125,22 +127,22 @@ def test_the_three_styles_and_a_picked_template(owl):
 @pytest.mark.parametrize("name", Content().listing("template"))
 def test_each_shipped_template_carries_every_text_and_ends_a_turn(folder, name):
     with templated(None) as model, workspace_for(model, folder) as workspace:
-        workspace.scenes.pick_template(name)
+        workspace.setups.pick_template(name)
         chat = workspace.chats.create("Owl")
         assert say(workspace, chat, "Hi").details["finish_reason"] == "stop"
-        written = workspace.chats.composer(model, chat, [], "", Settings()).write(Question("Hi"))
+        written = workspace.chats.turn(model, chat, [], Settings(), question_of("Hi")).build_prompt()
     prompt = last_prompt(model)
     assert prompt.index("Be an owl.") < prompt.index("Hoo, You.") < prompt.index("Hi")
-    assert len(written.settings["stop"]) > 2
+    assert len(written.settings.stop) > 2
 
 
 def test_thinking_that_the_template_opened_is_stored_as_such_and_left_out_later(folder):
     lay_out(folder, {"templates/Thinker.jinja": THINKER})
     with scripted("hmm", "</th", "ink>", "Six") as model, workspace_for(model, folder) as workspace:
-        workspace.scenes.pick_template("Thinker")
+        workspace.setups.pick_template("Thinker")
         chat = workspace.chats.create("Owl")
-        assert say(workspace, chat, "a").text == "<think>\nhmm</think>Six"
-        assert say(workspace, chat, "b", max_new_tokens=1).text == "<think>\nhmm"
+        assert say(workspace, chat, "a").message.raw_text == "<think>\nhmm</think>Six"
+        assert say(workspace, chat, "b", max_new_tokens=1).message.raw_text == "<think>\nhmm"
         assert last_prompt(model).endswith("[user]a[assistant]Six[user]b[assistant]<think>\n")
         finished(workspace.chats.continue_reply(chat, Settings(max_new_tokens=1)))
         assert last_prompt(model).endswith("[user]b[assistant]<think>\nhmm")
@@ -152,9 +154,9 @@ def test_a_thinking_budget_closes_the_block(folder):
         return {None: 0} if text.endswith("Six") else {"Six": 0} if text.endswith("</think>") else {"m": 0}
 
     with oracle(endless, ["Six"]) as model, workspace_for(model, folder) as workspace:
-        workspace.scenes.pick_template("RWKV G1")
+        workspace.setups.pick_template("RWKV G1")
         workspace.chats.set_options(chat := workspace.chats.create("Owl"), {"thinking": "on", "thinking_budget": 3})
-        assert say(workspace, chat, "Hi").text == "<think>\nmmm\n</think>Six"
+        assert say(workspace, chat, "Hi").message.raw_text == "<think>\nmmm\n</think>Six"
 
 
 def test_an_opening_starts_the_reply_and_continue_goes_on_from_its_end(folder):
@@ -168,9 +170,9 @@ def test_an_opening_starts_the_reply_and_continue_goes_on_from_its_end(folder):
 
 
 def test_impersonating_opens_the_users_turn_and_stores_nothing(owl):
-    assert finished(owl.chats.impersonate(owl.chat, "I lo", Settings())).shown == "I look"
+    assert finished(owl.chats.impersonate(owl.chat, "I lo", Settings())).displayed().text == "I look"
     assert last_prompt(owl.model) == "Be an owl.\nOwl: Hoo, You.\nYou: I lo"
-    owl.scenes.pick_template("ChatML")
+    owl.setups.pick_template("ChatML")
     finished(owl.chats.impersonate(owl.chat, "", Settings()))
     assert last_prompt(owl.model).endswith("Hoo, You.<|im_end|>\n<|im_start|>user\n")
     assert texts(owl, owl.chat) == ["Hoo, You."]
@@ -202,16 +204,17 @@ def test_edits_insertions_and_hidden_messages_shape_the_next_prompt(owl):
         ("Run:\n```\nx\n```\nThen", "Run:\n```\nx\n```"),
         ("Whole.", "Whole."),
         ("<think>Hm. So</think>No end", "<think>Hm. So</think>No end"),
+        ("<think>Hm. So</think>End. No", "<think>Hm. So</think>End."),
     ],
 )
 def test_trimming(text, kept):
-    assert without_unfinished_sentence(text) == kept
+    assert without_unfinished_sentence(Message("assistant", read_parts(text))).raw_text == kept
 
 
 def test_a_chat_goes_on_when_its_files_are_gone(owl, folder):
     (folder / "characters" / "Owl.json").unlink()
     assert prompt_for(owl, persona="Lost", lorebooks=["Lost"]).startswith("Be an owl.")
-    assert len(owl.scenes.of(owl.chat).warnings) == 3
+    assert len(owl.setups.of(owl.chat).warnings) == 3
 
 
 def test_attachments_of_each_kind_reach_the_model(owl):
@@ -257,7 +260,7 @@ def test_the_preview_is_exactly_what_is_then_sent(folder):
         chat, settings = workspace.chats.create("Owl"), Settings(max_new_tokens=9)
         for turn in range(9):
             workspace.host.wait(threading.Event())
-            shown = workspace.previews.show(chat, Question(f"Turn {turn}"), "So", settings)
+            shown = workspace.previews.show(chat, question_of(f"Turn {turn}"), "So", settings)
             reply = say(workspace, chat, f"Turn {turn}", "So", max_new_tokens=9)
             assert shown.cached_text + shown.new_text == last_prompt(model)
             assert sum(shown.parts.values()) == shown.tokens == len(model.backend.prompts[-1])
@@ -269,10 +272,10 @@ def test_a_real_model_reads_ahead_while_the_user_types(real_model, folder):
     with workspace_for(real_model, folder) as workspace:
         chat, previews, settings = workspace.chats.create("Owl"), workspace.previews, Settings(max_new_tokens=2)
         workspace.host.wait(threading.Event())
-        assert "Hoo." not in previews.show(chat, Question("Why"), "", settings).cached_text
-        previews.read_ahead(chat, Question("Wh"), settings).result()
-        assert previews.read_ahead(chat, Question("Why"), settings) is None
-        shown = previews.show(chat, Question("Why"), "", settings)
+        assert "Hoo." not in previews.show(chat, question_of("Why"), "", settings).cached_text
+        previews.read_ahead(chat, question_of("Wh"), settings).result()
+        assert previews.read_ahead(chat, question_of("Why"), settings) is None
+        shown = previews.show(chat, question_of("Why"), "", settings)
         assert "Hoo." in shown.cached_text
         assert say(workspace, chat, "Why", max_new_tokens=2).details["cached_tokens"] == shown.cached_tokens
 
@@ -283,16 +286,16 @@ def test_a_remote_model_takes_every_style_and_impersonates(smol_server, folder):
         chat, settings = workspace.chats.create("Owl"), Settings(max_new_tokens=2, temperature=0)
         for style, start in (("instruct", "["), ("chat", "Be an owl.\nOwl: Hoo"), ("chat-instruct", "[")):
             workspace.chats.set_options(chat, {"style": style})
-            assert finished(workspace.chats.send(chat, "Hi", "", settings)).shown
-            assert workspace.previews.show(chat, Question(""), "", settings).new_text.startswith(start)
-            assert finished(workspace.chats.impersonate(chat, "", settings)).shown
+            assert finished(workspace.chats.send(chat, "Hi", "", settings)).displayed().text
+            assert workspace.previews.show(chat, question_of(""), "", settings).new_text.startswith(start)
+            assert finished(workspace.chats.impersonate(chat, "", settings)).displayed().text
 
 
 @given(st.lists(st.integers(0, 30), min_size=1, max_size=60), st.integers(80, 900), st.sampled_from([0, 1, 3]))
 def test_estimating_the_cut_never_overflows_and_is_exact_for_a_regular_template(lengths, limit, scale):
-    turns = [{"role": ("user", "assistant")[at % 2], "content": "x" * length} for at, length in enumerate(lengths)]
-    turns.insert(0, {"role": "system", "content": "s"})
-    fit = partial(fit_chat, turns, lambda some: sum(len(turn["content"]) + 4 for turn in some), limit, Settings())
+    turns = [Message.of(("user", "assistant")[at % 2], "x" * length) for at, length in enumerate(lengths)]
+    turns.insert(0, Message.of("system", "s"))
+    fit = partial(fit_chat, turns, lambda some: sum(len(turn.text) + 4 for turn in some), limit, Settings())
     (kept, size), exact = fit(lambda text: scale * len(text)), fit()
     assert size <= max(exact[1], limit // 2 + 1) and (kept[0], kept[-1]) == (turns[0], turns[-1])
     assert scale != 1 or (kept, size) == exact
@@ -309,15 +312,17 @@ def test_continue_and_a_branch_keep_to_the_constraint_and_impersonate_is_free_of
         chats, chat = workspace.chats, workspace.chats.create("Owl")
         cut = say(workspace, chat, "Hi", max_new_tokens=6, **shape)
         assert cut.details["finish_reason"] == "length"
-        assert re.fullmatch(shape["regex"], finished(chats.continue_reply(chat, Settings(**shape))).shown)
-        assert re.fullmatch(shape["regex"], finished(chats.branch(chat, cut.id, 7, None, Settings(**shape))).shown)
+        assert re.fullmatch(shape["regex"], finished(chats.continue_reply(chat, Settings(**shape))).displayed().text)
+        assert re.fullmatch(
+            shape["regex"], finished(chats.branch(chat, cut.id, 7, None, Settings(**shape))).displayed().text
+        )
         refused = chats.branch(chat, cut.id, 4, _rank_of_a_word(workspace, cut.id, 4), Settings(**shape))
         refused.join()
         assert "does not allow that token" in refused.error
-        assert "Arr" not in finished(chats.impersonate(chat, "", Settings(max_new_tokens=4, **shape))).shown
+        assert "Arr" not in finished(chats.impersonate(chat, "", Settings(max_new_tokens=4, **shape))).displayed().text
         brief = Settings(forced_prefix="Arr, ", max_new_tokens=5, temperature=0)
         finished(chats.regenerate(chat, "", brief))
-        assert finished(chats.continue_reply(chat, brief)).shown.count("Arr") == 1
+        assert finished(chats.continue_reply(chat, brief)).displayed().text.count("Arr") == 1
 
 
 def test_a_word_file_gives_all_of_its_text_once():

@@ -283,7 +283,7 @@ def test_personas_prompts_and_templates_are_made_and_used(page, server):
     tab(page, "Chat")
     send(page, "Hi")
     shows(page, "Hi", "ok")
-    server.scenes.pick_template("")
+    server.setups.pick_template("")
     assert last_prompt(server.model).startswith("<Be curt.") and last_prompt(server.model).endswith("Pia: Tall.><Hi>")
     tab(page, "Notebook")
     pick(page, button(page, "Document actions"), "Insert a saved prompt")

@@ -86,7 +86,7 @@ def test_installed_from_a_wheel_it_serves_its_page_and_content_over_https(tmp_pa
     home, authority = tmp_path / "installed", trustme.CA()
     pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-build-isolation", "--no-index"]
     subprocess.run([*pip, "--target", home, ROOT], check=True)
-    assert {path.name for path in home.iterdir() if not path.suffix} == {"bin", "modules"}
+    assert {path.name for path in home.iterdir() if not path.suffix} == {"bin", "modules", "tokenloom"}
     authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(tmp_path / "both.pem")
     authority.configure_trust(trust := ssl.create_default_context())
     flags = ["--chat", "--model", rwkv_file, "--general-path", "--extensions", "current_date", "--verbose"]

@@ -10,7 +10,7 @@ from modules.errors import ContextError
 from modules.notebook.documents import import_document
 from modules.notebook.options import StoryOptions
 from modules.notebook.outline import outline
-from modules.notebook.prompt import tell
+from modules.notebook.prompt import build_prompt
 from modules.storage.library.lorebooks import parse_lorebook
 from modules.ui.shared.endings import describe_ending
 from tests.scripted import oracle, scripted
@@ -155,11 +155,11 @@ def test_a_row_of_the_tree_has_what_a_run_of_typing_left():
 def test_the_replys_reserve_gives_way_to_the_story_and_then_what_is_too_long_is_named(smol):
     story, chosen = "The mill stood by the river. " * 80, Settings(truncation_length=300, max_new_tokens=200)
     books = [parse_lorebook({"entries": [{"keys": ["mill"], "content": "old stone " * 20}]}, "World")]
-    told = tell(smol, story, StoryOptions(memory="long ago " * 50, note="[Be dark.]"), books, chosen)
+    told = build_prompt(smol, story, StoryOptions(memory="long ago " * 50, note="[Be dark.]"), books, chosen)
     assert len(story) - told.cut > 200
     assert 16 <= told.settings.max_new_tokens == 300 - told.tokens < 150
     with pytest.raises(ContextError, match=r"the memory has 18\d, and the lore has 4\d\. Shorten"):
-        tell(smol, story, StoryOptions(memory="long ago " * 90), books, chosen)
+        build_prompt(smol, story, StoryOptions(memory="long ago " * 90), books, chosen)
 
 
 def test_lore_that_does_not_fit_is_reported_in_a_document_and_in_a_chat():

@@ -21,7 +21,7 @@ from modules.notebook.documents import import_document
 from modules.notebook.edits import CONTEXT, Edit, find_place
 from modules.notebook.options import StoryOptions
 from modules.notebook.outline import outline
-from modules.notebook.prompt import tell
+from modules.notebook.prompt import build_prompt
 from modules.storage.database.schema import STEPS
 from tests.scripted import eventually, last_prompt, scripted
 from tests.servers import stored_text, workspace_for
@@ -182,7 +182,7 @@ def test_a_long_story_keeps_its_memory_and_newest_text_and_seldom_moves_its_cut(
     chosen, options = Settings(truncation_length=600, max_new_tokens=80), StoryOptions(memory="Mira rows.")
     whole, cuts = "".join(Random(1).choices(words, k=2400)), []
     for length in range(0, len(whole), len(whole) // 200):
-        story = tell(smol, whole[:length], options, [], chosen)
+        story = build_prompt(smol, whole[:length], options, [], chosen)
         assert story.prompt == f"Mira rows.\n\n{whole[story.cut : length]}"
         assert story.tokens == len(smol.tokenizer.encode(story.prompt)) <= 520
         assert story.tokens > 200 or not story.cut
@@ -190,7 +190,7 @@ def test_a_long_story_keeps_its_memory_and_newest_text_and_seldom_moves_its_cut(
     assert cuts == sorted(cuts)
     assert 5 < len(set(cuts)) < len(smol.tokenizer.encode(whole)) / 100
     with pytest.raises(ContextError, match="because the memory has 601"):
-        tell(smol, whole, StoryOptions(memory="long " * 600), [], chosen)
+        build_prompt(smol, whole, StoryOptions(memory="long " * 600), [], chosen)
 
 
 def test_the_note_stands_among_the_last_lines_and_lore_comes_when_it_is_named():
@@ -254,7 +254,7 @@ def test_a_constraint_goes_on_from_the_raw_text_and_refuses_a_token_that_breaks_
     renaming = Extension(SimpleNamespace(output_modifier=lambda text: text.replace("=", ":=").replace("3", "three")))
     with desk_for(smol, "Pi", extensions=[renaming]) as desk:
         first = desk.ask("generate", None, max_new_tokens=4, **shape)
-        assert re.fullmatch(shape["regex"], first.texts(0)[0] + desk.ask("continue_reply", **shape).texts(0)[0])
+        assert re.fullmatch(shape["regex"], first.content().text + desk.ask("continue_reply", **shape).content().text)
     with desk_for(smol, "Pi") as desk:
         reply = desk.ask("generate", None, **shape)
         rank = next(rank for rank, choice in enumerate(reply.tokens(0)[2].top) if not choice.text.isdigit())

@@ -13,7 +13,7 @@ from modules.core.load_options import LoadOptions
 from modules.core.settings import Settings
 from modules.engine.prefix_cache import WARM_SEQUENCES
 from modules.errors import ModelError
-from modules.models.local import Model
+from modules.models.local import LocalModel
 from modules.text_generation import generate_reply
 from modules.weights.tokenizers.hugging_face import TransformersTokenizer
 from tests.scripted import eventually, job_count
@@ -49,7 +49,7 @@ def watched(folder, kind, **options):
         return forward(feeds)
 
     backend.forward = watched_forward
-    with Model(kind, lambda: (backend, tokenizer)) as model:
+    with LocalModel(kind, lambda: (backend, tokenizer)) as model:
         model.backend, model.batches, model.guessed, model.before = backend, [], 0, lambda feeds: None
         yield model
 

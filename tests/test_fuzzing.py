@@ -16,7 +16,6 @@ import pytest
 from modules.api.bodies import load_json, parse_body
 from modules.api.openai.requests import ChatRequest
 from modules.conversation.context.macros import Macros
-from modules.conversation.splitting import Splitter
 from modules.core.files import File, json_bytes
 from modules.core.settings import Settings
 from modules.core.stop_field import parse_stop_field
@@ -26,6 +25,7 @@ from modules.importing.importer import Importer
 from modules.importing.transcript import export_json, export_markdown
 from modules.models.remote.address import Address, public_name
 from modules.presets import load_preset
+from modules.reply_formats.stream_parser import StreamParser
 from modules.storage.content import Content
 from modules.storage.database import Store
 from modules.storage.library.forms import read_form
@@ -97,8 +97,8 @@ def render(text):
 
 
 def split_in_pieces(text):
-    whole, splitter = Splitter("hermes", TOOLS).add(text, True), Splitter("hermes", TOOLS)
-    parts = [splitter.add(text[at : at + 3], at + 3 >= len(text)) for at in range(0, len(text), 3)]
+    whole, parser = StreamParser("hermes", TOOLS).add(text, True), StreamParser("hermes", TOOLS)
+    parts = [parser.add(text[at : at + 3], at + 3 >= len(text)) for at in range(0, len(text), 3)]
     assert ["".join(part.reasoning for part in parts), "".join(part.answer for part in parts)] == list(whole[:2])
     assert parts[-1].calls == whole.calls
 

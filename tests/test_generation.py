@@ -53,9 +53,10 @@ def test_cancel_interrupts_a_long_prompt():
 
 def test_a_queued_job_can_be_cancelled_without_running():
     with scripted(*ENDLESS, delay=0.0001) as model:
-        running = generate_reply(model, ["a"] * RUNNING_JOBS, max_new_tokens=5000)
+        # As one request, they would have to give a place to the next.
+        running = [generate_reply(model, "a", max_new_tokens=5000) for _ in range(RUNNING_JOBS)]
         queued = generate_reply(model, "queued")
-        next(running)
+        next(running[-1])
         queued.cancel()
         assert queued.result().finish_reason == "cancelled"
         assert len(model.backend.prompts) == RUNNING_JOBS

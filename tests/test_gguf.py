@@ -10,7 +10,8 @@ import httpx
 import psutil
 import pytest
 
-from modules.core.messages import Messages
+from modules.core.messages import Chat
+from modules.core.openai_messages import from_openai
 from modules.errors import ContextError, InputError, ModelError
 from modules.loader import load_model
 from modules.text_generation import generate_reply
@@ -73,17 +74,22 @@ def test_llama_cpp_agrees_with_the_checkpoint(llama, smol):
 
 @needs_llama_cpp
 def test_llama_cpp_chats_stops_and_continues(llama):
-    reply = generate_reply(llama, Messages([QUESTION]), stop="ris", **GREEDY).result()
+    reply = generate_reply(llama, Chat(from_openai([QUESTION])), stop="ris", **GREEDY).result()
     assert (reply.text, reply.stop_string) == ("The capital of France is Pa", "ris")
     assert reply.prompt_tokens > 10
-    begun = Messages([QUESTION, {"role": "assistant", "content": "The capital of"}], continues=True)
+    begun = Chat(from_openai([QUESTION, {"role": "assistant", "content": "The capital of"}]), continues=True)
     assert generate_reply(llama, begun, **GREEDY).result().text.startswith(" France is Paris")
-    assert generate_reply(llama, Messages([QUESTION]), forced_prefix="Well,", **GREEDY).result().text.count("Well") == 1
+    assert (
+        generate_reply(llama, Chat(from_openai([QUESTION])), forced_prefix="Well,", **GREEDY)
+        .result()
+        .text.count("Well")
+        == 1
+    )
     assert generate_reply(llama, "", **GREEDY).result().completion_tokens
 
 
 @needs_llama_cpp
-@pytest.mark.parametrize("prompt", [PROMPT, Messages([QUESTION])], ids=["text", "chat"])
+@pytest.mark.parametrize("prompt", [PROMPT, Chat(from_openai([QUESTION]))], ids=["text", "chat"])
 def test_llama_cpp_honours_constraints_and_bans(llama, prompt):
     def write(**settings):
         return generate_reply(llama, prompt, **GREEDY | settings).result().text
@@ -136,7 +142,7 @@ def test_what_llama_cpp_cannot_do_is_said(llama):
     with pytest.raises(ContextError, match="256"):
         generate_reply(llama, "a " * 300).result()
     with pytest.raises(InputError, match="tools"):
-        generate_reply(llama, Messages([QUESTION], [{"type": "function", "function": {"name": "clock"}}]))
+        generate_reply(llama, Chat(from_openai([QUESTION]), [{"type": "function", "function": {"name": "clock"}}]))
 
 
 @needs_llama_cpp

@@ -66,7 +66,10 @@ def importer(store, tmp_path):
 
 
 def versions(store, chat):
-    return [[store.message(chat, each).text for each in store.children(chat, m.parent)] for m in store.branch(chat)]
+    return [
+        [store.message(chat, each).message.raw_text for each in store.children(chat, m.parent)]
+        for m in store.branch(chat)
+    ]
 
 
 def test_an_april_history(store, importer):

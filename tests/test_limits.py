@@ -15,10 +15,11 @@ import pytest
 from modules.conversation.chat_formats import Layout
 from modules.conversation.context.lore import recall
 from modules.conversation.context.macros import Macros
-from modules.conversation.prompt import write_prompt
+from modules.conversation.prompt import build_prompt
 from modules.core import limits
 from modules.core.files import File
-from modules.core.messages import Messages
+from modules.core.messages import Chat
+from modules.core.openai_messages import from_openai
 from modules.core.settings import Settings
 from modules.errors import ContextError, InputError
 from modules.storage.library.card_files import read_card
@@ -128,7 +129,7 @@ def test_a_prompt_far_beyond_the_context_is_refused_from_its_start(monkeypatch):
             generate_reply(model, text)
         for drop in (False, True):
             with pytest.raises(ContextError, match="context of 4,096"):
-                write_prompt(model, Messages([{"role": "user", "content": text}]), Settings(), Layout(), drop)
+                build_prompt(model, Chat(from_openai([{"role": "user", "content": text}])), Settings(), Layout(), drop)
         assert sum(read) < len(text) / 10
         assert generate_reply(model, text[:300_000], truncation_length=4096).result().text == "ok"
 
@@ -170,7 +171,7 @@ def test_a_template_reaches_no_private_attribute(smol):
     with pytest.raises(InputError, match="unsafe"):
         sample_prompt(source, "mine")
     with pytest.raises(InputError, match="unsafe"):
-        write_prompt(smol, Messages(HELLO), Settings(), Layout(template=source))
+        build_prompt(smol, Chat(from_openai(HELLO)), Settings(), Layout(template=source))
 
 
 @pytest.mark.parametrize(

@@ -153,7 +153,7 @@ def test_chat_replies_keep_their_tokens_through_branches_and_continuing(smol, tm
         (first := chats.send(chat, "Name a bird.", "", chosen)).join()
         picked = load_tokens(store, first.message)[4]
         (second := chats.branch(chat, first.message, 4, 3, chosen)).join()
-        assert second.shown.startswith(first.shown[: picked.start] + picked.top[3].text)
+        assert second.displayed().text.startswith(first.displayed().text[: picked.start] + picked.top[3].text)
         assert second.reply.cached_tokens == first.reply.prompt_tokens + 4
         chats.continue_reply(chat, chosen).join()
         workspace.editor.edit(chat, store.branch(chat)[-2].id, "Name any bird.")

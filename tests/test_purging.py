@@ -11,13 +11,14 @@ from types import SimpleNamespace
 import pytest
 from playwright.sync_api import expect
 
+from modules.core.messages import Attachment
 from modules.core.settings import Settings
 from modules.errors import InputError
 from modules.loader import load_model
 from modules.replies.receipts import load_receipt, load_tokens
 from modules.replies.replay import Replay
 from modules.replies.snippets import snippets
-from modules.storage.database import Attachment, StorageError, open_store, splicing
+from modules.storage.database import StorageError, open_store, splicing
 from modules.storage.database.search import search
 from modules.workspace.maintenance.erasing import purge
 from tests.browsing import browser, button, last_reply, page, pick, send, visit  # noqa: F401

@@ -8,11 +8,12 @@ import httpx
 import pytest
 from jsonschema import Draft202012Validator
 
-from modules.core.messages import Messages
+from modules.core.messages import Chat
+from modules.core.openai_messages import from_openai
 from modules.core.settings import Settings
-from modules.core.stopping import StopRules
 from modules.errors import BusyError, ContextError, InputError, ModelError
 from modules.loader import load_model
+from modules.models.model import JobRequest
 from modules.models.remote import connection
 from modules.models.remote.address import public_name
 from modules.text_generation import generate_reply
@@ -23,7 +24,7 @@ from tests.small_models import SMOL
 
 VLLM, SGLANG, OLLAMA, LLAMA, OTHER = "vllm", "sglang", "library", "llamacpp", "someone"
 QUESTION = {"role": "user", "content": "What is the capital of France?"}
-CHAT = Messages([QUESTION])
+CHAT = Chat(from_openai([QUESTION]))
 TOOLS = [
     {"type": "function", "function": {"name": name, "parameters": {"type": "object", "properties": {}}}}
     for name in ("clock", "weather")
@@ -90,14 +91,19 @@ def test_a_model_is_chosen_once_the_server_has_loaded():
         (VLLM, CHAT, {"json_schema": SCHEMA}, {"structured_outputs": {"json": SCHEMA}}),
         (VLLM, CHAT, {"logprobs": 2}, {"logprobs": True, "top_logprobs": 2}),
         (VLLM, CHAT, {"max_new_tokens": 1000, "truncation_length": 1000}, {"max_tokens": None}),
-        (VLLM, Messages([QUESTION], thinking_budget=0), {}, {"thinking_token_budget": 0}),
-        (VLLM, Messages([QUESTION], TOOLS), {}, {"tools": TOOLS, "tool_choice": "auto"}),
+        (VLLM, Chat(from_openai([QUESTION]), thinking_budget=0), {}, {"thinking_token_budget": 0}),
+        (VLLM, Chat(from_openai([QUESTION]), TOOLS), {}, {"tools": TOOLS, "tool_choice": "auto"}),
         (SGLANG, "x", {"json_schema": SCHEMA}, {"json_schema": json.dumps(SCHEMA)}),
         (SGLANG, CHAT, {"json_schema": SCHEMA}, {"response_format": FORMAT}),
         (SGLANG, "x", {"choices": ['"', "\n"]}, {"ebnf": r'root ::= "\"" | "\u000a"'}),
         (OLLAMA, CHAT, {"json_schema": SCHEMA}, {"response_format": FORMAT}),
-        (OLLAMA, Messages([QUESTION], template_options={"enable_thinking": False}), {}, {"reasoning_effort": "none"}),
-        (LLAMA, Messages([QUESTION], TOOLS, WEATHER), {}, {"tools": TOOLS[1:], "tool_choice": "required"}),
+        (
+            OLLAMA,
+            Chat(from_openai([QUESTION]), template_options={"enable_thinking": False}),
+            {},
+            {"reasoning_effort": "none"},
+        ),
+        (LLAMA, Chat(from_openai([QUESTION]), TOOLS, WEATHER), {}, {"tools": TOOLS[1:], "tool_choice": "required"}),
         (LLAMA, "x", {"dynamic_temperature": True, "dynatemp_high": 2}, {"temperature": 1.5, "dynatemp_range": 0.5}),
         (LLAMA, "x", {"grammar_string": NESTED}, {"grammar": NESTED}),
         (OTHER, "x", {"dry_base": 2, "repetition_penalty_range": 9, "stop": "a"}, {"top_k": None, "stop": None}),
@@ -119,13 +125,13 @@ def test_settings_go_by_the_servers_own_names(owner, prompt, settings, expected)
         (SGLANG, "x", {"grammar_string": 'start: "a"'}, "grammar_string in Lark"),
         (LLAMA, "x", {"regex": "a", "prompt_logprobs": True}, "regex, prompt_logprobs"),
         (LLAMA, "x", {"mirostat_mode": 2, "top_k": 5}, "mirostat_mode together with top_k"),
-        (LLAMA, Messages([QUESTION, {"role": "assistant", "content": "a"}]), {}, "a new turn"),
+        (LLAMA, Chat(from_openai([QUESTION, {"role": "assistant", "content": "a"}])), {}, "a new turn"),
         (OLLAMA, "x", {"top_k": 5, "logit_bias": {1: 1}, "json_schema": {}}, "top_k, logit_bias, json_schema"),
         (OLLAMA, [1], {"logprobs": 0}, "a prompt of token ids, logprobs"),
         (OLLAMA, CHAT, {"forced_prefix": "a"}, "forced_prefix"),
         (LLAMA, "x", {"grammar_string": 'root ::= a root "x" | "y"\na ::= "z"?'}, "grammar_string with a rule"),
-        (OLLAMA, Messages([QUESTION], TOOLS, "required"), {}, "tool_choice"),
-        (OTHER, Messages([QUESTION], template_options={"a": 1}), {}, "chat_template_kwargs"),
+        (OLLAMA, Chat(from_openai([QUESTION]), TOOLS, "required"), {}, "tool_choice"),
+        (OTHER, Chat(from_openai([QUESTION]), template_options={"a": 1}), {}, "chat_template_kwargs"),
         (OTHER, CHAT, {"forced_prefix": "a"}, "forced_prefix"),
     ],
 )
@@ -175,7 +181,7 @@ def test_images_reasoning_tool_calls_and_usage_pass_through():
         b"NE]\r\n\r\n",
     ]
     with remote(script=script) as (server, model):
-        reply = generate_reply(model, Messages([image], TOOLS)).result()
+        reply = generate_reply(model, Chat(from_openai([image]), TOOLS)).result()
         assert (server.path, server.requests[0]["messages"]) == ("/v1/chat/completions", [image])
     assert reply.text == (
         "<think>Let me see.</think>One\u2028moment."
@@ -219,7 +225,7 @@ def test_cancelling_closes_the_request_at_once(script, how):
 def test_a_job_ends_exactly_once_whenever_it_is_cancelled():
     updates = SimpleQueue()
     with remote(script=[HANG]) as (_, model):
-        jobs = [model.make_job(index, 0, "x", Settings(), StopRules(Settings()), updates.put) for index in range(60)]
+        jobs = [model.make_jobs(JobRequest("x", Settings(), index, None, updates.put)).tasks[0] for index in range(60)]
         jobs[0].cancel()
         for job, earlier in zip(jobs, [jobs[0], *jobs], strict=False):
             model.submit([job])
@@ -351,7 +357,7 @@ def test_a_second_tokenloom_scores_prompt_and_reply(second, smol):
 
 def test_a_second_tokenloom_chats_and_calls_tools(second):
     assert "Paris" in generate_reply(second, CHAT, temperature=0, max_new_tokens=12).result().text
-    reply = generate_reply(second, Messages([QUESTION], TOOLS, WEATHER, False), temperature=0).result()
+    reply = generate_reply(second, Chat(from_openai([QUESTION]), TOOLS, WEATHER, False), temperature=0).result()
     assert reply.text.startswith('<tool_call>\n{"name": "weather", "arguments": {')
     with pytest.raises(ContextError):
         generate_reply(second, "a " * 9000).result()

@@ -4,7 +4,7 @@ from modules.core.settings import Settings
 from modules.errors import InputError
 from modules.presets import load_preset, request_settings
 from modules.storage.content import Content
-from tests.cards import load_character
+from tests.cards import context_of, load_character
 
 
 @pytest.fixture
@@ -78,7 +78,7 @@ def test_a_name_cannot_leave_its_folder(content):
 
 def test_shipped_content_loads_and_the_users_own_replaces_it(content, caplog):
     assert all(load_preset(name, content) for name in content.listing("preset"))
-    assert all(load_character(name, content).context for name in content.listing("character"))
+    assert all(context_of(load_character(name, content)) for name in content.listing("character"))
     assert not caplog.text
     put(content, "presets/balanced.yaml", "top_k: 3")
     assert load_preset("Balanced", content) == {"top_k": 3}
@@ -103,7 +103,7 @@ def test_shipped_content_loads_and_the_users_own_replaces_it(content, caplog):
 def test_a_character_as_people_save_it_reads_the_same(content, file, data):
     put(content, f"characters/{file}", data)
     character = load_character(file.partition(".")[0], content)
-    assert (character.name, character.greeting, character.context) == ("No", "Hi 007, I am No", "One\nTwo")
+    assert (character.name, character.greeting, context_of(character)) == ("No", "Hi 007, I am No", "One\nTwo")
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,7 @@ def test_code_copied_from_a_stopped_reply_ends_where_it_was_stopped(tmp_path, is
         serving(model, tmp_path, tab=None) as server,
     ):
         writing = server.chats.send(server.chats.create("Assistant"), "Count", "", Settings())
-        eventually(lambda: writing.catch_up() or writing.shown == "one two")
+        eventually(lambda: writing.catch_up() or writing.displayed().text == "one two")
         writing.cancel()
         gate.set()
         writing.join()
@@ -34,4 +34,4 @@ def test_code_copied_from_a_stopped_reply_ends_where_it_was_stopped(tmp_path, is
         code = snippets(load_receipt(server.store, writing.message), model, server.url)
         printed = subprocess.check_output([sys.executable, "-c", code["Python"]], text=True)
         [answer] = json.loads(subprocess.check_output(["sh", "-c", code["curl"]]))["choices"]
-    assert printed.strip() == answer["text"] == writing.shown and len(writing.shown) < 20
+    assert printed.strip() == answer["text"] == writing.displayed().text and len(writing.displayed().text) < 20

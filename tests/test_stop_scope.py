@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from modules.conversation.chat_formats import Layout, chat_format
-from modules.conversation.splitting import split_thinking
+from modules.core.messages import Message
+from modules.reply_formats.reply_parser import read_parts
 from modules.text_generation import generate_reply
 from tests.mock_server import delta, text
 from tests.scripted import Special, oracle, scripted
@@ -41,7 +42,7 @@ def test_so_does_a_chat_on_the_page(extensions, tmp_path):
     script = "<think>", "Problem:", " one", "</think>", "Two ", "Problem:"
     with scripted(*script) as model, workspace_for(model, tmp_path, extensions) as workspace:
         reply = say(workspace, workspace.chats.create("Assistant"), "Hi", stop="Problem:")
-    assert reply.text == reply.shown == "<think>Problem: one</think>Two"
+    assert reply.message.raw_text == reply.displayed.raw_text == "<think>Problem: one</think>Two"
 
 
 def test_so_does_a_chat_on_a_remote_model():
@@ -67,7 +68,8 @@ def test_a_special_token_ends_the_reasoning_too():
 def test_the_reasoning_is_never_cut_and_the_answer_holds_no_stop(thought, answer, stops):
     stops = [stop for stop in stops if stop[0] not in ">\n" or len(stop) == 1]  # those may begin in the markup
     reply = run(*f"<think>{thought}</think>x{answer}", stop=stops, reply_format="chat")
-    assert split_thinking(reply.text) == (thought.strip(), cut_whole(f"x{answer}", stops)[0])
+    message = Message("assistant", read_parts(reply.text))
+    assert (message.reasoning, message.text) == (thought.strip(), cut_whole(f"x{answer}", stops)[0])
 
 
 @pytest.mark.parametrize("extensions", SAME)

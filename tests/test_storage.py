@@ -167,7 +167,7 @@ with workspace_for(scripted(*"x" * 150, delay=0.01), pathlib.Path(sys.argv[1])) 
         writing = workspace.chats.send(chat, str(turn), "", Settings())
         while not writing.done:
             if writing.accepted:  # what a page would have been told by now
-                print(turn, len(writing.shown), time.time(), flush=True)
+                print(turn, len(writing.displayed().text), time.time(), flush=True)
             time.sleep(0.01)
 """
 

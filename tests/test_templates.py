@@ -8,14 +8,14 @@ import pytest
 from transformers import AutoTokenizer
 
 from modules.conversation.chat_formats import Layout
-from modules.conversation.prompt import write_prompt
+from modules.conversation.prompt import build_prompt
 from modules.core import limits
 from modules.core.files import File
-from modules.core.messages import Messages
+from modules.core.messages import Chat
+from modules.core.openai_messages import from_openai
 from modules.core.settings import Settings
 from modules.core.templates.rendering import render_template
 from modules.errors import InputError
-from modules.models.local import decode
 from modules.storage.library.templates import read_template, sample_prompt
 from modules.weights.tokenizers.hugging_face import TransformersTokenizer
 from tests.cards import file
@@ -51,9 +51,9 @@ def test_real_templates_write_what_transformers_writes(shared_data, theirs):
 def test_every_real_template_writes_a_chat_for_any_model(shared_data, real_model):
     for path in sorted((shared_data / "templates").glob("*.jinja")):
         for tools in ((), TOOLS):
-            chat = Messages([{"role": "user", "content": "Good day"}], tools=tools)
-            written = write_prompt(real_model, chat, Settings(), Layout(template=path.read_text(encoding="utf-8")))
-            assert "Good day" in decode(real_model, written.prompt), path.name
+            chat = Chat(from_openai([{"role": "user", "content": "Good day"}]), tools=tools)
+            written = build_prompt(real_model, chat, Settings(), Layout(template=path.read_text(encoding="utf-8")))
+            assert "Good day" in real_model.decode(written.prompt), path.name
 
 
 def test_a_generation_block_writes_its_body():
@@ -89,9 +89,9 @@ def test_a_template_that_runs_away_is_ended(source, smol, monkeypatch):
     with pytest.raises(InputError, match=RUNAWAYS[source]):
         sample_prompt(source, "mine")
     with pytest.raises(InputError, match=RUNAWAYS[source]):
-        write_prompt(smol, Messages(HELLO), Settings(), Layout(template=source))
+        build_prompt(smol, Chat(from_openai(HELLO)), Settings(), Layout(template=source))
     monkeypatch.undo()
-    assert write_prompt(smol, Messages(HELLO), Settings(), Layout()).prompt
+    assert build_prompt(smol, Chat(from_openai(HELLO)), Settings(), Layout()).prompt
 
 
 @pytest.mark.parametrize("source", ["{{ namespace(__html__=1) }}", "{% set n = namespace() %}{% set n._a = 1 %}"])
@@ -139,7 +139,7 @@ def test_sillytaverns_sequences(preset, written, real_model):
     turns = [{"role": role, "content": text} for role, text in zip(roles, "SgqaNr", strict=True)]
     turns[3]["speaker"] = "Ida"
     layout = Layout('P"ip', "Odo", template=read_template(file("a.json", TAGS | preset)))
-    assert decode(real_model, write_prompt(real_model, Messages(turns), Settings(), layout).prompt) == written
+    assert real_model.decode(build_prompt(real_model, Chat(from_openai(turns)), Settings(), layout).prompt) == written
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from modules.conversation.splitting import Splitter
-from modules.reply_formats.tool_call_parser import Call
+from modules.reply_formats.stream_parser import StreamParser
+from modules.reply_formats.tool_call_parser import ParsedCall
 from tests.scripted import oracle
 from tests.test_openai import TOOLS
 from tests.test_openai_chat import TURNS, chatting, templated
@@ -40,27 +40,27 @@ def tagged(name, **arguments):
 
 
 def read(form, text, tools=FILES):
-    parts = Splitter(form, tools).add(text, finished=True)
+    parts = StreamParser(form, tools).add(text, finished=True)
     return parts.answer, parts.calls
 
 
 @pytest.mark.parametrize("writer", WRITERS)
 @given(st.lists(st.lists(st.sampled_from(AWKWARD), max_size=4).map("".join), min_size=1, max_size=2), st.data())
 def test_a_call_is_read_whatever_its_values_hold_and_however_it_arrives(writer, contents, data):
-    calls = [Call("write_file", {"content": f"{content}."}) for content in contents]
+    calls = [ParsedCall("write_file", {"content": f"{content}."}) for content in contents]
     if writer == "hermes, tagged" and any("</parameter></function>" in "".join(each.split()) for each in contents):
         return  # that ends the call, as the format has no escapes
     text = "<think>hm</think>\nSure. " + "\n".join(map(WRITERS[writer], calls))
     cuts = sorted({0, len(text), *data.draw(st.lists(st.integers(0, len(text))))})
-    splitter = Splitter(writer.partition(",")[0], FILES)
-    parts = [*(splitter.add(text[start:end], False) for start, end in pairwise(cuts)), splitter.add("", True)]
+    parser = StreamParser(writer.partition(",")[0], FILES)
+    parts = [*(parser.add(text[start:end], False) for start, end in pairwise(cuts)), parser.add("", True)]
     assert ("".join(part.answer for part in parts), parts[-1].calls) == ("Sure.", calls)
 
 
 @pytest.mark.parametrize("writer", WRITERS)
 def test_a_call_that_is_cut_off_anywhere_never_yields_another(writer):
     inner = {"name": "deploy", "arguments": {}}
-    call = Call("write_file", {"content": json.dumps(inner) if "tagged" in writer else inner})
+    call = ParsedCall("write_file", {"content": json.dumps(inner) if "tagged" in writer else inner})
     text = WRITERS[writer](call)
     for end in range(len(text)):
         assert read(writer.partition(",")[0], text[:end]) in ((text[:end], []), ("", [call]))
@@ -87,7 +87,7 @@ def test_json_after_a_false_marker_is_no_call():
 
 def test_a_raw_line_break_in_an_argument_keeps_its_call():
     text = '<tool_call>{"name": "write_file", "arguments": {"content": "a\n\tb"}}</tool_call>'
-    assert read("hermes", text) == ("", [Call("write_file", {"content": "a\n\tb"})])
+    assert read("hermes", text) == ("", [ParsedCall("write_file", {"content": "a\n\tb"})])
 
 
 OPTIONAL = {"anyOf": [TEXT, {"type": "null"}]}

@@ -13,11 +13,11 @@ from starlette.requests import HTTPConnection, Request
 from modules.api.metrics import Metrics
 from modules.core.limits import JOBS_OF_A_REQUEST, MOST_JOBS, MOST_REPLIES, require_at_most
 from modules.errors import BusyError, ModelError, UnavailableError
+from modules.generation.loop import Generation
 from modules.generation.reply import Reply
 from modules.model_manager.host import ModelHost
-from modules.models.local import AnyModel
+from modules.models.model import Model
 from modules.replies.background import Run
-from modules.text_generation import Generation
 
 _PACE_SECONDS: Final = 0.05  # each write takes a core from the model, so a fast model's tokens go a few at a time
 _LONGEST_BACKLOG: Final = 128  # replies. Each holds all the text and log-probabilities so far
@@ -26,7 +26,7 @@ _LONGEST_BACKLOG: Final = 128  # replies. Each holds all the text and log-probab
 class ApiStream(Run):
     """Unlike the page, a client gets every reply."""
 
-    def __init__(self, host: ModelHost, begin: Callable[[AnyModel], Generation], metrics: Metrics) -> None:
+    def __init__(self, host: ModelHost, begin: Callable[[Model], Generation], metrics: Metrics) -> None:
         self._loop, self._metrics, self._arrived_at = asyncio.get_running_loop(), metrics, time.perf_counter()
         self._replies: list[Reply] = []
         self._merged: dict[int, Reply] = {}  # by index: all that came once the backlog was full, as one reply
@@ -69,7 +69,9 @@ class ApiStream(Run):
             if len(self._replies) < _LONGEST_BACKLOG:
                 self._replies.append(reply)
             elif earlier := self._merged.get(reply.index):
-                self._merged[reply.index] = replace(reply, delta=earlier.delta + reply.delta)
+                self._merged[reply.index] = replace(
+                    reply, delta=earlier.delta + reply.delta, events=earlier.events + reply.events
+                )
             else:
                 self._merged[reply.index] = reply
 
@@ -101,7 +103,7 @@ class RequestTracker:
     async def start(
         self,
         connection: HTTPConnection,
-        begin: Callable[[AnyModel], Generation],
+        begin: Callable[[Model], Generation],
         jobs: int = 1,
         departure: Callable[[], Awaitable[object]] | None = None,
     ) -> ApiStream:
@@ -120,7 +122,7 @@ class RequestTracker:
             raise exchange.failure or ModelError("The request was cancelled before the model was ready.")
         return exchange
 
-    async def wait_for_model(self, request: Request) -> AnyModel:
+    async def wait_for_model(self, request: Request) -> Model:
         """Wait for a load for as long as the client stays, and with no thread, of which there are few."""
         while (model := self._host.model) is None:
             if self._host.error or await request.is_disconnected():

@@ -12,14 +12,10 @@ from pydoc_data.topics import topics
 from statistics import median
 from typing import Final
 
-from modules.conversation.chat_formats import Layout
-from modules.conversation.prompt import write_prompt
 from modules.core.load_options import load_options
-from modules.core.messages import Messages
-from modules.core.settings import Settings
 from modules.loader import load_model
 from modules.model_manager.drafts import advice
-from modules.models.local import AnyModel, Model
+from modules.models.model import Model
 from modules.text_generation import generate_reply
 
 PROSE_TASKS: Final = (
@@ -71,7 +67,7 @@ def bench(flags: Namespace) -> None:
             for kind, tasks in (("Prose", PROSE_TASKS), ("Code", CODE_TASKS)):
                 speed = _median(partial(_decode_speed, model, flags.tokens), tasks[: flags.rounds])
                 say(f"{kind + (', without speculation' if plain else ''):40}{speed:8.1f}")
-            if not isinstance(model, Model):
+            if not model.vocabulary:  # a server speculates as it likes
                 return
     if not flags.draft_model and (hint := advice(flags.model, model)):
         say(f"\n{hint}")
@@ -81,13 +77,12 @@ def _median(measure: Callable[[str], float], texts: Sequence[str]) -> float:
     return median(map(measure, texts))
 
 
-def _prompt_speed(model: AnyModel, text: str) -> float:
+def _prompt_speed(model: Model, text: str) -> float:
     start = time.perf_counter()
     reply = generate_reply(model, text, max_new_tokens=1).result()
     return (reply.prompt_tokens - reply.cached_tokens) / (time.perf_counter() - start)
 
 
-def _decode_speed(model: AnyModel, tokens: int, task: str) -> float:
-    settings = Settings(max_new_tokens=tokens, temperature=0.7, seed=0)
-    written = write_prompt(model, Messages([{"role": "user", "content": task}]), settings, Layout("User", "Assistant"))
-    return generate_reply(model, written.prompt, **written.settings).result().tokens_per_second
+def _decode_speed(model: Model, tokens: int, task: str) -> float:
+    chat = [{"role": "user", "content": task}]
+    return generate_reply(model, chat, max_new_tokens=tokens, temperature=0.7, seed=0).result().tokens_per_second

@@ -57,7 +57,7 @@ def _command(arguments: Sequence[str]) -> Callable[[], None]:
 
 def _bind_and_serve(options: Namespace) -> None:
     if options.verbose:
-        logging.getLogger("modules.text_generation").setLevel(logging.DEBUG)
+        logging.getLogger("modules.prompts").setLevel(logging.DEBUG)
     _check_certificate(options)
     with _bind(options) as listener:
         _serve(options, listener)

@@ -7,16 +7,14 @@ from pathlib import Path
 from typing import Final
 
 from modules.app.foreign_flags import refuse_foreign_flags
+from modules.core.command_words import split_words
 from modules.core.files import File
+from modules.core.load_options import DEFAULT_MODEL
 from modules.errors import InputError
 from modules.storage.content import default_data_dir
 
-DEFAULT_MODEL: Final = "HuggingFaceTB/SmolLM2-360M-Instruct"
-
 # A backslash continues a line where it stands alone or follows a flag. After a value it ends a Windows path.
 _CONTINUATION: Final = re.compile(r"(?<!\S)(--[\w-]+|)\\$")
-_QUOTED: Final = r""""([^"]*)"|(?<!\w)'([^']*)'"""
-_WORD: Final = re.compile(rf"""(?:{_QUOTED}|(?<=\w)'|[^\s"'])+|(?P<unclosed>["'].*)""")
 
 
 def parse(arguments: Sequence[str]) -> argparse.Namespace:
@@ -31,14 +29,6 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
         return flags.parse_args([*saved, *arguments])
     except (ValueError, argparse.ArgumentTypeError) as error:
         flags.error(str(error))
-
-
-def split_words(text: str) -> list[str]:
-    """Split at spaces outside quotes. A backslash, and an apostrophe as in O'Brien, are ordinary characters."""
-    words = list(_WORD.finditer(text))
-    if unclosed := next((word[0] for word in words if word["unclosed"]), None):
-        raise InputError(f"a quote is not closed: {unclosed.split()[0]}")
-    return [re.sub(_QUOTED, r"\1\2", word[0]) for word in words]
 
 
 def parser() -> argparse.ArgumentParser:

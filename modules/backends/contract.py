@@ -1,8 +1,8 @@
-"""What the engine needs from a back end and from its tokenizer."""
+"""What the engine needs from a back end."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, Final, NamedTuple, Protocol
+from typing import Any, Final, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,6 +28,7 @@ class Backend(ABC):
     """For the engine's thread. A sequence is the back end's own record of the tokens that it has read."""
 
     description: str
+    path: Literal["tuned", "general"] = "general"
     budget: int
     """The bytes that all sequences may take together."""
     context_size: int | None = None
@@ -96,27 +97,3 @@ class Backend(ABC):
         sequence = self.open()
         self.forward([Feed(sequence, [0], 1)])
         self.free(sequence)
-
-
-class Tokenizer(Protocol):
-    """Text to ids, and ids to bytes. A token need not be a whole character."""
-
-    kind: str
-    """One of "transformers", "world", "pile" or "bytes"."""
-    ids: NDArray[np.int64]
-    """Every id that has text or ends a reply. A model's output is often padded with others."""
-    bos: Sequence[int]
-    """What a prompt starts with. Often nothing."""
-    eos: Sequence[int]
-    """What an encoder's input ends with."""
-    blank: int
-    """What stands for an empty prompt, because a model needs one token to begin."""
-    ends: frozenset[int]
-    specials: frozenset[int]
-    chat_template: str | None
-
-    def encode(self, text: str) -> list[int]:
-        """The ids of the text alone, with no BOS or EOS added."""
-
-    def piece(self, token: int) -> bytes:
-        """What the token adds when it follows other text."""

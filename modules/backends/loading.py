@@ -10,7 +10,7 @@ from typing import Final
 
 from safetensors import SafetensorError
 
-from modules.backends.contract import Backend, Tokenizer
+from modules.backends.contract import Backend
 from modules.core.load_options import LoadOptions
 from modules.core.memory import gpu_memory
 from modules.errors import ModelError, describe, is_out_of_memory
@@ -18,6 +18,7 @@ from modules.weights.checkpoints.adapters import Adapter, adapter_weights
 from modules.weights.checkpoints.local import CHECKPOINTS, checkpoints_in, is_gguf, weight_files
 from modules.weights.checkpoints.signatures import require_weights
 from modules.weights.checkpoints.sizes import footprint
+from modules.weights.tokenizers.contract import Tokenizer
 
 NEEDS_CODE: Final = "it needs to run Python code of its own. If you trust its authors, pass --trust-remote-code."
 

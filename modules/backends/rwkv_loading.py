@@ -8,7 +8,7 @@ import torch
 
 from modules.backends import devices
 from modules.backends.architectures.rwkv import VERSIONS, Rwkv
-from modules.backends.contract import Backend, Tokenizer
+from modules.backends.contract import Backend
 from modules.backends.packer import Packer, fingerprint
 from modules.backends.rwkv_package import PackageBackend
 from modules.backends.slotted import SlottedBackend
@@ -17,6 +17,7 @@ from modules.errors import ModelError
 from modules.weights.checkpoints.sizes import Footprint, footprint
 from modules.weights.rwkv_checkpoint import RwkvCheckpoint, inspect_checkpoint
 from modules.weights.safetensors_reader import type_name
+from modules.weights.tokenizers.contract import Tokenizer
 from modules.weights.tokenizers.rwkv import rwkv_tokenizer
 
 _ON_CPU: Final = "cpu fp32"

@@ -12,7 +12,7 @@ from transformers.utils import logging as transformers_logging
 
 from modules.backends import devices
 from modules.backends.architectures import llama
-from modules.backends.contract import Backend, Tokenizer
+from modules.backends.contract import Backend
 from modules.backends.packer import Packer
 from modules.backends.paged import PagedBackend
 from modules.core.load_options import LoadOptions
@@ -22,6 +22,7 @@ from modules.weights.checkpoints.adapters import Adapter
 from modules.weights.checkpoints.local import weight_files
 from modules.weights.checkpoints.sizes import footprint
 from modules.weights.safetensors_reader import AdaptedWeights, Weights, type_name
+from modules.weights.tokenizers.contract import Tokenizer
 from modules.weights.tokenizers.hugging_face import TransformersTokenizer
 
 

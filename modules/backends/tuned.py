@@ -27,7 +27,7 @@ _N = TypeVar("_N", bound=Network)
 
 
 class TunedBackend(Backend, Generic[_N]):
-    batches = True
+    path, batches = "tuned", True
     _pool: Any
 
     def __init__(self, network: _N, weights: int, weight_type: str, options: LoadOptions) -> None:

@@ -3,15 +3,15 @@
 import json
 import subprocess
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from io import BytesIO
 from typing import Any, Final
 
 from modules.core.files import File, as_text
 from modules.core.limits import LARGEST_ATTACHMENT, LONGEST_ATTACHMENT, PDF_SECONDS, require_size
+from modules.core.messages import Attachment
 from modules.core.paths import ABOVE_THE_PACKAGE
 from modules.errors import InputError, describe
-from modules.storage.database import Attachment
 
 _KINDS: Final = "Attach text, a PDF or a Word file (.docx)."
 _BESIDE_THE_BODY: Final = ("/header", "/footer", "/footnotes", "/endnotes")
@@ -32,13 +32,6 @@ def read_attachment(file: File) -> Attachment:
     if not text:
         raise InputError(f"{file.name} has no text.{' It may be a scan.' * (file.suffix == '.pdf')}")
     return Attachment(file.name, text)
-
-
-def with_attachments(text: str, attachments: Sequence[Attachment]) -> str:
-    """Files come first, so that they can be read while the question is typed."""
-    if not attachments:
-        return text
-    return "\n\n".join([*(f"[File: {name}]\n{body}\n[End of {name}]" for name, body in attachments), text]).rstrip()
 
 
 def _damaged(file: File, cause: str) -> InputError:

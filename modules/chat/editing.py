@@ -4,12 +4,13 @@ from typing import Final
 
 import regex
 
-from modules.chat.scene import Scenes
-from modules.conversation.splitting import split_thinking
+from modules.chat.setup import ChatSetups
+from modules.core.messages import Message, Role
 from modules.errors import InputError
 from modules.models.context_window import require_text
 from modules.replies.writer import Writer
-from modules.storage.database import Message, Role, Store, splicing
+from modules.reply_formats.reply_parser import parts_of
+from modules.storage.database import Store, StoredMessage, splicing
 
 # A mark that ends a sentence, with what closes around it. Or an action's last asterisk, or a block of code's fence.
 _LAST_ENDING: Final = regex.compile(
@@ -18,8 +19,8 @@ _LAST_ENDING: Final = regex.compile(
 
 
 class Editor:
-    def __init__(self, store: Store, writer: Writer, scenes: Scenes) -> None:
-        self._store, self._writer, self._scenes = store, writer, scenes
+    def __init__(self, store: Store, writer: Writer, setups: ChatSetups) -> None:
+        self._store, self._writer, self._setups = store, writer, setups
 
     def show_version(self, chat: int, message: int) -> None:
         self._store.show_version(chat, self._idle(chat, message).id)
@@ -29,24 +30,26 @@ class Editor:
         return None if self._writer.writing(chat) else splicing.reveal(self._store, chat, message)
 
     def edit(self, chat: int, message: int, text: str) -> None:
+        """`text` is raw: a reply's has its reasoning in it."""
         original = self._idle(chat, message)
         if not require_text(text).strip() and not original.attachments:
             raise InputError("A message cannot be empty. Delete it instead.")
-        if text != original.text:
-            splicing.reword(self._store, chat, original, text)
+        if text != original.message.raw_text:
+            splicing.reword(self._store, chat, original, [*original.attachments, *parts_of(original.role, text)])
 
     def trim(self, chat: int, message: int) -> None:
         original = self._idle(chat, message)
-        if (trimmed := without_unfinished_sentence(original.text)) == original.text:
+        if without_unfinished_sentence(original.message) == original.message:
             raise InputError("This message has no unfinished sentence after a finished one.")
-        splicing.reword(self._store, chat, original, trimmed, without_unfinished_sentence(original.shown))
+        trimmed = map(without_unfinished_sentence, (original.message, original.displayed))
+        splicing.reword(self._store, chat, original, *(each.parts for each in trimmed))
 
     def insert(self, chat: int, after: int, role: Role, text: str) -> None:
         if not require_text(text).strip() or role not in ("user", "assistant"):
             raise InputError("Write a message first.")
-        character = self._scenes.of(chat).character
+        character = self._setups.of(chat).context.character
         speaker = character.user if role == "user" else character.name
-        splicing.insert_after(self._store, chat, self._idle(chat, after).id, role, speaker, text)
+        splicing.insert_after(self._store, chat, self._idle(chat, after).id, role, speaker, parts_of(role, text))
 
     def hide(self, chat: int, message: int, hidden: bool) -> None:
         self._store.set_hidden(self._store.message(chat, message).id, hidden)
@@ -58,13 +61,12 @@ class Editor:
         self._writer.require_idle(chat)
         splicing.restore(self._store, chat, message)
 
-    def _idle(self, chat: int, message: int) -> Message:
+    def _idle(self, chat: int, message: int) -> StoredMessage:
         self._writer.require_idle(chat)
         return self._store.message(chat, message)
 
 
-def without_unfinished_sentence(text: str) -> str:
-    """The thinking stays whole, and so does an answer that has no finished sentence."""
-    answer_start = len(text) - len(split_thinking(text)[1])
-    ending = _LAST_ENDING.search(text, answer_start)
-    return text[: ending.end()] if ending and text[ending.end() :].strip() else text
+def without_unfinished_sentence(message: Message) -> Message:
+    """Cut a message's text after its last finished sentence. One that has none stays whole."""
+    ending = _LAST_ENDING.search(text := message.text)
+    return message.with_text(text[: ending.end()]) if ending and text[ending.end() :].strip() else message

@@ -6,19 +6,19 @@ from dataclasses import dataclass
 from os.path import commonprefix
 from typing import Any
 
-from modules.chat.attachments import with_attachments
 from modules.chat.chats import Chats
-from modules.chat.composing import Composer, Question
-from modules.conversation.prompt import count_tokens
+from modules.conversation.service import ChatTurn
+from modules.core.messages import Attachment, Message
 from modules.core.settings import Settings
 from modules.errors import TokenloomError, UnavailableError
+from modules.generation.loop import Generation
 from modules.model_manager.host import ModelHost
 from modules.models.context_window import context_limit, encode_prompt
-from modules.models.local import AnyModel, Model
+from modules.models.model import Model
 from modules.replies.receipts import prompt_as_text
 from modules.replies.writer import Writer
 from modules.storage.database import Store
-from modules.text_generation import Generation, generate_reply
+from modules.text_generation import generate_reply
 
 
 @dataclass(frozen=True)
@@ -44,52 +44,54 @@ class Previews:
         self._lock = threading.Lock()
         self._reading: Generation | None = None
 
-    def show(self, chat: int, question: Question, opening: str, settings: Settings) -> Preview:
+    def show(self, chat: int, question: Message, opening: str, settings: Settings) -> Preview:
         if (model := self._host.model) is None:
             raise UnavailableError(self._host.error or "The prompt can be shown once the model is ready.")
         earlier = self._store.branch(chat)
-        composer = self._chats.composer(model, chat, earlier, question.text, settings)
-        text = question.text and composer.hooks.modify_input(question.text)
-        written = composer.write(
-            Question(text, question.attachments) if text or question.attachments else None, opening
-        )
-        prompt, cached = written.prompt, None
-        if isinstance(model, Model):
-            prompt = encode_prompt(model.tokenizer, prompt, settings)
+        turn = self._chats.turn(model, chat, earlier, settings, question if question.prompt_text else None, opening)
+        if question.text:
+            turn.ask(turn.hooks.modify_input(question.text))
+        built = turn.build_prompt()
+        prompt, cached = built.prompt, None
+        if model.vocabulary:
+            prompt = encode_prompt(model.vocabulary.tokenizer, prompt, settings)
             cached = model.cached_tokens(prompt)
-        whole, size = prompt_as_text(model, prompt), count_tokens(model, prompt)
-        warm = prompt_as_text(model, prompt[:cached]) if cached and isinstance(prompt, list) else ""
-        start = commonprefix([whole, warm])
-        kept = [message for message in earlier if not message.hidden][written.dropped_messages :]
-        files = [*(each for message in kept for each in message.attachments), *question.attachments]
-        parts = _parts(model, composer, with_attachments("", files))
+        whole, size = prompt_as_text(model, prompt), model.count_tokens(prompt)
+        start = commonprefix([whole, model.decode(prompt[:cached]) if cached and isinstance(prompt, list) else ""])
+        kept = [message for message in earlier if not message.hidden][built.dropped_messages :]
+        parts = _parts(
+            model, turn, [*(each for message in kept for each in message.attachments), *question.attachments]
+        )
         return Preview(
             cached_text=start,
             new_text=whole[len(start) :],
             tokens=size,
             cached_tokens=cached,
             parts=parts | {"Messages": max(size - sum(parts.values()), 0)},
-            reply_tokens=written.settings["max_new_tokens"],
+            reply_tokens=built.settings.max_new_tokens,
             limit=context_limit(model, settings),
-            dropped_messages=written.dropped_messages,
-            dropped_examples=composer.dropped_examples,
-            lore=[entry.label for entry in composer.lore],
-            dropped_lore=composer.dropped_lore,
+            dropped_messages=built.dropped_messages,
+            dropped_examples=turn.dropped_examples,
+            lore=[entry.label for entry in turn.lore],
+            dropped_lore=turn.dropped_lore,
         )
 
-    def read_ahead(self, chat: int, question: Question, settings: Settings) -> Generation | None:
-        """Read all that comes before the question's own words. What goes wrong here is reported when it is sent."""
-        if not isinstance(model := self._host.model, Model):
+    def read_ahead(self, chat: int, question: Message, settings: Settings) -> Generation | None:
+        """Prefill all that comes before the question's own words. What goes wrong is reported when it is sent."""
+        if not ((model := self._host.model) and model.capabilities.prefix_cache):
             return None
-        head = self._store.conversation(chat).head
+        head, prompts = self._store.conversation(chat).head, list[Any]()
         try:
-            composer = self._chats.composer(model, chat, self._store.path_to(head), question.text, settings)
-            endings = (composer.write(Question(letter + question.text, question.attachments)) for letter in "A7")
-            prompts: list[Any] = [encode_prompt(model.tokenizer, each.prompt, settings) for each in endings]
+            turn = self._chats.turn(model, chat, self._store.path_to(head), settings, question)
+            for letter in "A7":  # the prompts part where the question begins
+                turn.ask(letter + question.text)
+                prompts.append(
+                    encode_prompt(model.require_vocabulary().tokenizer, turn.build_prompt().prompt, settings)
+                )
         except TokenloomError:
             return None
         tokens: Sequence[int] = commonprefix(prompts)
-        if model.decoder_start or model.cached_tokens(tokens) >= len(tokens) - 1:
+        if model.cached_tokens(tokens) >= len(tokens) - 1:
             return None
         with self._lock:
             if self._writer.writing(chat) or self._store.conversation(chat).head != head:  # it was sent meanwhile
@@ -103,14 +105,14 @@ class Previews:
             self._reading = None
 
 
-def _parts(model: AnyModel, composer: Composer, files: str) -> dict[str, int]:
-    character = composer.scene.character
+def _parts(model: Model, turn: ChatTurn, files: Sequence[Attachment]) -> dict[str, int]:
+    context, character = turn.context, turn.context.character
     texts = {
         "System prompt": [character.system_prompt],
-        "Character": [character.description, composer.examples],
-        "Persona": [composer.scene.persona],
-        "Lore": [entry.content for entry in composer.lore],
-        "Notes": [text for _, text in composer.notes],
-        "Attachments": [files],
+        "Character": [character.description, "" if turn.dropped_examples else character.examples],
+        "Persona": [context.persona],
+        "Lore": [entry.content for entry in turn.lore],
+        "Notes": [text for _, text in context.notes],
+        "Attachments": [Message("user", tuple(files)).prompt_text],
     }
-    return {name: sum(count_tokens(model, text) for text in each if text) for name, each in texts.items()}
+    return {name: sum(model.count_text(text) for text in each if text) for name, each in texts.items()}

@@ -1,36 +1,36 @@
 """Fit a chat into a context: every system message, and as many of the newest turns as there is room for."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any, Final, TypeVar
+from typing import Final
 
+from modules.core.messages import Message
 from modules.core.settings import Settings
 from modules.errors import ContextError
 from modules.models.context_window import prompt_room
 
 _DROPPED_TOGETHER: Final = 4  # exchanges, so that the prompt's start stays the same for the next few
 _ESTIMATE_TOLERANCE: Final = 0.02
-_Turn = TypeVar("_Turn", bound=Mapping[str, Any])
 
 
 def fit_chat(
-    turns: Sequence[_Turn],
-    size: Callable[[list[_Turn]], int],
+    turns: Sequence[Message],
+    size: Callable[[list[Message]], int],
     limit: int,
     settings: Settings,
     weigh: Callable[[str], int] | None = None,
-) -> tuple[list[_Turn], int]:
+) -> tuple[list[Message], int]:
     """What stays, and its size. The reply's budget shrinks before a system message or the newest exchange is lost.
 
     `weigh` quickly counts the tokens of a text. With it, a long prompt is usually written once, and not once a guess.
     """
-    system = [index for index, turn in enumerate(turns) if turn["role"] == "system"]
-    first = next((index for index, turn in enumerate(turns) if turn["role"] != "system"), 0)
-    starts = [0, *(index for index, turn in enumerate(turns) if turn["role"] == "user" and index > first)]
+    system = [index for index, turn in enumerate(turns) if turn.role == "system"]
+    first = next((index for index, turn in enumerate(turns) if turn.role != "system"), 0)
+    starts = [0, *(index for index, turn in enumerate(turns) if turn.role == "user" and index > first)]
     room = prompt_room(limit, settings)
 
-    def keeping(exchanges: int) -> list[_Turn]:
+    def keeping(exchanges: int) -> list[Message]:
         start = starts[-exchanges]
         return [*(turns[index] for index in system if index < start), *turns[start:]]
 
@@ -49,7 +49,7 @@ def fit_chat(
 
         @cache
         def texts(exchanges: int) -> int:
-            return sum(weigh(turn["content"]) for turn in keeping(exchanges))
+            return sum(weigh(turn.prompt_text) for turn in keeping(exchanges))
 
         def estimate(exchanges: int) -> float:
             return tokens(1) + texts(exchanges) - texts(1) + markup * (len(keeping(exchanges)) - len(keeping(1)))

@@ -1,212 +1,166 @@
-"""From messages to what `generate_reply` takes. The page's chats and the API's go through here."""
+"""Build the prompt for a chat: apply its template, teach or force tool calls, and fit it into the context."""
 
-import json
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
-from functools import lru_cache, partial
-from typing import Any, Final, cast
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Final
 
-from modules.backends.contract import Tokenizer
-from modules.conversation.chat_formats import ChatFormat, Layout, Turn, Written, chat_format
-from modules.conversation.context.characters import DEFAULT_CHARACTER
+from modules.conversation.chat_formats import ChatFormat, Layout, Rendered, chat_format
 from modules.conversation.fitting import fit_chat
 from modules.conversation.thinking_budget import ThinkingBudget
-from modules.conversation.tools import (
-    BARE,
-    PLAIN,
-    CallFormat,
-    call_format,
-    call_schema,
-    forced_functions,
-    in_plain_text,
-)
-from modules.core.messages import END_THINK, THINK, Messages, Prompt, guess_tokens, text_of
+from modules.conversation.tools import call_grammar, call_schema, forced_functions, in_plain_text
+from modules.core.messages import END_THINK, THINK, Chat, Image, Message, OtherPart, Prompt
 from modules.core.settings import Settings
 from modules.errors import ContextError, InputError
 from modules.filters import Filter
-from modules.models.context_window import context_limit, encode_text, require_chance_to_fit, require_text, with_bos
-from modules.models.local import AnyModel, Model, ends_in_thinking
-from modules.models.remote.model import RemoteModel
+from modules.models.context_window import context_limit, require_chance_to_fit, require_text, with_bos
+from modules.models.model import Model
+from modules.reply_formats.registry import taught_by
+from modules.reply_formats.reply_parser import with_opened_reasoning
 
 _BUDGETS: Final = {"minimal": 128, "low": 512, "medium": 2048}  # tokens, for a template that knows no reasoning_effort
-_AROUND_A_TURN: Final = 8  # tokens that a remote server's template adds, at most
-_COUNTS_KEPT: Final = 2048
-_LONGEST_COUNT_KEPT: Final = 20_000  # characters
 _AS_USER: Final = "Write the next message of this chat as {user} would. Give only that message."
 
 
 @dataclass(frozen=True)
 class ChatPrompt:
     prompt: Prompt
-    settings: dict[str, Any]
-    filters: list[Filter] = field(default_factory=list)
+    settings: Settings
+    """With the template's stops, the reply format, and the room that the prompt leaves."""
+    filters: Sequence[Filter] = ()
     dropped_messages: int = 0
     is_thinking: bool = False
-    """Whether the reply begins inside a thinking block."""
+    """Whether the reply begins inside its reasoning."""
+    is_for_user: bool = False
+
+    @property
+    def so_far(self) -> str:
+        """The raw text that the reply goes on from."""
+        return with_opened_reasoning(self.settings.reply_so_far, self.is_thinking)
 
 
-def write_prompt(model: AnyModel, chat: Messages, settings: Settings, layout: Layout, drop: bool = False) -> ChatPrompt:
+def build_prompt(model: Model, chat: Chat, settings: Settings, layout: Layout, drop: bool = False) -> ChatPrompt:
     """Old turns are dropped only with `drop` or a `truncation_length`."""
     limit = context_limit(model, settings) if drop or settings.truncation_length else None
-    older = chat.messages[:-1]
-    staying = [*(each for each in older if each["role"] == "system" or not limit), *chat.messages[-1:]]
-    said = (text_of(each).rpartition(END_THINK)[2] for each in staying)  # templates leave old reasoning out
+    staying = [*(each for each in chat.messages[:-1] if each.role == "system" or not limit), *chat.messages[-1:]]
+    said = (each.prompt_text.rpartition(END_THINK)[2] for each in staying)  # templates leave old reasoning out
     require_chance_to_fit(model, "".join(said), limit or model.context_size)
-    if _is_forced(chat):  # the call is then the whole answer, and nothing else may shape or cut it
+    if chat.forces_call:  # the call is then the whole answer, and nothing else may shape or cut it
         forced_functions(chat)
         settings = settings.without("stop", "stopping_strings", "custom_stopping_strings", *settings.constraints)
     if (form := chat_format(model, layout)) is None:
-        return _write_messages(cast(RemoteModel, model), chat, settings, layout, limit)
-    if native := call_format(_own_template(model)):
+        return _for_server(model, chat, settings, layout, limit)
+    _require_only_text(chat)
+    if native := taught_by(_own_template(model)):
         try:
-            return _write_text(model, chat, settings, layout, form, limit, native)
+            return _as_text(model, chat, settings, layout, form, limit, native)
         except InputError as error:  # some templates refuse other servers' call ids, or two calls in a turn
             if isinstance(error, ContextError):
                 raise
-    return _write_text(model, chat, settings, layout, form, limit, None)
+    return _as_text(model, chat, settings, layout, form, limit, None)
 
 
-def name_stops(layout: Layout) -> tuple[str, ...]:
-    """A speaker's line ends a character's turn, or one in a transcript. The plain assistant may write dialogues."""
-    is_plain = layout.style == "instruct" and layout.character == DEFAULT_CHARACTER
-    return () if is_plain else (f"\n{layout.user}:", f"\n{layout.character}:")
-
-
-def count_tokens(model: AnyModel, prompt: Prompt) -> int:
-    """A guess, for a remote server that will not tell."""
-    if isinstance(prompt, Messages):
-        text = "\n".join(map(text_of, prompt.messages))
-        return count_tokens(model, text) + _AROUND_A_TURN * (len(prompt.messages) + 1)
-    if not isinstance(prompt, str):
-        return len(prompt)
-    if isinstance(model, Model):
-        if len(prompt) > _LONGEST_COUNT_KEPT:
-            return len(encode_text(model.tokenizer, prompt))
-        return model.vocabulary.cached("token counts", partial(_counter, model.tokenizer))(prompt)
-    return guess_tokens(prompt) if (tokens := model.encode(prompt)) is None else len(tokens)
-
-
-def _counter(tokenizer: Tokenizer) -> Callable[[str], int]:
-    """Each turn of a chat counts the same messages again."""
-    return lru_cache(maxsize=_COUNTS_KEPT)(lambda text: len(tokenizer.encode(text)))
-
-
-def _write_messages(
-    model: RemoteModel, chat: Messages, settings: Settings, layout: Layout, limit: int | None
-) -> ChatPrompt:
-    def arranged(turns: list[Turn]) -> list[Turn]:
-        request = [{"role": "user", "content": _AS_USER.format(user=layout.user)}]
-        turns = layout.arrange(turns) + request * (layout.for_user and layout.style == "instruct")
-        return [{key: value for key, value in turn.items() if key != "speaker"} for turn in [*turns, *begun]]
-
-    given = list(map(dict, chat.messages))
-    opening = text_of(last := given.pop()) if chat.continues else ""
-    begun = [last] if opening else []  # an empty one is a new turn
-    kept, values = _fit(model, given, lambda turns: Messages(arranged(turns)), limit, settings)
-    sent, calls = replace(chat, messages=arranged(kept), continues=bool(opening)), PLAIN
-    dialect, answer = model.dialect, settings.json_schema if chat.offered_tools else None
-    needs_help = (
-        not dialect.enforces_calls if _is_forced(chat) else answer is not None and not dialect.mixes_calls_and_schema
+def _for_server(model: Model, chat: Chat, settings: Settings, layout: Layout, limit: int | None) -> ChatPrompt:
+    """The prompt for a model whose server applies the template."""
+    turns, can = list(chat.messages), model.capabilities
+    opening = turns.pop().raw_text if chat.continues else ""
+    asks_as_user = layout.for_user and layout.style == "instruct"
+    last = [Message.of("user", _AS_USER.format(user=layout.user))] if asks_as_user else []
+    last += [Message.of("assistant", opening)] if opening else []  # an empty one is a new turn
+    kept, changes = _fit(model, turns, lambda some: Chat([*layout.arrange(some), *last]), limit, settings)
+    sent = replace(chat, messages=[*layout.arrange(kept), *last], continues=bool(opening))
+    changes["reply_format"] = "hermes" if chat.offered_tools else "chat"
+    answer = settings.json_schema if chat.offered_tools else None
+    needs_help = not can.forced_calls if chat.forces_call else answer is not None and not can.calls_with_schema
+    if needs_help or (chat.tools and not can.tools):
+        sent = replace(sent, messages=in_plain_text(sent.messages, chat.offered_tools), tools=(), tool_choice="auto")
+        if chat.forces_call or answer is not None:
+            changes |= {"json_schema": call_schema(chat, answer), "reply_format": "bare_json"}
+    return ChatPrompt(
+        prompt=sent,
+        settings=settings.changed(changes),
+        dropped_messages=len(turns) - len(kept),
+        is_thinking=_opens_thinking(opening),
+        is_for_user=layout.for_user,
     )
-    if needs_help or (chat.tools and not dialect.takes_tools):
-        turns = [dict(each) if each["role"] == "user" else _as_turn(each, at) for at, each in enumerate(sent.messages)]
-        sent = replace(sent, messages=in_plain_text(turns, chat.offered_tools), tools=(), tool_choice="auto")
-        if _is_forced(chat) or answer is not None:
-            values["json_schema"], calls = call_schema(chat, answer), BARE
-    values["reply_format"] = calls.name if chat.offered_tools else "chat"
-    return ChatPrompt(sent, values, [], len(given) - len(kept), _opens_thinking(opening))
 
 
-def _write_text(
-    model: AnyModel,
-    chat: Messages,
+def _as_text(
+    model: Model,
+    chat: Chat,
     settings: Settings,
     layout: Layout,
     form: ChatFormat,
     limit: int | None,
-    native: CallFormat | None,
+    native: str | None,
 ) -> ChatPrompt:
-    turns = [_as_turn(message, index) for index, message in enumerate(chat.messages)]
-    require_text("".join([turn["content"] for turn in turns]))
-    opening = turns.pop()["content"] if chat.continues else ""
+    """`native` names the format of calls that the template teaches. Without one, we teach Hermes's."""
+    turns, tools = list(chat.messages), chat.offered_tools
+    opening = turns.pop().raw_text if chat.continues else ""
     options = dict(chat.template_options) | (
         {"reasoning_effort": chat.reasoning_effort} if chat.reasoning_effort else {}
     )
     if form.can_think and options.get("enable_thinking") and not opening:
         opening = f"{THINK}\n"
-    tools = chat.offered_tools
     if native and tools:
         options["tools"] = list(tools)
-    known: dict[int, Written] = {}  # by how many turns are kept
+    rendered: dict[int, Rendered] = {}  # by how many turns are kept
 
-    def write(kept: list[Turn]) -> Written:
-        if len(kept) not in known:
-            written = form.write(layout.arrange(kept if native else in_plain_text(kept, tools)), opening, options)
-            if isinstance(model, Model):
-                tokens = model.tokenizer.encode(written) if isinstance(written, str) else written
-                written = with_bos(model.tokenizer, tokens, settings)
-            known[len(kept)] = written
-        return known[len(kept)]
+    def render(kept: list[Message]) -> Rendered:
+        if len(kept) not in rendered:
+            require_text("".join([*(turn.prompt_text for turn in kept), opening]))
+            prompt = form.render(layout.arrange(kept if native else in_plain_text(kept, tools)), opening, options)
+            if model.vocabulary:
+                tokenizer = model.vocabulary.tokenizer
+                prompt = with_bos(tokenizer, tokenizer.encode(prompt) if isinstance(prompt, str) else prompt, settings)
+            rendered[len(kept)] = prompt
+        return rendered[len(kept)]
 
-    kept, values = _fit(model, turns, write, limit, settings.adding_stops(*form.stops()))
-    is_thinking = ends_in_thinking(model, write(kept)) or _opens_thinking(opening)
-    calls = native or PLAIN
-    values["reply_format"] = calls.name if tools else "chat"
-    if _is_forced(chat):
-        values["grammar_string"] = calls.grammar(chat)
+    kept, changes = _fit(model, turns, render, limit, settings)
+    is_thinking, calls = model.ends_in_thinking(render(kept)) or _opens_thinking(opening), native or "hermes"
+    changes["reply_format"] = calls if tools else "chat"
+    if chat.forces_call:
+        changes["grammar_string"] = call_grammar(calls, chat)
     elif tools and settings.constraints:
-        values["tool_grammar"] = calls.grammar(chat)
-    filters: list[Filter] = []
-    if isinstance(model, Model):
-        if is_thinking and not settings.constraint_trigger:
-            values["constraint_trigger"] = END_THINK
-        budget = chat.thinking_budget
-        if budget is None and "reasoning_effort" not in _own_template(model):
-            budget = _BUDGETS.get(chat.reasoning_effort or "")
-        filters = [] if budget is None else [ThinkingBudget(budget, is_thinking)]
-    return ChatPrompt(write(kept), values, filters, len(turns) - len(kept), is_thinking)
+        changes["tool_grammar"] = call_grammar(calls, chat)
+    budget = chat.thinking_budget
+    if budget is None and "reasoning_effort" not in _own_template(model):
+        budget = _BUDGETS.get(chat.reasoning_effort or "")
+    if model.capabilities.filters and is_thinking and not settings.constraint_trigger:
+        changes["constraint_trigger"] = END_THINK
+    return ChatPrompt(
+        prompt=render(kept),
+        settings=settings.adding_stops(*form.stops()).changed(changes),
+        filters=[ThinkingBudget(budget, is_thinking)] if model.capabilities.filters and budget is not None else [],
+        dropped_messages=len(turns) - len(kept),
+        is_thinking=is_thinking,
+        is_for_user=layout.for_user,
+    )
 
 
 def _fit(
-    model: AnyModel, turns: list[Turn], write: Callable[[list[Turn]], Prompt], limit: int | None, settings: Settings
-) -> tuple[list[Turn], dict[str, Any]]:
-    """The turns that stay, and the settings with the room that they leave."""
-    values = settings.model_dump() | {"truncation_length": 0}
+    model: Model, turns: list[Message], render: Callable[[list[Message]], Prompt], limit: int | None, settings: Settings
+) -> tuple[list[Message], dict[str, Any]]:
+    """Return the turns that stay, and the changes to the settings for the room that they leave."""
     if not limit:
-        return turns, values
-    weigh = partial(count_tokens, model) if isinstance(model, Model) else None
-    kept, size = fit_chat(turns, lambda some: count_tokens(model, write(some)), limit, settings, weigh)
-    return kept, values | {"max_new_tokens": min(settings.max_new_tokens, limit - size)}
+        return turns, {"truncation_length": 0}
+    weigh = model.count_text if model.capabilities.exact_counts else None
+    kept, size = fit_chat(turns, lambda some: model.count_tokens(render(some)), limit, settings, weigh)
+    return kept, {"truncation_length": 0, "max_new_tokens": min(settings.max_new_tokens, limit - size)}
 
 
-def _own_template(model: AnyModel) -> str:
-    return model.tokenizer.chat_template or "" if isinstance(model, Model) else ""
-
-
-def _is_forced(chat: Messages) -> bool:
-    return chat.tool_choice not in ("auto", "none")
+def _own_template(model: Model) -> str:
+    return (model.vocabulary and model.vocabulary.tokenizer.chat_template) or ""
 
 
 def _opens_thinking(text: str) -> bool:
     return text.rfind(THINK) > text.rfind(END_THINK)
 
 
-def _as_turn(message: Mapping[str, Any], index: int) -> Turn:
-    if isinstance(message.get("content"), str) and "tool_calls" not in message:  # as thousands in a long chat are
-        return cast(Turn, message)
-    for part in message["content"] if isinstance(message.get("content"), list) else ():
-        if part["type"] not in ("text", "refusal"):
-            raise InputError(
-                f"messages[{index}].content has a part of type {part['type']}, and a local model reads only text."
-            )
-    turn = {**message, "content": text_of(message)}
-    if calls := turn.pop("tool_calls", None):  # templates take the arguments as an object
-        turn["tool_calls"] = [call | {"function": _with_parsed_arguments(call["function"])} for call in calls]
-    return turn
-
-
-def _with_parsed_arguments(function: dict[str, Any]) -> dict[str, Any]:
-    try:
-        return function | {"arguments": json.loads(function["arguments"] or "{}")}
-    except (TypeError, ValueError):
-        return function
+def _require_only_text(chat: Chat) -> None:
+    for index, message in enumerate(chat.messages):
+        for part in message.parts:
+            if isinstance(part, Image | OtherPart):
+                kind = "image_url" if isinstance(part, Image) else part.fields["type"]
+                raise InputError(
+                    f"messages[{index}].content has a part of type {kind}, and a local model reads only text."
+                )

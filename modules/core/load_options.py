@@ -9,6 +9,7 @@ from typing import Any, Final, Literal, Self
 from modules.core.memory import parse_amount
 from modules.errors import InputError
 
+DEFAULT_MODEL: Final = "HuggingFaceTB/SmolLM2-360M-Instruct"
 _CHOICES: Final = {"weights": ("exact", "int8", "int4"), "cache_type": (None, "float32", "float16")}
 
 

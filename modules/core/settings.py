@@ -27,7 +27,6 @@ from modules.core.setting_types import (
 )
 from modules.core.stop_field import format_stop_field
 from modules.errors import InputError
-from modules.reply_formats.reply_parser import ReplyFormat
 
 logger = logging.getLogger(__name__)
 
@@ -205,7 +204,7 @@ class Settings(BaseModel):
     reply_so_far: str = ""
     """If the prompt ends with the start of the reply, that text. Stops, banned phrases, the constraint and the forced
     prefix go on from it."""
-    reply_format: ReplyFormat = "text"
+    reply_format: str = "text"
     """With `chat`, stops skip the reasoning. With `hermes`, `mistral` or `llama`, they also skip tool calls in that
     format. A chat sets it."""
 
@@ -237,6 +236,10 @@ class Settings(BaseModel):
     def going_on(self, text: str) -> Self:
         """For the rest of a reply that has this text."""
         return self.model_copy(update={"reply_so_far": text})
+
+    def changed(self, changes: Mapping[str, Any]) -> Self:
+        """Return a copy with these values, checked anew."""
+        return self.parse(self.model_dump() | dict(changes))
 
     def without(self, *names: str) -> Self:
         return self.model_copy(update={name: Settings.model_fields[name].default for name in names})

@@ -3,12 +3,10 @@
 import heapq
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator
-from functools import cache
 from typing import NamedTuple
 
 from modules.core.limits import LONGEST_STOP
 from modules.core.settings import Settings
-from modules.reply_formats.reply_parser import MARKERS, parse_reply, with_opened_reasoning
 
 
 class Cut(NamedTuple):
@@ -53,21 +51,17 @@ class Stops:
 class StopRules:
     """Where a reply's stops count: in its answer, past its minimum length, and from its earlier text on."""
 
-    def __init__(self, settings: Settings, is_thinking: bool = False) -> None:
-        """`is_thinking` says that the prompt ends by opening the reasoning."""
+    def __init__(self, settings: Settings, so_far: str, judge: Callable[[str, bool], Judge]) -> None:
+        """`judge` takes the reply's text and whether it is finished, and tells which matches its format lets count."""
         self.stops, self.min_length = Stops(settings.stops), settings.min_length
-        self.hides_specials, self._format = settings.skip_special_tokens, settings.reply_format
-        self.so_far = with_opened_reasoning(settings.reply_so_far, is_thinking and self._format != "text")
+        self.hides_specials, self.so_far, self._judge = settings.skip_special_tokens, so_far, judge
 
     def cut(self, text: str, start: int, floor: int, finished: bool) -> Cut:
         """Cut a text that begins with `so_far`, at a stop that ends after `floor`."""
-        parsed = cache(lambda: parse_reply(text, self._format, finished))
-
-        def counts(at: int, stop: str) -> bool | None:
-            end = at + len(stop)
-            return end > floor and (any(marker in stop for marker in MARKERS) or parsed().is_answer(end - 1))
-
-        return self.stops.cut(text, start, finished=finished, counts=counts)
+        judge = self._judge(text, finished)
+        return self.stops.cut(
+            text, start, finished=finished, counts=lambda at, stop: at + len(stop) > floor and judge(at, stop)
+        )
 
 
 class StopMatcher:

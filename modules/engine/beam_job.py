@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from modules.backends.contract import Logits
+from modules.core.events import FinishReason
 from modules.core.settings import Settings
 from modules.engine.banned_phrases import Phrases
-from modules.engine.decode_state import DecodeState, FinishReason
+from modules.engine.decode_state import DecodeState
 from modules.engine.job import Job, Piece, Update
 from modules.engine.logprobs import TokenLogprob, describe_token, log_softmax
 from modules.engine.sequence import Lane

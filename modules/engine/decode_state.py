@@ -2,19 +2,19 @@
 
 import copy
 from collections.abc import Sequence
-from typing import Literal, Self
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from modules.backends.contract import Logits, Tokenizer
+from modules.backends.contract import Logits
+from modules.core.events import FinishReason
 from modules.engine.detokenizer import Detokenizer
 from modules.engine.sampling.candidates import Candidates
 from modules.engine.sampling.sampler import Sampler
 from modules.errors import InputError
 from modules.filters.filter_state import FilterState
-
-FinishReason = Literal["stop", "length", "content_filter", "cancelled", "error"]
+from modules.weights.tokenizers.contract import Tokenizer
 
 
 class DecodeState:

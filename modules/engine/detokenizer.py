@@ -4,8 +4,8 @@ import codecs
 import copy
 from typing import Self
 
-from modules.backends.contract import Tokenizer
 from modules.core.stopping import StopMatcher, StopRules
+from modules.weights.tokenizers.contract import Tokenizer
 
 
 class Detokenizer(StopMatcher):

@@ -5,9 +5,9 @@ import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from modules.backends.contract import Backend, Tokenizer
+from modules.backends.contract import Backend
 from modules.engine.cores import WATCH_SECONDS, Cores
 from modules.engine.disk_cache import DiskCache
 from modules.engine.job import Job
@@ -15,6 +15,7 @@ from modules.engine.prefix_cache import PrefixCache
 from modules.engine.scheduler import Scheduler
 from modules.engine.sequence import Lane
 from modules.errors import InputError, ModelError
+from modules.weights.tokenizers.contract import Tokenizer
 
 Load = Callable[[], tuple[Backend, Tokenizer]]
 States = tuple[Path, int]  # where a recurrent model's are kept, and in how many bytes
@@ -25,6 +26,8 @@ class ModelInfo(NamedTuple):
 
     tokenizer: Tokenizer
     description: str
+    path: Literal["tuned", "general"]
+    speculates: bool
     context_size: int | None
     decoder_start: Sequence[int]
     keeps_states: bool
@@ -41,7 +44,7 @@ class Engine:
         self._thread = threading.Thread(target=self._run, args=(load, loaded), name="engine", daemon=True)
         self._thread.start()
         try:
-            self.facts = loaded.result()
+            self.info = loaded.result()
         except BaseException:
             self._closed = True
             raise
@@ -87,7 +90,7 @@ class Engine:
             backend, DiskCache(backend, *self._states) if self._states and backend.identity else None
         )
         self._prefixes = weakref.ref(prefixes)  # a closed engine must not hold the model
-        about = backend.description, backend.context_size, backend.decoder_start
+        about = backend.description, backend.path, backend.speculates, backend.context_size, backend.decoder_start
         loaded.set_result(ModelInfo(tokenizer, *about, keeps_states=prefixes.shelf is not None))
         scheduler, cores = Scheduler(backend, prefixes), Cores()
         while jobs := self._wait_for_jobs(cores):

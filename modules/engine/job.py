@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from traceback import clear_frames
 from typing import NamedTuple, Protocol
 
+from modules.core.events import FinishReason
 from modules.core.stopping import StopMatcher
-from modules.engine.decode_state import DecodeState, FinishReason
+from modules.engine.decode_state import DecodeState
 from modules.engine.logprobs import TokenLogprob
 from modules.engine.sampling.sampler import Guesser
 from modules.engine.sequence import Lane

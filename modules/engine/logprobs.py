@@ -6,7 +6,8 @@ from typing import Final, NamedTuple
 
 import numpy as np
 
-from modules.backends.contract import Logits, Tokenizer
+from modules.backends.contract import Logits
+from modules.weights.tokenizers.contract import Tokenizer
 
 _GROUPS: Final = 512
 

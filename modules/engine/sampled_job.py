@@ -3,10 +3,11 @@
 from collections import deque
 from collections.abc import Callable, Sequence
 
+from modules.core.events import FinishReason
 from modules.core.settings import Settings
 from modules.engine.backtracking import Backtracker
 from modules.engine.banned_phrases import Phrases
-from modules.engine.decode_state import DecodeState, FinishReason
+from modules.engine.decode_state import DecodeState
 from modules.engine.job import Job, Piece, Update
 from modules.engine.logprobs import TokenLogprob, describe_token, log_softmax
 from modules.engine.sampling.sampler import Guesser

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from itertools import takewhile
 from typing import Final
 
-from modules.backends.contract import Tokenizer
 from modules.core.stopping import StopRules
 from modules.engine.decode_state import DecodeState
 from modules.engine.detokenizer import Detokenizer
 from modules.filters import Filter, Vocabulary
+from modules.weights.tokenizers.contract import Tokenizer
 
 _MOST_TAKEN_BACK: Final = 4
 

@@ -26,15 +26,7 @@ class Hooks:
 
     @classmethod
     def of(cls, extensions: Iterable[object], settings: Settings) -> Self:
-        """Each extension is a name, an Extension, or an object with hooks."""
-        given = [extensions] if isinstance(extensions, str | Filter) else list(extensions)
-        for item in given:
-            if isinstance(item, Filter):
-                raise InputError(f"{type(item).__name__} is a filter. Pass it in filters, not in extensions.")
-            if not isinstance(item, str | Extension) and not any(hasattr(item, hook) for hook in _PROTOCOL):
-                raise InputError(f"extensions: {type(item).__name__} has none of an extension's hooks.")
-        loaded = (load_extension(item) if isinstance(item, str) else item for item in given)
-        return cls([item if isinstance(item, Extension) else Extension(item) for item in loaded], settings.as_fields())
+        return cls(as_extensions(extensions), settings.as_fields())
 
     @classmethod
     def in_chat(
@@ -107,6 +99,18 @@ class Hooks:
 
     def _settings(self) -> Settings:
         return Settings.parse({name: value for name, value in self.state.items() if is_setting(name)})
+
+
+def as_extensions(extensions: Iterable[object]) -> list[Extension]:
+    """Each extension is a name, an Extension, or an object with hooks."""
+    given = [extensions] if isinstance(extensions, str | Filter) else list(extensions)
+    for item in given:
+        if isinstance(item, Filter):
+            raise InputError(f"{type(item).__name__} is a filter. Pass it in filters, not in extensions.")
+        if not isinstance(item, str | Extension) and not any(hasattr(item, hook) for hook in _PROTOCOL):
+            raise InputError(f"extensions: {type(item).__name__} has none of an extension's hooks.")
+    loaded = (load_extension(item) if isinstance(item, str) else item for item in given)
+    return [item if isinstance(item, Extension) else Extension(item) for item in loaded]
 
 
 def _is_pair(value: Any) -> bool:

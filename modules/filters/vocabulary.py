@@ -8,7 +8,7 @@ from typing import Any, Self, TypeVar, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from modules.backends.contract import Tokenizer
+from modules.weights.tokenizers.contract import Tokenizer
 from modules.weights.tokenizers.rwkv import GreedyTokenizer
 
 _T = TypeVar("_T")
@@ -16,7 +16,7 @@ _T = TypeVar("_T")
 
 class Vocabulary:
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
+        self.tokenizer = tokenizer
         self._cache: dict[Hashable, Any] = {}
         self._lock = threading.RLock()
         self.ends = tokenizer.ends
@@ -28,24 +28,24 @@ class Vocabulary:
     @cached_property
     def pieces(self) -> list[bytes]:
         """The bytes of each id. One that is not used has none."""
-        pieces = [b""] * (int(self._tokenizer.ids[-1]) + 1)
-        for token in self._tokenizer.ids.tolist():
-            pieces[token] = self._tokenizer.piece(token)
+        pieces = [b""] * (int(self.tokenizer.ids[-1]) + 1)
+        for token in self.tokenizer.ids.tolist():
+            pieces[token] = self.tokenizer.piece(token)
         return pieces
 
     def spell(self, text: str, specials: bool = False) -> list[int]:
         """The tokens for exactly this text in the middle of a reply, split as the model is used to where possible."""
-        encode, data = self._tokenizer.encode, text.encode()
+        encode, data = self.tokenizer.encode, text.encode()
         # Some tokenizers put a space before what they encode.
         for attempt, skipped in ((text, 0), (text.removeprefix(" "), 0), (f"\n{text}", self._line_break_tokens)):
             tokens = encode(attempt)[skipped:]
-            if b"".join(map(self._tokenizer.piece, tokens)) == data and (specials or self.specials.isdisjoint(tokens)):
+            if b"".join(map(self.tokenizer.piece, tokens)) == data and (specials or self.specials.isdisjoint(tokens)):
                 return tokens
         return self._greedy.encode(text)
 
     def checked(self, tokens: Iterable[int]) -> NDArray[np.int64]:
         ids = np.fromiter(tokens, np.int64)
-        if len(strangers := ids[(ids < 0) | (ids > self._tokenizer.ids[-1])]):
+        if len(strangers := ids[(ids < 0) | (ids > self.tokenizer.ids[-1])]):
             raise ValueError(f"the token id {strangers[0]} is not in the vocabulary")
         return ids
 
@@ -58,7 +58,7 @@ class Vocabulary:
 
     @cached_property
     def _line_break_tokens(self) -> int:
-        return len(self._tokenizer.encode("\n"))
+        return len(self.tokenizer.encode("\n"))
 
     @cached_property
     def _greedy(self) -> GreedyTokenizer:

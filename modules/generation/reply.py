@@ -1,14 +1,17 @@
 """A reply as callers get it, put together from a job's updates in the reader's thread."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
+from modules.core.events import Event, FinishReason
+from modules.core.messages import Message, ToolCall
 from modules.core.settings import Settings
-from modules.engine.decode_state import FinishReason
 from modules.engine.job import Task, Update
 from modules.engine.logprobs import TokenLogprob
 from modules.errors import TokenloomError
 from modules.extensions.output import ModifiedText
 from modules.filters.constraints import check_reply
+from modules.models.model import Jobs
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,20 @@ class Reply:
     prompt_logprobs: tuple[TokenLogprob, ...]
     healed: str = ""
     withheld: str = ""
+    events: tuple[Event, ...] = ()
+    """In a chat: what is new since the last Reply."""
+    message: Message | None = None
+    """In a chat: the whole message so far, with any text that it went on from."""
+    raw_message: Message | None = None
+    """The same before output modifiers."""
+
+    @property
+    def reasoning(self) -> str:
+        return self.message.reasoning if self.message else ""
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        return self.message.tool_calls if self.message else []
 
     @property
     def tokens_per_second(self) -> float:
@@ -40,11 +57,20 @@ class Reply:
         return (self.completion_tokens - 1) / self.completion_seconds if timed else 0.0
 
 
+ReplyReader = Callable[[Reply], Reply]
+"""Gets each Reply of one job in turn, and returns what the caller is to see."""
+
+
 class ReplyBuilder:
-    def __init__(self, job: Task, dropped: int, text: ModifiedText, settings: Settings, healed: str = "") -> None:
+    """Makes one job's replies from its updates, with the output modifiers applied."""
+
+    def __init__(
+        self, job: Task, jobs: Jobs, text: ModifiedText, settings: Settings, reader: ReplyReader | None
+    ) -> None:
         self.job = job
         self.error: TokenloomError | None = None
-        self._dropped, self._text, self._settings, self._healed = dropped, text, settings, healed
+        self._dropped, self._healed = jobs.dropped_tokens, jobs.healed
+        self._text, self._settings, self._reader = text, settings, reader
         self._logprobs: list[TokenLogprob] = []
         self._prompt_logprobs: tuple[TokenLogprob, ...] = ()
         self._given = 0
@@ -60,7 +86,7 @@ class ReplyBuilder:
             return None
         delta = text.text[self._given :] if reason or not text.revisable else ""
         self._given += len(delta)
-        return Reply(
+        reply = Reply(
             index=update.index,
             text=text.text,
             delta=delta,
@@ -79,6 +105,11 @@ class ReplyBuilder:
             healed=self._healed,
             withheld=text.withheld + update.withheld,
         )
+        try:
+            return self._reader(reply) if self._reader else reply
+        except TokenloomError as error:
+            self.error = self.error or error
+            return replace(reply, finish_reason="error")
 
     def _modify(self, update: Update) -> FinishReason | None:
         text, self.error = self._text, update.error

@@ -13,15 +13,15 @@ from dateutil import parser as dates
 from pydantic import ValidationError
 
 from modules.chat.options import ChatOptions
-from modules.chat.rows import BEFORE_GREETING, ROLES
-from modules.conversation.context.characters import DEFAULT_CHARACTER, DEFAULT_USER
+from modules.conversation.context.characters import DEFAULT_USER
 from modules.conversation.context.macros import Macros
+from modules.conversation.extension_history import BEFORE_GREETING, ROLES
 from modules.core.files import File, as_flag, as_list, as_mapping, as_text, as_whole, lower_keys
 from modules.core.limits import MOST_FILE_VALUES, json_values, require_at_most
-from modules.core.messages import END_THINK, THINK
+from modules.core.messages import END_THINK, THINK, Attachment
 from modules.errors import InputError
 from modules.importing.transcript import FORMAT, Line, Origin, Transcript
-from modules.storage.database import Attachment
+from modules.storage.library.cards import DEFAULT_CHARACTER
 
 _TAVERN_STAMP: Final = re.compile(r"(\d{4})-(\d\d?)-(\d\d?) ?@(\d\d?)h ?(\d\d?)m ?(\d\d?)s")
 _MARKUP: Final = re.compile(r"<[a-z/]", re.IGNORECASE)

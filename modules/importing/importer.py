@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Final
 
-from modules.conversation.context.characters import DEFAULT_CHARACTER
 from modules.core.files import File, as_text, json_bytes, lower_keys, yaml_bytes
 from modules.core.settings import is_setting
 from modules.errors import InputError
@@ -19,7 +18,7 @@ from modules.storage.content import DATA_SUFFIXES, SUFFIXES, Content
 from modules.storage.database import Store
 from modules.storage.library.card_files import read_card, write_card
 from modules.storage.library.card_lore import embedded_book
-from modules.storage.library.cards import is_card
+from modules.storage.library.cards import DEFAULT_CHARACTER, is_card
 from modules.storage.library.lorebooks import is_lorebook, read_lorebook, with_defaults
 from modules.storage.library.personas import Persona, is_persona, read_persona
 from modules.storage.library.pictures import PICTURE_SUFFIXES, as_png

@@ -6,12 +6,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Final
 
-from modules.conversation.context.characters import DEFAULT_CHARACTER
 from modules.core.files import File, TextLoader
 from modules.errors import InputError
 from modules.importing.importer import Imported, Importer
 from modules.importing.source import Source
 from modules.storage.content import DATA_SUFFIXES
+from modules.storage.library.cards import DEFAULT_CHARACTER
 from modules.storage.library.pictures import PICTURE_SUFFIXES, picture_beside
 
 _SIGNS: Final = ("characters", "chats", "logs", "presets", "worlds")

@@ -4,14 +4,13 @@ from collections.abc import Iterable
 from typing import Any, Literal
 
 from modules.chat.options import ChatOptions
-from modules.conversation.context.characters import DEFAULT_CHARACTER
 from modules.importing.histories import tavern_options
 from modules.importing.source import THE_USER, Source
 from modules.importing.transcript import Transcript
 from modules.storage.content import Content, file_name
 from modules.storage.database import Store
 from modules.storage.library.card_lore import embedded_book, linked_world, relinked, shares_entries, with_link
-from modules.storage.library.cards import Card
+from modules.storage.library.cards import DEFAULT_CHARACTER, Card
 from modules.storage.library.lorebooks import open_lorebooks
 
 # How a source refers to a file: by its own identity for it, or only by the name of the character or persona in it.

@@ -10,14 +10,15 @@ from typing import Any, Final, NamedTuple, Self
 from pydantic import TypeAdapter
 
 from modules.core.limits import LARGEST_REQUEST, MOST_FILE_VALUES, json_values, require_at_most, require_shallow
-from modules.core.messages import Messages
+from modules.core.messages import Chat
+from modules.core.openai_messages import chat_from_json
 from modules.core.settings import Settings
 from modules.errors import InputError
 from modules.replies.receipts import Receipt, load_receipt, load_tokens
 from modules.replies.tokens import Choice, Token
 from modules.storage.database import Store
 
-_RECEIPT, _TOKENS, _MESSAGES = TypeAdapter(Receipt), TypeAdapter(list[Token]), TypeAdapter(Messages)
+_RECEIPT, _TOKENS, _CHAT = TypeAdapter(Receipt), TypeAdapter(list[Token]), TypeAdapter(Chat)
 _LEAST_LOGPROB: Final = -9999.0  # JSON has no infinity
 
 
@@ -48,7 +49,7 @@ class Provenance(NamedTuple):
             ]
             receipt = _RECEIPT.validate_python(values["receipt"])
             if isinstance(receipt.prompt, dict):
-                _MESSAGES.validate_python(vars(Messages(**receipt.prompt)))
+                _CHAT.validate_python(vars(chat_from_json(receipt.prompt)))
             settings = Settings.parse(receipt.settings).model_dump(mode="json", exclude_unset=True)
             return cls(replace(receipt, settings=settings), _TOKENS.validate_python(tokens))
         except (TypeError, KeyError, RecursionError, zlib.error) as error:

@@ -1,7 +1,6 @@
 """A chat on its way in or out, in the form that Tokenloom exports as JSON."""
 
 import hashlib
-import time
 from collections.abc import Iterator
 from typing import Annotated, Any, Final, Literal, NamedTuple, Self
 
@@ -9,13 +8,15 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PrivateAttr, 
 
 from modules.chat.chats import title_from
 from modules.chat.options import ChatOptions
-from modules.conversation.splitting import split_thinking
+from modules.core.events import FinishReason
 from modules.core.files import as_text, json_bytes
 from modules.core.limits import LARGEST_FILE, MOST_FILE_VALUES, json_values
+from modules.core.messages import Attachment
 from modules.importing.provenance import Provenance, packed
 from modules.replies.receipts import save_receipt
-from modules.storage.database import Attachment, Role, Store
-from modules.storage.database.bulk import NewMessage, StagedChat, run_in_batches
+from modules.reply_formats.reply_parser import parts_of
+from modules.storage.database import Store
+from modules.storage.database.bulk import StagedChat, run_in_batches
 
 FORMAT: Final = "tokenloom-chat"
 _READABLE_SHARE: Final = 0.25  # of what an imported file may hold
@@ -41,7 +42,7 @@ class Line(BaseModel):
 
     parent: int | None = None
     """The place of an earlier line."""
-    role: Role
+    role: Literal["user", "assistant"]
     speaker: Text
     text: Said
     shown: Said | None = None
@@ -51,6 +52,10 @@ class Line(BaseModel):
     attachments: list[Attachment] = []
     provenance: dict[str, Any] | str | None = None
     """Unparsed, because a long chat's would not fit in memory at once."""
+
+    @property
+    def shown_text(self) -> str:
+        return self.text if self.shown is None else self.shown
 
     @field_validator("provenance")
     @classmethod
@@ -70,7 +75,7 @@ class _Details(BaseModel):
 
     model_config = ConfigDict(extra="allow", allow_inf_nan=False)
 
-    finish_reason: Literal["stop", "length", "cancelled", "error"] | None = None
+    finish_reason: FinishReason | None = None
     stop_string: Text | None = None
     error: Text | None = None
     completion_tokens: int | None = None
@@ -130,10 +135,15 @@ class Transcript(BaseModel):
 
         def write() -> Iterator[None]:
             for place, line in enumerate(self.messages):
-                said = line.role, line.speaker, line.text, line.text if line.shown is None else line.shown
-                created = line.created or changed or time.time()
-                message = NewMessage(*said, line.hidden, created, line.details, line.attachments)
-                ids[place] = added = chat.add(ids[line.parent], message)
+                raw, shown = ([*line.attachments, *parts_of(line.role, text)] for text in (line.text, line.shown_text))
+                about: dict[str, Any] = {
+                    "details": line.details,
+                    "hidden": line.hidden,
+                    "created": line.created or changed,
+                }
+                ids[place] = added = store.add(
+                    chat.id, ids[line.parent], line.role, line.speaker, raw, shown, **about, as_head=False
+                )
                 if line.provenance is not None:
                     save_receipt(store, added, *Provenance.parse(line.provenance))
                 yield
@@ -160,6 +170,7 @@ def export_json(store: Store, chat: int) -> bytes:
     lines, share = [], 0.0
     for message in messages:
         fields = {name: getattr(message, name) for name in Line.model_fields if name != "provenance"}
+        fields |= {"text": message.message.raw_text, "shown": message.displayed.raw_text}
         line = Line.model_validate(fields | {"parent": places.get(message.parent)}).model_dump(exclude={"provenance"})
         if provenance := Provenance.load(store, message.id):
             data = json_bytes(readable := provenance.as_json(), None)
@@ -180,7 +191,7 @@ def export_markdown(store: Store, chat: int) -> bytes:
     """The branch that is shown."""
     blocks = [f"# {store.conversation(chat).title or 'Chat'}"]
     for message in store.branch(chat):
-        thinking, answer = split_thinking(message.shown) if message.role == "assistant" else ("", message.shown)
+        thinking, answer = message.displayed.reasoning, message.shown
         blocks.append(f"## {message.speaker}{' (hidden from the model)' * message.hidden}")
         blocks += [f"*Attached: {attachment.name}*" for attachment in message.attachments]
         blocks += ["\n".join(f"> {line}".rstrip() for line in thinking.splitlines()), answer]

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Final
 
-from modules.models.local import AnyModel
+from modules.models.model import Model
 
 _FAMILIES: Final = {
     r"SmolLM2-1\.7B(-Instruct)?": r"HuggingFaceTB/SmolLM2-135M\1",
@@ -21,8 +21,8 @@ def known_draft(name: str) -> str | None:
     return None
 
 
-def advice(name: str, model: AnyModel) -> str | None:
+def advice(name: str, model: Model) -> str | None:
     """For a model that was loaded without a draft."""
-    if model.path == "tuned" and (draft := known_draft(name)):
+    if model.capabilities.speculation and (draft := known_draft(name)):
         return f"A small model can guess for this one. For more speed, add --draft-model {draft}"
     return None

@@ -11,9 +11,8 @@ from typing import Final
 from modules.core.memory import give_back
 from modules.errors import BusyError, ModelError, TokenloomError, UnavailableError, describe
 from modules.model_manager.speedometer import Speedometer
-from modules.models.local import AnyModel
+from modules.models.model import Model
 from modules.models.remote.address import is_url, public_name
-from modules.models.remote.model import RemoteModel
 from modules.weights.download.progress import Progress, Report
 
 logger = logging.getLogger(__name__)
@@ -23,7 +22,7 @@ _LOG_SECONDS: Final = 5
 _RETRY_SECONDS: Final = 2
 
 
-Load = Callable[[str, Report], AnyModel]
+Load = Callable[[str, Report], Model]
 
 
 class Switch(threading.Thread):
@@ -37,7 +36,7 @@ class ModelHost:
     def __init__(self, name: str, load: Load) -> None:
         self.name = name
         self.progress = Progress("loading")
-        self.model: AnyModel | None = None
+        self.model: Model | None = None
         self.error: str | None = None
         self.speed = Speedometer()
         self.loads = 0
@@ -97,7 +96,7 @@ class ModelHost:
     def cancel_download(self) -> None:
         self._cancelled = self.progress.stage == "downloading"
 
-    def wait(self, given_up: threading.Event) -> AnyModel | None:
+    def wait(self, given_up: threading.Event) -> Model | None:
         """The model, once it is ready. None if the caller gives up first."""
         while not self._settled.wait(_CHECK_SECONDS):
             if given_up.is_set():
@@ -111,7 +110,7 @@ class ModelHost:
         if model:
             model.close()
 
-    def _free(self, earlier: Switch | None, leaving: list[AnyModel | None]) -> None:
+    def _free(self, earlier: Switch | None, leaving: list[Model | None]) -> None:
         """The old model comes in a list, so that nothing holds it once it is taken out."""
         if earlier:  # an unload may still be under way
             earlier.join()
@@ -131,7 +130,7 @@ class ModelHost:
             model, error = self._attempt(self._load)
         self._settle(model, error)
 
-    def _attempt(self, load: Load) -> tuple[AnyModel | None, str | None]:
+    def _attempt(self, load: Load) -> tuple[Model | None, str | None]:
         try:
             return load(self.name, self._report), None
         except Exception as error:
@@ -139,7 +138,7 @@ class ModelHost:
         give_back()  # a failed load may have got far
         return None, failure
 
-    def _settle(self, model: AnyModel | None, error: str | None) -> None:
+    def _settle(self, model: Model | None, error: str | None) -> None:
         """All at once, so that whoever sees the outcome can switch again."""
         with self._lock:
             self.loads += model is not None
@@ -173,8 +172,8 @@ class ModelHost:
             logger.info("%s: %s", self.shown_name, progress)
 
     async def is_unreachable(self) -> bool:
-        """Whether its server has stopped answering. Only a remote model needs a thread to find out."""
-        return isinstance(model := self.model, RemoteModel) and not await asyncio.to_thread(model.is_reachable)
+        """Whether its server has stopped answering."""
+        return (model := self.model) is not None and not await asyncio.to_thread(model.is_reachable)
 
     @property
     def is_loading(self) -> bool:

@@ -6,13 +6,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Final
 
-from modules.app.flags import DEFAULT_MODEL
 from modules.backends.loading import DraftError
+from modules.core.load_options import DEFAULT_MODEL
 from modules.loader import check_model, load_model
 from modules.model_manager.catalogue import Catalogue
 from modules.model_manager.drafts import advice
 from modules.model_manager.options import OFFERED, ModelOptions
-from modules.models.local import AnyModel
+from modules.models.model import Model
 from modules.storage.database import StorageError, Store
 from modules.weights.download.progress import Report
 
@@ -54,7 +54,7 @@ class Launcher:
         }
         return inherited | (remembered or {})
 
-    def load(self, name: str, report: Report, changes: Mapping[str, Any] | None = None) -> AnyModel:
+    def load(self, name: str, report: Report, changes: Mapping[str, Any] | None = None) -> Model:
         """`changes` to its options are remembered once it has loaded, so a failure leaves the way back open."""
         identity, changes = self.catalogue.identity(name), dict(changes or {})
         if identity == self._first and identity not in self._used and "draft_model" in self._flags:
@@ -102,7 +102,7 @@ class Launcher:
                 self._store.prefer("model", "")
                 self.last = None
 
-    def _open(self, name: str, report: Report, options: Mapping[str, Any]) -> AnyModel:
+    def _open(self, name: str, report: Report, options: Mapping[str, Any]) -> Model:
         folders = {"model_dir": self.catalogue.model_dir, "lora_dir": self.catalogue.lora_dir}
         return load_model(name, report=report, state_dir=self._state_dir, **folders | self.machine | {**options})
 

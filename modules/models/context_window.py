@@ -1,27 +1,25 @@
 """Fit a prompt and its reply into a model's context. Nothing is cut unless the user asked, and never silently."""
 
+import logging
 import re
 import reprlib
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Final
+from typing import Final, NamedTuple
 
-from modules.backends.contract import Tokenizer
 from modules.core.limits import LONGEST_PROMPT, require_at_most
-from modules.core.messages import Prompt
 from modules.core.settings import Settings
-from modules.engine.token_healing import open_tail
 from modules.errors import ContextError, InputError
-from modules.models.local import AnyModel, Model
-from modules.models.remote.model import RemoteModel
+from modules.models.model import Model
+from modules.weights.tokenizers.contract import Tokenizer
+
+prompt_logger: Final = logging.getLogger("modules.prompts")
 
 STRETCH: Final = 100_000  # characters, which a tokenizer reads in a moment
 _OVERLAP: Final = 1000  # characters before a split, which show whether a token would span it
 _WORD_END: Final = re.compile(r"(?<=\w)\W")
 
 
-@dataclass(frozen=True)
-class Fitted:
+class Fitted(NamedTuple):
     tokens: list[int]
     dropped: int
     budget: int
@@ -30,7 +28,7 @@ class Fitted:
     """What healing took off the end of `tokens`."""
 
 
-def context_limit(model: AnyModel, settings: Settings) -> int | None:
+def context_limit(model: Model, settings: Settings) -> int | None:
     return min(filter(None, (model.context_size, settings.truncation_length)), default=None)
 
 
@@ -47,13 +45,13 @@ def require_text(text: str) -> str:
     return text
 
 
-def require_chance_to_fit(model: AnyModel, text: str, limit: int | None) -> None:
+def require_chance_to_fit(model: Model, text: str, limit: int | None) -> None:
     """Refuse a huge text from its start. Tokenizing all of it would take seconds, and a hundred bytes a character."""
     require_at_most("The prompt", len(text), LONGEST_PROMPT, "characters")
-    if limit and isinstance(model, Model):
+    if limit and model.vocabulary:
         tokens = 0
         for end in range(STRETCH, len(text), STRETCH):
-            tokens += len(model.tokenizer.encode(require_text(text[end - STRETCH : end])))
+            tokens += len(model.vocabulary.tokenizer.encode(require_text(text[end - STRETCH : end])))
             if tokens > 2 * limit:
                 raise ContextError(
                     f"The prompt has about {tokens * len(text) // end:,} tokens, and the context of {limit:,} must "
@@ -69,36 +67,13 @@ def with_bos(tokenizer: Tokenizer, tokens: list[int], settings: Settings) -> lis
     return (bos if start or settings.add_bos_token else []) + tokens[start:]
 
 
-def fit_prompt(model: Model, prompt: Prompt, settings: Settings) -> Fitted:
-    if isinstance(prompt, str) and not settings.truncation_length:
-        require_chance_to_fit(model, prompt, model.context_size)
-    tokens = encode_prompt(model.tokenizer, prompt, settings)
-    if model.decoder_start and tokens[-1:] != (eos := list(model.tokenizer.eos)):
-        tokens += eos
-    tokens = tokens or [model.tokenizer.blank]
-    return _fit(tokens, list(model.tokenizer.bos), context_limit(model, settings), settings, len(model.decoder_start))
+def log_prompt(prompt: object) -> None:
+    prompt_logger.debug("The prompt:\n%s\n", prompt)
 
 
-def heal_prompt(model: Model, prompt: Fitted, settings: Settings) -> Fitted:
-    is_free = not (settings.constraints or settings.forced_prefix or settings.num_beams > 1 or model.decoder_start)
-    if settings.token_healing and is_free and (tail := open_tail(model.vocabulary, prompt.tokens)):
-        return replace(prompt, tokens=prompt.tokens[: -len(tail)], tail=tail)
-    return prompt
-
-
-def fit_remote(model: RemoteModel, prompt: Prompt, settings: Settings) -> tuple[Prompt, Settings, int]:
-    """Also how many tokens were dropped. A server that will tokenize for us can have its prompt cut here."""
-    if isinstance(prompt, str):
-        require_chance_to_fit(model, prompt, None)
-    tokens = model.encode(require_text(prompt)) if settings.truncation_length and isinstance(prompt, str) else None
-    if not tokens:
-        return prompt, settings, 0
-    fitted = _fit(tokens, model.encode("") or [], context_limit(model, settings), settings)
-    settings = settings.model_copy(update={"truncation_length": 0, "max_new_tokens": fitted.budget})
-    return fitted.tokens if fitted.dropped else prompt, settings, fitted.dropped
-
-
-def _fit(tokens: list[int], bos: list[int], limit: int | None, settings: Settings, decoder_start: int = 0) -> Fitted:
+def fit_tokens(
+    tokens: list[int], bos: list[int], limit: int | None, settings: Settings, decoder_start: int = 0
+) -> Fitted:
     if limit is None:
         return Fitted(tokens, 0, settings.max_new_tokens)
     dropped = 0
@@ -115,7 +90,7 @@ def _fit(tokens: list[int], bos: list[int], limit: int | None, settings: Setting
     return Fitted(tokens, dropped, min(settings.max_new_tokens, limit - (decoder_start or len(tokens))))
 
 
-def encode_prompt(tokenizer: Tokenizer, prompt: Prompt, settings: Settings) -> list[int]:
+def encode_prompt(tokenizer: Tokenizer, prompt: object, settings: Settings) -> list[int]:
     if isinstance(prompt, str):
         require_at_most("The prompt", len(prompt), LONGEST_PROMPT, "characters")
         return with_bos(tokenizer, encode_text(tokenizer, require_text(prompt)), settings)

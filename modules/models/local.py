@@ -1,60 +1,139 @@
-"""A loaded model: its tokenizer, and the engine that runs it."""
+"""A model on this machine: its tokenizer, and the engine that runs it."""
 
-from collections.abc import Sequence
-from typing import Any, cast
+import logging
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
+from typing import Final, cast
 
-from modules.core.messages import THINK, Messages, Prompt
 from modules.core.settings import Settings
+from modules.core.stopping import StopRules
+from modules.engine.beam_job import BeamJob
+from modules.engine.decode_state import DecodeState
+from modules.engine.detokenizer import Detokenizer
 from modules.engine.engine import Engine, Load, States
+from modules.engine.job import Job, Task, Update
+from modules.engine.logprobs import PromptScorer
+from modules.engine.sampled_job import SampledJob
+from modules.engine.sampling.sampler import Sampler
+from modules.engine.sequence import Lane
+from modules.engine.token_healing import HealedDecodeState, HealedDetokenizer, Healing, open_tail
 from modules.errors import InputError
-from modules.filters import Vocabulary
-from modules.models.model import Loaded
-from modules.models.remote.model import RemoteModel
+from modules.filters import Filter, Vocabulary
+from modules.filters.constraints import start_filters
+from modules.filters.filter_state import FilterState
+from modules.models.context_window import (
+    Fitted,
+    context_limit,
+    encode_prompt,
+    encode_text,
+    fit_tokens,
+    log_prompt,
+    prompt_logger,
+    require_chance_to_fit,
+)
+from modules.models.model import Capabilities, JobRequest, Jobs, Model
+from modules.reply_formats.reply_parser import stop_rules
+from modules.weights.tokenizers.contract import Tokenizer
+
+_COUNTS_KEPT: Final = 2048
+_LONGEST_COUNT_KEPT: Final = 20_000  # characters
 
 
-class Model(Loaded):
+class LocalModel(Model):
+    vocabulary: Vocabulary
+
     def __init__(self, name: str, load: Load, ctx_size: int | None = None, states: States | None = None) -> None:
         self.engine = Engine(load, states)
         super().__init__(name, self.engine.close)
-        self.tokenizer, self.description, context_size, self.decoder_start, self.keeps_states = self.engine.facts
-        self.context_size = min(filter(None, (ctx_size, context_size)), default=None)
+        info = self.engine.info
+        self.tokenizer, self.description, self.path = info.tokenizer, info.description, info.path
+        self.decoder_start = info.decoder_start
+        self.context_size = min(filter(None, (ctx_size, info.context_size)), default=None)
         self.vocabulary = Vocabulary(self.tokenizer)
+        self.capabilities = Capabilities(
+            filters=True,
+            logprobs=True,
+            exact_counts=True,
+            prefix_cache=not info.decoder_start,
+            speculation=info.speculates,
+            disk_cache=info.keeps_states,
+        )
 
-    def submit(self, jobs: list[Any]) -> None:
-        self.engine.submit(jobs)
+    def make_jobs(self, request: JobRequest) -> Jobs:
+        settings = request.settings
+        fitted = self.fit(request.prompt, settings)
+        if prompt_logger.isEnabledFor(logging.DEBUG):
+            log_prompt(self.decode(fitted.tokens))
+        rules = stop_rules(settings, self.ends_in_thinking(fitted.tokens))
+        filters = request.filters(fitted.tokens) if request.filters else [[] for _ in range(settings.n)]
+        fitted = fitted if request.filters else self._heal(fitted, settings)
+        make = partial(self._job, fitted, settings, rules, request.send)
+        tasks = [make(request.first_index + choice, choice, own) for choice, own in enumerate(filters)]
+        return Jobs(tasks=tasks, rules=rules, dropped_tokens=fitted.dropped, healed=self.decode(fitted.tail))
+
+    def submit(self, tasks: Sequence[Task]) -> None:
+        self.engine.submit(cast(list[Job], list(tasks)))
+
+    def encode(self, text: str) -> list[int]:
+        return encode_prompt(self.tokenizer, text, Settings())
+
+    def count_text(self, text: str) -> int:
+        if len(text) > _LONGEST_COUNT_KEPT:
+            return len(encode_text(self.tokenizer, text))
+        return self.vocabulary.cached("token counts", partial(_counter, self.tokenizer))(text)
 
     def cached_tokens(self, tokens: Sequence[int]) -> int:
-        """How many of a prompt's tokens would not have to be read."""
         return self.engine.cached_tokens(tokens)
 
     def keep_on_disk(self, prompt: Sequence[int]) -> None:
-        """Have a recurrent model save its state after the coming reply to this prompt, if it `keeps_states`."""
         self.engine.keep_on_disk(prompt)
 
+    def fit(self, prompt: object, settings: Settings) -> Fitted:
+        """Encode a prompt, and fit it into the context."""
+        if isinstance(prompt, str) and not settings.truncation_length:
+            require_chance_to_fit(self, prompt, self.context_size)
+        tokens = encode_prompt(self.tokenizer, prompt, settings)
+        if self.decoder_start and tokens[-1:] != (eos := list(self.tokenizer.eos)):
+            tokens += eos
+        limit, bos = context_limit(self, settings), list(self.tokenizer.bos)
+        return fit_tokens(tokens or [self.tokenizer.blank], bos, limit, settings, len(self.decoder_start))
 
-AnyModel = Model | RemoteModel
+    def _heal(self, prompt: Fitted, settings: Settings) -> Fitted:
+        is_free = not (settings.constraints or settings.forced_prefix or settings.num_beams > 1 or self.decoder_start)
+        if settings.token_healing and is_free and (tail := open_tail(self.vocabulary, prompt.tokens)):
+            return prompt._replace(tokens=prompt.tokens[: -len(tail)], tail=tail)
+        return prompt
+
+    def _job(
+        self,
+        prompt: Fitted,
+        settings: Settings,
+        rules: StopRules,
+        send: Callable[[Update], None],
+        index: int,
+        choice: int,
+        filters: list[Filter],
+    ) -> Job:
+        tokenizer, decoder_start = self.tokenizer, self.decoder_start
+        tokens, source = (list(decoder_start), tuple(prompt.tokens)) if decoder_start else (prompt.tokens, ())
+        # A decoder's text follows nothing, and some tokenizers begin every text with a space.
+        leading_space = bool(decoder_start) and tokenizer.piece(tokenizer.encode("a")[0]).startswith(b" ")
+        states = start_filters(settings, filters, self.vocabulary, leading_space)
+        if settings.prompt_logprobs and decoder_start:
+            raise InputError("prompt_logprobs: an encoder-decoder model does not predict its prompt.")
+        scorer = PromptScorer(tokenizer, tokens, settings.logprobs or 0) if settings.prompt_logprobs else None
+        sampler = Sampler(settings, tokenizer, tokens, choice)
+        if tail := prompt.tail:
+            states.insert(0, FilterState(Healing(tail), self.vocabulary, tokens=len(tail)))
+            text = HealedDetokenizer(tokenizer, rules, b"".join(map(tokenizer.piece, tail)))
+            settings = settings.going_on(settings.reply_so_far.removesuffix(self.decode(tail)))  # it is written again
+            state: DecodeState = HealedDecodeState(tokenizer, sampler, text, states, prompt.budget)
+        else:
+            state = DecodeState(tokenizer, sampler, Detokenizer(tokenizer, rules, leading_space), states, prompt.budget)
+        kind = BeamJob if settings.num_beams > 1 else SampledJob
+        return kind(index, Lane(tokens, source, scorer), state, settings, send)
 
 
-def local(model: AnyModel | None) -> Model:
-    if not isinstance(model, Model):
-        raise InputError("This needs the model's tokenizer, and a remote model's is on its own server.")
-    return model
-
-
-def decode(model: AnyModel, tokens: Sequence[int]) -> str:
-    return b"".join(map(local(model).tokenizer.piece, tokens)).decode(errors="replace")
-
-
-def hidden_tokens(model: AnyModel, settings: Settings) -> frozenset[int]:
-    """Those that add nothing to a reply's text."""
-    if not isinstance(model, Model):
-        return frozenset()
-    return model.tokenizer.ends | (model.tokenizer.specials if settings.skip_special_tokens else frozenset())
-
-
-def ends_in_thinking(model: AnyModel, prompt: Prompt) -> bool:
-    """Whether the prompt ends by opening the model's reasoning, as some chat templates do."""
-    if isinstance(prompt, str):
-        return prompt[-2 * len(THINK) :].rstrip().endswith(THINK)
-    is_readable = isinstance(model, Model) and not isinstance(prompt, Messages)
-    return is_readable and ends_in_thinking(model, decode(model, cast(Sequence[int], prompt)[-2 * len(THINK) :]))
+def _counter(tokenizer: Tokenizer) -> Callable[[str], int]:
+    """Each turn of a chat counts the same messages again."""
+    return lru_cache(maxsize=_COUNTS_KEPT)(lambda text: len(tokenizer.encode(text)))

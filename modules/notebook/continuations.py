@@ -6,22 +6,23 @@ from functools import partial
 from itertools import takewhile
 
 from modules.core.limits import LONGEST_STOP
+from modules.core.messages import Message
 from modules.core.settings import Settings
 from modules.errors import InputError
 from modules.extensions import Extension
 from modules.filters.resuming import require_allowed
-from modules.models.local import AnyModel, Model
+from modules.generation.loop import weave_replies
+from modules.models.model import Model
 from modules.notebook.documents import Documents, State
 from modules.notebook.edits import Edit, Place, find_place
 from modules.notebook.passage import Passage, Span
-from modules.notebook.prompt import Story, tell
+from modules.notebook.prompt import StoryPrompt, build_prompt
 from modules.replies.receipts import load_tokens
 from modules.replies.tokens import Token, alternatives_for, fork
 from modules.replies.writer import ENDED, UNFINISHED, Plan, Writer, Writing, withheld_text
 from modules.storage.content import Content
 from modules.storage.database import Store
 from modules.storage.library.lorebooks import Lorebook, open_lorebooks
-from modules.text_generation import weave_replies
 
 
 @dataclass(frozen=True)
@@ -121,11 +122,11 @@ class Continuations:
 
         return self._start(document, site, settings, ticket)
 
-    def story(self, model: AnyModel, document: int, cursor: Edit | None, settings: Settings) -> Story:
+    def story(self, model: Model, document: int, cursor: Edit | None, settings: Settings) -> StoryPrompt:
         """What Generate would send."""
         with self._documents.holding(document):
             site = self._fresh(document, self._documents.state(document), cursor, settings)
-        return self._tell(model, document, site, settings)
+        return self._build_prompt(model, document, site, settings)
 
     def lorebooks(self, document: int, warnings: list[str]) -> list[Lorebook]:
         return open_lorebooks(self._content, self._documents.options(document).lorebooks, "text", warnings)
@@ -164,12 +165,12 @@ class Continuations:
         [(follows, raw)], shown = self._store.query(select, reply), self._revisions.change(reply).span.text
         return str(follows + (raw if offset and offset == len(shown) else shown[:offset]))  # extensions may change it
 
-    def _tell(self, model: AnyModel, document: int, site: _Site, settings: Settings) -> Story:
+    def _build_prompt(self, model: Model, document: int, site: _Site, settings: Settings) -> StoryPrompt:
         options = self._documents.options(document)
-        heals = options.healing and isinstance(model, Model) and not self._is_between_tokens(site)
+        heals = options.healing and model.capabilities.filters and not self._is_between_tokens(site)
         changed = {"token_healing": heals} | ({"max_new_tokens": 0} if site.is_over else {})
         text = site.passage.text[: site.place.start] + site.begun
-        return tell(
+        return build_prompt(
             model,
             text,
             options,
@@ -190,12 +191,12 @@ class Continuations:
     def _start(
         self, document: int, locate: Callable[[State], _Site], settings: Settings, ticket: object, count: int = 1
     ) -> Writing:
-        def begin(model: AnyModel) -> Plan:
+        def begin(model: Model) -> Plan:
             site = locate(self._documents.state(document))
-            if site.picked and isinstance(model, Model):
+            if site.picked and model.vocabulary:
                 kept = site.follows + site.begun.removesuffix(site.picked)
                 require_allowed(settings, model.vocabulary, kept, site.picked)
-            story = self._tell(model, document, site, settings)
+            story = self._build_prompt(model, document, site, settings)
             chosen = story.settings.model_copy(update={"logprobs": alternatives_for(model)})
             generation = weave_replies(model, story.prompt, count, self._extensions, chosen)
             details: dict[str, object] = {
@@ -207,7 +208,8 @@ class Continuations:
                 is_shaped = settings.constraints or settings.forced_prefix
                 details["follows"] = site.follows if is_shaped else site.follows[-LONGEST_STOP:]
             add = partial(self._add_replies, document, site, count)
-            return Plan(generation, add, details, begun=(site.begun, site.begun), tokens=site.tokens)
+            begun = Message.of("assistant", site.begun)
+            return Plan(generation, add, details, begun=(begun, begun), tokens=site.tokens)
 
         with self._documents.holding(document):
             return self._writer.start(document, begin, ticket)

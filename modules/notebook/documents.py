@@ -91,7 +91,7 @@ class Documents:
         is_ahead = writing and not (writing.done and writing.is_saved)
         head = self.revisions.change(conversation.head)
         if is_ahead and writing and head.id in writing.messages:
-            head = head._replace(text=writing.texts(writing.messages.index(head.id))[1])
+            head = head._replace(text=writing.displayed(writing.messages.index(head.id)).text)
         before = self.revisions.before(head)
         return State(conversation.kind, head, before, head.applied_to(before))
 

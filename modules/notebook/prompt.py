@@ -10,14 +10,13 @@ from typing import Final
 
 import regex
 
-from modules.conversation.context.lore import at_depths, lore_budget, recall, surround
+from modules.conversation.context.lore import at_depths, recall_for, surround
 from modules.conversation.context.macros import Macros
-from modules.conversation.prompt import count_tokens
 from modules.core.messages import guess_tokens
 from modules.core.settings import Settings
 from modules.errors import ContextError
 from modules.models.context_window import context_limit, prompt_room
-from modules.models.local import AnyModel, Model
+from modules.models.model import Model
 from modules.notebook.options import StoryOptions
 from modules.storage.library.lorebooks import Entry, Lorebook
 
@@ -32,7 +31,7 @@ _BREAKS: Final = (re.compile(r"\n+"), re.compile(r"[.!?。](?=\s)"), re.compile(
 
 
 @dataclass(frozen=True)
-class Story:
+class StoryPrompt:
     prompt: str
     settings: Settings
     """With the room that the prompt leaves."""
@@ -45,10 +44,12 @@ class Story:
     dropped_lore: Sequence[str]
 
 
-def tell(model: AnyModel, text: str, options: StoryOptions, books: Sequence[Lorebook], settings: Settings) -> Story:
-    count, limit = partial(count_tokens, model), context_limit(model, settings)
+def build_prompt(
+    model: Model, text: str, options: StoryOptions, books: Sequence[Lorebook], settings: Settings
+) -> StoryPrompt:
+    count, limit = model.count_tokens, context_limit(model, settings)
     latest = _AS_MESSAGES.findall(text[-_SCANNED:])[::-1] if books else []
-    lore, dropped_lore = recall(books, latest, Macros("{{char}}", "{{user}}"), count, lore_budget(limit))
+    lore, dropped_lore = recall_for(model, settings, books, latest, Macros("{{char}}", "{{user}}"))
     opening = surround(options.memory, lore)
     notes = [(options.note_depth, options.note.strip()), *at_depths(lore)]
 
@@ -57,7 +58,7 @@ def tell(model: AnyModel, text: str, options: StoryOptions, books: Sequence[Lore
 
     settings, cut, dropped = settings.model_copy(update={"truncation_length": 0}), 0, 0
     if not limit:
-        return Story(prompt := prompt_from(0), settings, count(prompt), None, 0, 0, lore, dropped_lore)
+        return StoryPrompt(prompt := prompt_from(0), settings, count(prompt), None, 0, 0, lore, dropped_lore)
     pinned = count(prompt_from(len(text)))
     # The reply's reserve gives way until the text has half of what is left, and no less than some sentences.
     least = min(limit // 3, _LEAST_TEXT, count(text[-_LEAST_TEXT * _LONGEST_TOKEN :]))
@@ -75,7 +76,7 @@ def tell(model: AnyModel, text: str, options: StoryOptions, books: Sequence[Lore
     if size >= limit:
         raise ContextError(f"The context of {limit:,} tokens cannot hold the newest text and the reply.")
     settings = settings.model_copy(update={"max_new_tokens": min(settings.max_new_tokens, limit - size)})
-    return Story(prompt, settings, size, limit, cut, dropped, lore, dropped_lore)
+    return StoryPrompt(prompt, settings, size, limit, cut, dropped, lore, dropped_lore)
 
 
 def _with_notes(text: str, notes: Sequence[tuple[int, str]]) -> str:
@@ -90,15 +91,15 @@ def _with_notes(text: str, notes: Sequence[tuple[int, str]]) -> str:
     return text
 
 
-def _stretches(model: AnyModel, text: str, size: int) -> list[tuple[int, int]]:
+def _stretches(model: Model, text: str, size: int) -> list[tuple[int, int]]:
     """The characters and the tokens of each. A book's are remembered, a block at a time."""
-    if isinstance(model, Model):
-        tokenizer = model.tokenizer
+    if model.vocabulary:
+        tokenizer = model.vocabulary.tokenizer
         counting = partial(_measure, lambda stretch: len(tokenizer.encode(stretch)))
         measure = model.vocabulary.cached("stretches", lambda: lru_cache(maxsize=_BLOCKS_KEPT)(counting))
         return [stretch for block in _split(text, _BLOCK) for stretch in measure(block, size)]
     sample = text[:_LONGEST_STRETCH]  # a remote server is not asked about each
-    ratio = count_tokens(model, sample) / max(guess_tokens(sample), 1)
+    ratio = model.count_tokens(sample) / max(guess_tokens(sample), 1)
     return _measure(lambda stretch: round(guess_tokens(stretch) * ratio), text, size)
 
 
@@ -111,7 +112,7 @@ def _split(text: str, size: int) -> list[str]:
     return [text[start:end] for start, end in pairwise([0, *starts, len(text)])]
 
 
-def _cuts(model: AnyModel, text: str, room: int) -> Iterator[tuple[int, int]]:
+def _cuts(model: Model, text: str, room: int) -> Iterator[tuple[int, int]]:
     """Places to begin at, with the tokens before each, from the first that may fit. More text does not move them."""
     stretches = _stretches(model, text, min(max(room // 8, _SHORTEST_STRETCH), _LONGEST_STRETCH))
     starts = [0, *accumulate(characters for characters, _ in stretches[:-1])]
@@ -123,7 +124,7 @@ def _cuts(model: AnyModel, text: str, room: int) -> Iterator[tuple[int, int]]:
         yield starts[index], before[index]
     start = starts[-1]
     while True:  # a text of many tokens to a character, in a small context
-        yield start, before[-2] + count_tokens(model, text[starts[-1] : start])
+        yield start, before[-2] + model.count_tokens(text[starts[-1] : start])
         if start >= len(text) - 1:
             return
         start = (start + len(text)) // 2

@@ -3,8 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, Final, NamedTuple
 
+from modules.core.messages import Role
 from modules.notebook.passage import Passage, Span
-from modules.storage.database import Role, Store
+from modules.storage.database import Store
 
 _COLUMNS: Final = "id, parent, role, shown, start, removed"
 

@@ -7,10 +7,10 @@ from collections.abc import Callable
 from typing import Final
 
 from modules.errors import ModelError, TokenloomError, UnavailableError, describe
+from modules.generation.loop import Generation
 from modules.generation.reply import Reply
 from modules.model_manager.host import ModelHost
-from modules.models.local import AnyModel
-from modules.text_generation import Generation
+from modules.models.model import Model
 
 logger = logging.getLogger(__name__)
 
@@ -21,7 +21,7 @@ _EAGER_SECONDS, _EAGER_POLL_SECONDS = 0.1, 0.003  # for a first token, which is 
 class Run:
     """Waits for the model, calls `begin`, and keeps the latest reply. Watchers see the newest, and skip the rest."""
 
-    def __init__(self, host: ModelHost, begin: Callable[[AnyModel], Generation]) -> None:
+    def __init__(self, host: ModelHost, begin: Callable[[Model], Generation]) -> None:
         self.reply: Reply | None = None
         self.by_index: dict[int, Reply] = {}
         """The latest of each, where a generation has several."""
@@ -57,13 +57,13 @@ class Run:
     def record(self, finished: bool) -> None:
         """Called on the run's thread after each reply, and once at the end."""
 
-    def _run(self, host: ModelHost, begin: Callable[[AnyModel], Generation]) -> None:
+    def _run(self, host: ModelHost, begin: Callable[[Model], Generation]) -> None:
         self._attempt(lambda: self._generate(host, begin))
         self.cancel()
         self._attempt(lambda: self.record(finished=True))
         self._generation, self.done = None, True
 
-    def _generate(self, host: ModelHost, begin: Callable[[AnyModel], Generation]) -> None:
+    def _generate(self, host: ModelHost, begin: Callable[[Model], Generation]) -> None:
         if (model := host.wait(self._cancelled)) is None:
             return
         try:

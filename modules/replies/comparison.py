@@ -5,16 +5,16 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from modules.conversation.chat_formats import Layout
-from modules.conversation.prompt import write_prompt
-from modules.core.messages import Messages, Prompt
+from modules.conversation.service import ChatTurn
+from modules.core.messages import Chat, Message, Prompt
 from modules.core.settings import Settings
+from modules.generation.loop import Generation
 from modules.model_manager.host import ModelHost
-from modules.models.local import AnyModel
+from modules.models.model import Model
 from modules.replies.background import Run
-from modules.text_generation import Generation, generate_reply
+from modules.text_generation import generate_reply
 
-Write = Callable[[AnyModel, Settings], tuple[Prompt, dict[str, Any]]]
+Write = Callable[[Model, Settings], tuple[Prompt, dict[str, Any]]]
 
 
 class Comparison:
@@ -23,7 +23,7 @@ class Comparison:
     ) -> None:
         """`write` makes the prompt. A blind comparison has its sides in a random order."""
 
-        def begin(settings: Settings, model: AnyModel) -> Generation:
+        def begin(settings: Settings, model: Model) -> Generation:
             prompt, values = write(model, settings)
             values["seed"] = seed
             return generate_reply(model, prompt, **values)
@@ -37,9 +37,9 @@ class Comparison:
             run.cancel()
 
 
-def own_prompt(model: AnyModel, text: str, as_message: bool, settings: Settings) -> tuple[Prompt, dict[str, Any]]:
+def own_prompt(model: Model, text: str, as_message: bool, settings: Settings) -> tuple[Prompt, dict[str, Any]]:
     """A text to continue, or a user's message in the model's chat template."""
     if not as_message:
         return text, settings.model_dump()
-    written = write_prompt(model, Messages([{"role": "user", "content": text}]), settings, Layout())
-    return written.prompt, written.settings
+    built = ChatTurn(model, Chat([Message.of("user", text)]), settings).build_prompt()
+    return built.prompt, built.settings.model_dump()

@@ -3,17 +3,18 @@
 import json
 import zlib
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any, Final, Self
 
 from modules.core.files import json_bytes
-from modules.core.messages import Messages, Prompt
+from modules.core.messages import Chat, Prompt
+from modules.core.openai_messages import chat_from_json, chat_to_json
 from modules.errors import InputError
+from modules.generation.loop import Generation
 from modules.generation.reply import Reply
-from modules.models.local import AnyModel, decode
+from modules.models.model import Model
 from modules.replies.tokens import Choice, Token, retyped_tokens
 from modules.storage.database import Store
-from modules.text_generation import Generation
 
 PROMPT_PURGED: Final = (
     "This reply's prompt was erased, because it held a message that has been deleted for good. "
@@ -29,7 +30,7 @@ class Receipt:
     revision: str
     description: str
     prompt: str | list[int] | dict[str, Any]
-    """After the extensions. A dict holds the fields of Messages."""
+    """After the extensions. A dict holds the fields of Chat."""
     prompt_text: str
     settings: dict[str, Any]
     """Those that are not neutral, and the seed."""
@@ -49,14 +50,14 @@ class Receipt:
     """Whether its prompt was erased, because it held a message that was deleted for good."""
 
     @classmethod
-    def of(cls, model: AnyModel, generation: Generation, thinking: tuple[int, bool] | None) -> Self:
+    def of(cls, model: Model, generation: Generation, thinking: tuple[int, bool] | None) -> Self:
         prompts, settings, hooks = generation.request
         prompt = prompts[0]
         return cls(
             model.name,
             model.revision,
             model.description,
-            asdict(prompt) if isinstance(prompt, Messages) else prompt if isinstance(prompt, str) else list(prompt),
+            chat_to_json(prompt) if isinstance(prompt, Chat) else prompt if isinstance(prompt, str) else list(prompt),
             prompt_as_text(model, prompt),
             settings.model_dump(mode="json", exclude_defaults=True, exclude=_WITHOUT_EFFECT)
             | {"max_new_tokens": settings.max_new_tokens},  # each interface has a default of its own
@@ -74,17 +75,17 @@ class Receipt:
         if self.is_purged:
             raise InputError(PROMPT_PURGED)
 
-    def prompt_for(self, model: AnyModel) -> Prompt:
+    def prompt_for(self, model: Model) -> Prompt:
         """Token ids mean something else to another model."""
         if isinstance(self.prompt, dict):
-            return Messages(**self.prompt)
+            return chat_from_json(self.prompt)
         return self.prompt if model.name == self.model else self.prompt_text
 
 
-def prompt_as_text(model: AnyModel, prompt: Prompt) -> str:
-    if isinstance(prompt, Messages):
-        return json_bytes(prompt.messages).decode()
-    return prompt if isinstance(prompt, str) else decode(model, prompt)
+def prompt_as_text(model: Model, prompt: Prompt) -> str:
+    if isinstance(prompt, Chat):
+        return json_bytes(chat_to_json(prompt)["messages"]).decode()
+    return prompt if isinstance(prompt, str) else model.decode(prompt)
 
 
 def save_receipt(store: Store, message: int, receipt: Receipt, tokens: Sequence[Token]) -> None:

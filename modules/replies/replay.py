@@ -3,16 +3,17 @@
 from collections.abc import Sequence
 from os.path import commonprefix
 from types import SimpleNamespace
-from typing import Final, NamedTuple
+from typing import Any, Final, NamedTuple
 
 from modules.conversation.thinking_budget import ThinkingBudget
 from modules.errors import UnavailableError
 from modules.extensions import Extension
+from modules.generation.loop import Generation
 from modules.model_manager.host import ModelHost
-from modules.models.local import AnyModel, Model
+from modules.models.model import Model
 from modules.replies.background import Run
 from modules.replies.receipts import Receipt
-from modules.text_generation import Generation, generate_reply
+from modules.text_generation import generate_reply
 
 _SHOWN_AFTER: Final = 120  # characters, once the two have parted
 _HOOK: Final = "logits_processor_modifier"
@@ -35,13 +36,15 @@ class Replay(Run):
         self.changes: list[str] = []
         """What is not as it was."""
 
-        def begin(model: AnyModel) -> Generation:
+        def begin(model: Model) -> Generation:
             processors = [each for each in extensions if each.name in receipt.processors and each.has(_HOOK)]
             self.changes = _changes(receipt, model, processors)
             hooks = [SimpleNamespace(**{_HOOK: getattr(each.script, _HOOK)}) for each in processors]
             filters = [ThinkingBudget(*receipt.thinking)] if receipt.thinking else []
             prompt = receipt.prompt_for(model)
-            settings = receipt.settings | ({} if isinstance(model, Model) else {"token_healing": False})
+            settings: dict[str, Any] = receipt.settings | (
+                {} if model.capabilities.filters else {"token_healing": False}
+            )
             return generate_reply(model, prompt, extensions=hooks, filters=filters, **settings)
 
         super().__init__(host, begin)
@@ -63,7 +66,7 @@ class Replay(Run):
             self.cancel()
 
 
-def _changes(receipt: Receipt, model: AnyModel, processors: Sequence[Extension]) -> list[str]:
+def _changes(receipt: Receipt, model: Model, processors: Sequence[Extension]) -> list[str]:
     pairs = {
         "The model": (receipt.model, model.name),
         "Its revision": (receipt.revision, model.revision),

@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 from modules.backends.contract import Logits
 from modules.core.messages import Prompt
 from modules.core.settings import Settings, controls
-from modules.core.stopping import StopRules
 from modules.engine.decode_state import DecodeState
 from modules.engine.detokenizer import Detokenizer
 from modules.engine.logprobs import log_softmax
@@ -21,8 +20,9 @@ from modules.engine.sampling.sampler import Sampler
 from modules.errors import InputError, UnavailableError
 from modules.filters import Filter
 from modules.filters.constraints import start_filters
-from modules.models.context_window import fit_prompt
-from modules.models.local import Model
+from modules.models.context_window import context_limit, encode_prompt, fit_tokens
+from modules.models.model import Model
+from modules.reply_formats.reply_parser import stop_rules
 from modules.text_generation import generate_reply
 
 _LIKELIEST_BEFORE, _LIKELIEST_AFTER = 12, 6
@@ -56,12 +56,12 @@ class Trace:
 def trace_samplers(model: Model, prompt: Prompt, settings: Settings, written: Sequence[int] = ()) -> Trace:
     """For the token that follows the prompt and what a reply has `written`. XTC is shown as when it strikes."""
     settings = settings.model_copy(update={"xtc_probability": float(settings.xtc_probability > 0)})
-    logits, tokens = _read(model, fit_prompt(model, prompt, settings).tokens, written)
-    sampler = _WatchedSampler(settings, model.tokenizer, tokens[: len(tokens) - len(written)].tolist())
-    gates = start_filters(settings, [], model.vocabulary, leading_space=False)
-    draft = DecodeState(
-        model.tokenizer, sampler, Detokenizer(model.tokenizer, StopRules(settings)), gates, len(written) + 1
-    )
+    vocabulary = model.require_vocabulary()
+    logits, tokens = _read(model, prompt, settings, written)
+    sampler = _WatchedSampler(settings, vocabulary.tokenizer, tokens[: len(tokens) - len(written)].tolist())
+    gates = start_filters(settings, [], vocabulary, leading_space=False)
+    detokenizer = Detokenizer(vocabulary.tokenizer, stop_rules(settings))
+    draft = DecodeState(vocabulary.tokenizer, sampler, detokenizer, gates, len(written) + 1)
     for token in written:
         draft.accept(token)
     sampler.mask_textless(logits)
@@ -117,9 +117,14 @@ class _Reader(Filter):
         self.seen = logits.copy(), tokens.copy()
 
 
-def _read(model: Model, prompt: list[int], written: Sequence[int]) -> tuple[Logits, NDArray[np.int64]]:
+def _read(model: Model, prompt: Prompt, settings: Settings, written: Sequence[int]) -> tuple[Logits, NDArray[np.int64]]:
     reader = _Reader(written)
-    reply = generate_reply(model, prompt, filters=[reader], max_new_tokens=len(written) + 1, temperature=0).result()
+    tokenizer = model.require_vocabulary().tokenizer
+    tokens = encode_prompt(tokenizer, prompt, settings)
+    tokens = fit_tokens(tokens, list(tokenizer.bos), context_limit(model, settings), settings).tokens
+    reply = generate_reply(
+        model, tokens or "", filters=[reader], max_new_tokens=len(written) + 1, temperature=0
+    ).result()
     if reader.seen is None:
         raise UnavailableError(
             "The model was unloaded." if reply.finish_reason == "cancelled" else "The reply ends here."

@@ -5,10 +5,10 @@ import shlex
 from collections.abc import Iterable
 from typing import Any, Final
 
-from modules.core.messages import Messages
+from modules.core.openai_messages import chat_from_json
 from modules.core.settings import Settings
 from modules.models.context_window import encode_prompt
-from modules.models.local import AnyModel, Model
+from modules.models.model import Model
 from modules.replies.receipts import Receipt
 
 _KEY: Final = "TOKENLOOM_API_KEY"
@@ -25,7 +25,7 @@ with urlopen(Request({url!r}, json.dumps(body).encode(), headers)) as response:
 """
 
 
-def snippets(receipt: Receipt, model: AnyModel | None, origin: str) -> dict[str, str]:
+def snippets(receipt: Receipt, model: Model | None, origin: str) -> dict[str, str]:
     """By language. `origin` is the server as the user reaches it."""
     receipt.require_prompt()
     body = _prompt_fields(receipt, model) | receipt.settings
@@ -46,15 +46,18 @@ def _lines(fields: Iterable[str]) -> str:
     return "".join(f"    {field},\n" for field in fields)
 
 
-def _prompt_fields(receipt: Receipt, model: AnyModel | None) -> dict[str, Any]:
+def _prompt_fields(receipt: Receipt, model: Model | None) -> dict[str, Any]:
     if isinstance(receipt.prompt, dict):
-        chat = Messages(**receipt.prompt)
+        chat = chat_from_json(receipt.prompt)
         options = {"chat_template_kwargs": chat.template_options, "thinking_budget": chat.thinking_budget}
         return {name: value for name, value in ({"continue_": chat.continues} | options).items() if value} | {
-            "messages": chat.messages
+            "messages": receipt.prompt["messages"]
         }
     # Text reads better than ids, where it stands for the very same tokens.
-    is_same = isinstance(model, Model) and receipt.prompt == encode_prompt(
-        model.tokenizer, receipt.prompt_text, Settings.parse(receipt.settings)
+    is_same = (
+        model
+        and model.vocabulary
+        and receipt.prompt
+        == encode_prompt(model.vocabulary.tokenizer, receipt.prompt_text, Settings.parse(receipt.settings))
     )
     return {"prompt": receipt.prompt_text if is_same else receipt.prompt_for(model) if model else receipt.prompt}

@@ -7,7 +7,7 @@ from typing import Final, Literal, NamedTuple
 from modules.engine.logprobs import TokenLogprob
 from modules.errors import InputError
 from modules.generation.reply import Reply
-from modules.models.local import AnyModel, Model
+from modules.models.model import Model
 
 _ALTERNATIVES: Final = 10
 _SLACK: Final = 10  # characters without a token, such as the tags around a remote model's thinking
@@ -43,11 +43,8 @@ class Fork(NamedTuple):
     is_over: bool
 
 
-def alternatives_for(model: AnyModel) -> int | None:
-    """A server that we do not know may refuse the whole request for them."""
-    return (
-        _ALTERNATIVES if isinstance(model, Model) or model.dialect.tokenizer or model.dialect.scores_prompts else None
-    )
+def alternatives_for(model: Model) -> int | None:
+    return _ALTERNATIVES if model.capabilities.logprobs else None
 
 
 def place_tokens(reply: Reply, ends: Set[int]) -> Iterator[Token]:

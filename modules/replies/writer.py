@@ -7,17 +7,18 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Final
 
+from modules.core.messages import Message
 from modules.core.settings import Settings
 from modules.errors import InputError
+from modules.generation.loop import Generation
 from modules.generation.reply import Reply
 from modules.model_manager.host import ModelHost
-from modules.models.local import AnyModel, Model
+from modules.models.model import Model
 from modules.replies.background import Run
 from modules.replies.receipts import Receipt, save_receipt
 from modules.replies.tokens import Token, place_tokens, retyped_tokens, within
 from modules.storage.database import StorageError, Store
 from modules.storage.database.intents import once
-from modules.text_generation import Generation
 
 UNFINISHED: Final[Mapping[str, Any]] = {"finish_reason": None}
 """What a reply says of itself if the server dies before it is saved."""
@@ -27,6 +28,7 @@ ENDED: Final[Mapping[str, Any]] = {"finish_reason": "stop"}
 KEPT_WRITINGS: Final = 32
 """Finished ones, which hold every token's alternatives. Only a tab that is still following one needs it."""
 
+_EMPTY: Final = Message.of("assistant", "")
 _SAVE_SECONDS: Final = 0.5
 _RECEIPT_SECONDS: Final = 5
 _REPORTED: Final = ("finish_reason", "stop_string", "seed", "dropped_tokens", "cached_tokens", "tokens_per_second")
@@ -40,9 +42,7 @@ class Plan:
     add_messages: Callable[[], Sequence[int]] | None = None
     """Runs in a transaction, and returns a message for each reply."""
     details: Mapping[str, Any] = field(default_factory=dict)
-    trim: bool = False
-    """Whether to drop whitespace around the reply, as a chat does."""
-    begun: tuple[str, str] = ("", "")
+    begun: tuple[Message, Message] = (_EMPTY, _EMPTY)
     """What the message has before the generation's text: for prompts, and to show."""
     tokens: Sequence[Token] = ()
     """Those of the text that it has begun with."""
@@ -59,26 +59,26 @@ def withheld_text(details: Mapping[str, Any], settings: Settings) -> str:
 class Writing(Run):
     """Its texts and tokens are those of the last `save`, so nothing can be shown that a kill would lose."""
 
-    def __init__(self, host: ModelHost, store: Store, begin: Callable[[AnyModel], Plan], ticket: object) -> None:
+    def __init__(self, host: ModelHost, store: Store, begin: Callable[[Model], Plan], ticket: object) -> None:
         self.ticket = ticket
         self.accepted = False
         self.messages: Sequence[int] = ()
         self.is_saved = True
         self.beginning = threading.RLock()
         """While it is held, the writing either has its messages, or has not looked at the conversation yet."""
-        self._store, self._trim, self._begun = store, False, ("", "")
+        self._store, self._begun = store, (_EMPTY, _EMPTY)
         self._saving = threading.Lock()
         self._saved: dict[int, Reply] = {}
         self._saved_version = -1
         self._saved_at, self._receipt_at = time.monotonic(), -float("inf")
 
-        def begin_plan(model: AnyModel) -> Generation:
+        def begin_plan(model: Model) -> Generation:
             with self.beginning:
                 plan = begin(model)  # not kept: its generation would hold the model
                 plan.generation.prioritise()
-                self._details, self._trim = {"model": model.name, **plan.details}, plan.trim
+                self._details = {"model": model.name, **plan.details}
                 self._begun, self._begun_tokens = plan.begun, plan.tokens
-                self._ends = model.tokenizer.ends if isinstance(model, Model) else frozenset()
+                self._ends = model.vocabulary.ends if model.vocabulary else frozenset()
                 self._receipt = Receipt.of(model, plan.generation, plan.thinking)
                 self.messages = once(store, ticket, plan.add_messages) if plan.add_messages else ()
                 self.accepted = True
@@ -90,13 +90,13 @@ class Writing(Run):
     def message(self) -> int | None:
         return self.messages[0] if self.messages else None
 
-    @property
-    def shown(self) -> str:
-        return self.texts(0)[1]
+    def content(self, index: int = 0) -> Message:
+        """Return a reply as later prompts get it."""
+        return self._contents(self._saved.get(index))[0]
 
-    def texts(self, index: int) -> tuple[str, str]:
-        """For prompts, and to show."""
-        return self._texts(self._saved.get(index))
+    def displayed(self, index: int = 0) -> Message:
+        """Return a reply as the page shows it, after extensions."""
+        return self._contents(self._saved.get(index))[1]
 
     def tokens(self, index: int) -> list[Token]:
         """By their places in the message's raw text."""
@@ -120,7 +120,8 @@ class Writing(Run):
                 with self._store.transaction():
                     for index, message in enumerate(self.messages):
                         reply = replies.get(index)
-                        self._store.write(message, *self._texts(reply), self._describe(reply))
+                        raw, shown = self._contents(reply)
+                        self._store.write(message, raw.parts, shown.parts, self._describe(reply))
                         if with_receipt and reply:
                             save_receipt(self._store, message, self._receipt.with_reply(reply), self._tokens(reply))
                             self._receipt_at = time.monotonic()
@@ -128,23 +129,29 @@ class Writing(Run):
                 self._saved, self._saved_version = replies, version
             self.is_saved, self._saved_at = True, time.monotonic()
 
-    def _texts(self, reply: Reply | None) -> tuple[str, str]:
-        raw, shown = self._begun[0] + (reply.raw_text if reply else ""), self._begun[1] + (reply.text if reply else "")
-        return (raw.strip(), shown.strip()) if self._trim else (raw, shown)
+    def _contents(self, reply: Reply | None) -> tuple[Message, Message]:
+        if reply is None:
+            return self._begun
+        if reply.raw_message and reply.message:
+            return reply.raw_message, reply.message
+        raw, shown = (each.raw_text for each in self._begun)
+        return Message.of("assistant", raw + reply.raw_text), Message.of("assistant", shown + reply.text)
 
     def _tokens(self, reply: Reply | None) -> list[Token]:
-        begun = self._begun[0]
+        begun = self._begun[0].raw_text
         placed = place_tokens(reply, self._ends) if reply else ()
         tokens = [*self._begun_tokens, *(token.moved(len(begun)) for token in placed)]
-        raw = begun + (reply.raw_text if reply else "")
-        return within(tokens, len(raw) - len(raw.lstrip()), len(raw.rstrip())) if self._trim else tokens
+        if not (reply and reply.message):
+            return tokens
+        raw = begun + reply.raw_text  # a chat's message lacks the whitespace around this
+        return within(tokens, len(raw) - len(raw.lstrip()), len(raw.rstrip()))
 
     def _describe(self, reply: Reply | None) -> dict[str, Any]:
         details = {name: getattr(reply, name, None) for name in _REPORTED} | {"error": self.error}
         details["completion_tokens"] = reply and reply.completion_tokens - retyped_tokens(reply)
         if reply and reply.stop_string:
-            raw = self._begun[0] + reply.raw_text
-            details["withheld"] = (raw[len(raw.rstrip()) :] if self._trim else "") + reply.withheld
+            raw = self._begun[0].raw_text + reply.raw_text
+            details["withheld"] = (raw[len(raw.rstrip()) :] if reply.message else "") + reply.withheld
         if len(self.messages) > 1:
             details["strands"] = self.messages
         return details | ({"unloaded": True} if self.was_unloaded else {}) | self._details
@@ -158,7 +165,7 @@ class Writer:
         self._writings: dict[int, Writing] = {}
         self._lock = threading.Lock()
 
-    def start(self, conversation: int, begin: Callable[[AnyModel], Plan], ticket: object = None) -> Writing:
+    def start(self, conversation: int, begin: Callable[[Model], Plan], ticket: object = None) -> Writing:
         """The `ticket` is the asker's own mark, by which it can know its reply later. Asking again begins no other."""
         with self._lock:
             latest = self.latest(conversation)

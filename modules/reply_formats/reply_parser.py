@@ -1,31 +1,25 @@
 """Find the reasoning, the answer and the tool calls in the text of a chat reply, finished or not."""
 
 import re
-from collections.abc import Mapping
-from typing import Final, Literal, NamedTuple
+from functools import cache
+from typing import Final, NamedTuple
 
 import regex
 
-from modules.core.messages import CALL, END_CALL, END_THINK, THINK
+from modules.core.messages import END_THINK, THINK, Part, Reasoning, Text
+from modules.core.settings import Settings
+from modules.core.stopping import Judge, StopRules
+from modules.errors import InputError
+from modules.reply_formats.call_format import ANY_CALL, CallFormat
+from modules.reply_formats.hermes import END_CALL
+from modules.reply_formats.registry import CALL_FORMATS, MARKERS, NAMES
 
-ReplyFormat = Literal["text", "chat", "hermes", "mistral", "llama"]
-"""`text` has no markup. `chat` may begin with reasoning, and each of the others adds a format of tool calls to that."""
-
-MISTRAL_CALL: Final = "[TOOL_CALLS]"
-MARKERS: Final = (THINK, END_THINK, CALL, END_CALL, MISTRAL_CALL)
 # A value may hold anything, even this closing tag, so the tag only counts before one that may follow it.
 TAGGED_ARGUMENT: Final = re.compile(
     r"\s*<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>(?=\s*(?:<parameter=[^>\n]+>|</function>))", re.DOTALL
 )
 
-_CALL: Final = r"(?P<call><function=[^>\n]+>|(?:\[\s*)?\{)"
-_OPENINGS: Final[Mapping[str, regex.Pattern[str]]] = {
-    "hermes": regex.compile(rf"{CALL}\s*(?:```\w*\s*)?{_CALL}"),
-    "mistral": regex.compile(r"\[TOOL_CALLS\]\s*(?P<call>[\w.-]+(?:\[CALL_ID\]\w+)?\[ARGS\]\s*\{|(?:\[\s*)?\{)"),
-    # Llama has no marker: a call is an object that stands in place of a sentence.
-    "llama": regex.compile(r'(?P<call>\{)(?<=(?:\G|[.!?]\s+)\{)\s*"(?:name|type|parameters|arguments)"'),
-}
-_NEXT_CALL: Final = regex.compile(rf"[\s,;]*{_CALL}")
+_NEXT_CALL: Final = regex.compile(rf"[\s,;]*{ANY_CALL}")
 _CLOSING: Final = regex.compile(rf"\s*(?:```\s*)?{END_CALL}")
 _THINKING: Final = re.compile(rf"(?:\s*{THINK})+\s*")
 _SPACE: Final = re.compile(r"\s*")
@@ -57,37 +51,66 @@ class ParsedReply(NamedTuple):
         return place >= self.answer_start and not any(block.start <= place < block.end for block in self.blocks)
 
 
+def stop_rules(settings: Settings, is_thinking: bool = False) -> StopRules:
+    """Return the rules for a reply in the settings' format. `is_thinking` says that its prompt opens the reasoning."""
+    if (form := settings.reply_format) not in NAMES:
+        raise InputError(f"reply_format should be one of {', '.join(NAMES)}, not {form!r}.")
+
+    def judge(text: str, finished: bool) -> Judge:
+        parsed = cache(lambda: parse_reply(text, form, finished))  # only a match needs it
+        return lambda at, stop: any(marker in stop for marker in MARKERS) or parsed().is_answer(at + len(stop) - 1)
+
+    return StopRules(settings, with_opened_reasoning(settings.reply_so_far, is_thinking and form != "text"), judge)
+
+
 def with_opened_reasoning(so_far: str, is_thinking: bool) -> str:
-    """A reply's start as the parser needs it: with the tag that the chat template wrote for the model."""
-    return THINK + so_far if is_thinking and not _THINKING.match(so_far) else so_far
+    """Return a reply's start with the tag that the chat template wrote for the model, so that it stands on its own."""
+    return f"{THINK}\n{so_far}" if is_thinking and THINK not in so_far else so_far
 
 
-def parse_reply(text: str, form: ReplyFormat, finished: bool) -> ParsedReply:
+def parts_of(role: str, raw_text: str) -> tuple[Part, ...]:
+    """Read a text that was typed or imported. Only a reply can have reasoning."""
+    return read_parts(raw_text) if role == "assistant" else (Text(raw_text),)
+
+
+def read_parts(text: str, finished: bool = True) -> tuple[Part, ...]:
+    """Split a reply into reasoning and text, which give it back exactly, but for half a tag that may go on."""
+    parsed = parse_reply(text, "chat", finished)
+    if not _THINKING.match(text):
+        return (Text(text[: parsed.certain]),)
+    start, end = parsed.reasoning.start, parsed.reasoning.stop
+    after = text[end : parsed.answer_start]
+    is_whole = finished or END_THINK in after
+    reasoning = Reasoning(text=text[start:end], before=text[:start], after=after if is_whole else "")
+    return reasoning, Text(text[parsed.answer_start :])
+
+
+def parse_reply(text: str, form: str, finished: bool) -> ParsedReply:
     if form == "text":
         return ParsedReply(range(0), 0, [], len(text))
     opened = _THINKING.match(text)
     start = opened.end() if opened else _skip_space(text, 0)
     if not finished and THINK.startswith(text[start : start + len(THINK)]):
-        return ParsedReply(range(0), len(text), [], start)
+        return ParsedReply(range(start, start), len(text), [], start)
     reasoning = range(0)
     if opened:
         if (end := text.find(END_THINK, start)) < 0:
             end = len(text) - (0 if finished else _partial_length(text, END_THINK))
             return ParsedReply(_trimmed(text, start, end), len(text), [], len(text))
         reasoning, start = _trimmed(text, start, end), _skip_space(text, end + len(END_THINK))
-    return ParsedReply(reasoning, start, *_find_calls(text, start, form, finished))
+    return ParsedReply(reasoning, start, *_find_calls(text, start, CALL_FORMATS.get(form), finished))
 
 
-def _find_calls(text: str, place: int, form: ReplyFormat, finished: bool) -> tuple[list[CallBlock], int]:
+def _find_calls(text: str, place: int, form: CallFormat | None, finished: bool) -> tuple[list[CallBlock], int]:
     """Return the blocks, and how much of the text is certain. No marker counts inside a call."""
     blocks: list[CallBlock] = []
-    answer_start, opening = place, _OPENINGS.get(form)
-    while opening and (found := opening.search(text, place, partial=not finished)):
+    answer_start = place
+    while form and (found := form.opening.search(text, place, partial=not finished)):
         if found.partial:
             return blocks, found.start()
         calls, end, is_certain = _read_block(text, found.start("call"), finished)
         place = _skip_space(text, end)
-        is_quoted = form == "llama" and found.start() > answer_start and place < len(text)
+        is_quoted = not form.markers and found.start() > answer_start and place < len(text)
         blocks.append(CallBlock(found.start(), place, [] if is_quoted else calls))
         if not is_certain:
             return blocks, place

@@ -21,22 +21,22 @@ _TYPE_NAMES: Final[Mapping[type, str]] = {
 }
 
 
-class Call(NamedTuple):
+class ParsedCall(NamedTuple):
     name: str
     arguments: dict[str, Any]
 
 
-def read_calls(texts: Iterable[str], tools: Tools) -> list[Call]:
+def read_calls(texts: Iterable[str], tools: Tools) -> list[ParsedCall]:
     """Return the well-formed calls of known tools."""
     schemas = {tool["function"]["name"]: tool["function"].get("parameters") or {} for tool in tools}
     return [call for text in texts for call in _read(text, schemas) if call.name in schemas]
 
 
-def _read(text: str, schemas: Mapping[str, Any]) -> Iterator[Call]:
+def _read(text: str, schemas: Mapping[str, Any]) -> Iterator[ParsedCall]:
     if tagged := _TAGGED.match(text):
         name, arguments = tagged[1].strip(), TAGGED_ARGUMENT.findall(text, tagged.end())
         schema = schemas.get(name, {})
-        yield Call(name, {key: _convert(value, _argument_types(schema, key)) for key, value in arguments})
+        yield ParsedCall(name, {key: _convert(value, _argument_types(schema, key)) for key, value in arguments})
         return
     named = _NAMED.match(text)
     value = {"name": named[1], "arguments": text[named.end() :]} if named else _json(text)
@@ -45,7 +45,7 @@ def _read(text: str, schemas: Mapping[str, Any]) -> Iterator[Call]:
         given = _json(given) if isinstance(given, str) else given  # some models write them as a string
         is_call = each.keys() <= _CALL_KEYS or "arguments" in each
         if is_call and isinstance(each.get("name"), str) and isinstance(given, dict):
-            yield Call(each["name"], given)
+            yield ParsedCall(each["name"], given)
 
 
 def _json(text: str) -> Any:

@@ -9,7 +9,6 @@ from urllib.parse import quote, urlencode
 from fastapi import APIRouter, Request, Response
 
 from modules.chat.attachments import read_attachment
-from modules.conversation.context.characters import DEFAULT_CHARACTER
 from modules.core.files import File
 from modules.core.limits import LARGEST_ATTACHMENT, LARGEST_DOCUMENT, LARGEST_FILE, require_size
 from modules.errors import InputError
@@ -18,6 +17,7 @@ from modules.importing.transcript import export_json, export_markdown
 from modules.notebook.documents import Kind, import_document
 from modules.storage.content import Content, file_name
 from modules.storage.library.card_files import load_card, write_card
+from modules.storage.library.cards import DEFAULT_CHARACTER
 from modules.storage.library.forms import set_picture
 from modules.storage.library.personas import read_persona
 from modules.storage.library.pictures import picture_beside, thumbnail

@@ -6,25 +6,24 @@ from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from typing import Any
 
-from modules.app.flags import DEFAULT_MODEL
 from modules.chat.chats import Chats
 from modules.chat.editing import Editor
 from modules.chat.previews import Previews
-from modules.chat.scene import Scenes
+from modules.chat.setup import ChatSetups
 from modules.core.files import read_mapping
-from modules.core.load_options import load_options
+from modules.core.load_options import DEFAULT_MODEL, load_options
 from modules.core.messages import Prompt
 from modules.core.settings import Settings
 from modules.extensions import Extension, load_extension
 from modules.model_manager.catalogue import Catalogue
 from modules.model_manager.host import ModelHost
 from modules.model_manager.launcher import Launcher
-from modules.models.local import AnyModel
+from modules.models.model import Model
 from modules.notebook.continuations import Continuations
 from modules.notebook.documents import Documents
 from modules.replies.writer import Writer
 from modules.storage.content import Content
-from modules.storage.database import Message, Store, open_store
+from modules.storage.database import Store, StoredMessage, open_store
 from modules.storage.database.layout import STATES
 from modules.storage.database.locking import exclusive_use
 from modules.workspace.maintenance.daily import DailyMaintenance
@@ -47,22 +46,22 @@ class Workspace:
         """What is released on closing, once the replies are saved."""
         self.resources.enter_context(closing(store))
         self.writer = Writer(host, store)
-        self.scenes = Scenes(store, content, host, extensions)
-        self.chats = Chats(store, self.writer, self.scenes)
-        self.editor = Editor(store, self.writer, self.scenes)
+        self.setups = ChatSetups(store, content, host, extensions)
+        self.chats = Chats(store, self.writer, self.setups)
+        self.editor = Editor(store, self.writer, self.setups)
         self.previews = Previews(store, host, self.writer, self.chats)
         self.documents = Documents(store, self.writer)
         self.continuations = Continuations(self.documents, store, self.writer, content, extensions)
 
-    def last_reply(self, conversation: int) -> Message | None:
+    def last_reply(self, conversation: int) -> StoredMessage | None:
         """On the branch that a chat or a document shows."""
         return next((each for each in reversed(self.store.branch(conversation)) if each.role == "assistant"), None)
 
-    def next_prompt(self, conversation: int, model: AnyModel, settings: Settings) -> tuple[Prompt, dict[str, Any]]:
+    def next_prompt(self, conversation: int, model: Model, settings: Settings) -> tuple[Prompt, dict[str, Any]]:
         """What Regenerate would send in a chat, or Generate at the end of a document, and with which settings."""
         if self.store.conversation(conversation).kind == "chat":
             written = self.chats.last_prompt(model, conversation, settings)
-            return written.prompt, written.settings
+            return written.prompt, written.settings.model_dump()
         story = self.continuations.story(model, conversation, None, settings)
         return story.prompt, story.settings.model_dump()
 

@@ -11,9 +11,10 @@ from modules.api.openai.responses import Answer, Json, ReturnedTokens, finite
 from modules.api.request_tracker import RequestTracker
 from modules.engine.logprobs import TokenLogprob
 from modules.errors import InputError
+from modules.generation.loop import Generation
 from modules.generation.reply import Reply
-from modules.models.local import AnyModel, decode, hidden_tokens
-from modules.text_generation import Generation, generate_reply
+from modules.models.model import Model
+from modules.text_generation import generate_reply
 from modules.workspace.workspace import Workspace
 
 _DEFAULT_LENGTH: Final = 16  # OpenAI's
@@ -30,10 +31,10 @@ async def complete(request: Request, workspace: Workspace, tracker: RequestTrack
     )
     answers = []
 
-    def begin(model: AnyModel) -> Generation:
+    def begin(model: Model) -> Generation:
         generation = generate_reply(model, prompts, extensions=workspace.extensions, **values)
-        texts = [p if isinstance(p, str) else decode(model, p) if body.echo else "" for p in prompts]
-        hidden = None if settings.logprobs is None else hidden_tokens(model, settings)
+        texts = [p if isinstance(p, str) else model.decode(p) if body.echo else "" for p in prompts]
+        hidden = None if settings.logprobs is None else model.hidden_tokens(settings)
 
         def choice(index: int) -> _Choice:
             return _Choice(texts[index // settings.n], body.echo, hidden)

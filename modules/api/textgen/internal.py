@@ -11,14 +11,13 @@ from fastapi.responses import JSONResponse
 from pydantic import Field, StrictInt
 
 from modules.api.bodies import Body, documented, read_body
-from modules.api.openai.chat import prepare
+from modules.api.openai.chat import chat_turn
 from modules.api.openai.requests import ChatRequest
 from modules.api.request_tracker import RequestTracker
 from modules.core.limits import MOST_LOGPROBS
 from modules.core.settings import Settings
+from modules.errors import InputError
 from modules.models.context_window import STRETCH, encode_prompt
-from modules.models.local import decode, local
-from modules.models.remote.model import RemoteModel
 from modules.text_generation import generate_reply
 from modules.workspace.workspace import Workspace
 
@@ -44,9 +43,9 @@ def internal_routes(workspace: Workspace, tracker: RequestTracker) -> APIRouter:
     async def tokenize(request: Request) -> list[int]:
         text, model = (await read_body(request, Text)).text, await tracker.wait_for_model(request)
         async with one_long_text if len(text) > STRETCH else nullcontext():
-            tokens = await asyncio.to_thread(model.encode, text) if isinstance(model, RemoteModel) else None
-            if tokens is None:
-                tokens = await asyncio.to_thread(encode_prompt, local(model).tokenizer, text, Settings())
+            tokens = await asyncio.to_thread(model.encode, text)
+        if tokens is None:
+            raise InputError("This needs the model's tokenizer, and a remote model's is on its own server.")
         return tokens
 
     @router.post("/encode", openapi_extra=documented(Text))
@@ -60,8 +59,8 @@ def internal_routes(workspace: Workspace, tracker: RequestTracker) -> APIRouter:
 
     @router.post("/decode", openapi_extra=documented(Tokens))
     async def decode_tokens(request: Request) -> dict[str, str]:
-        tokens, model = (await read_body(request, Tokens)).tokens, local(await tracker.wait_for_model(request))
-        return {"text": decode(model, encode_prompt(model.tokenizer, tokens, Settings()))}
+        tokens, model = (await read_body(request, Tokens)).tokens, await tracker.wait_for_model(request)
+        return {"text": model.decode(encode_prompt(model.require_vocabulary().tokenizer, tokens, Settings()))}
 
     @router.post("/logits", openapi_extra=documented(LogitsRequest))
     async def logits(request: Request) -> dict[str, float]:
@@ -77,9 +76,10 @@ def internal_routes(workspace: Workspace, tracker: RequestTracker) -> APIRouter:
 
     @router.post("/chat-prompt", openapi_extra=documented(ChatRequest))
     async def chat_prompt(request: Request) -> dict[str, str]:
-        body, model = await read_body(request, ChatRequest), local(await tracker.wait_for_model(request))
-        written, _ = await asyncio.to_thread(prepare, model, body, workspace)
-        return {"prompt": decode(model, encode_prompt(model.tokenizer, written.prompt, Settings()))}
+        body, model = await read_body(request, ChatRequest), await tracker.wait_for_model(request)
+        tokenizer = model.require_vocabulary().tokenizer
+        built = await asyncio.to_thread(lambda: chat_turn(model, body, workspace).build_prompt())
+        return {"prompt": model.decode(encode_prompt(tokenizer, built.prompt, Settings()))}
 
     @router.post("/stop-generation")
     async def stop_generation(request: Request) -> str:

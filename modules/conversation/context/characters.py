@@ -8,7 +8,6 @@ from modules.conversation.context.macros import Macros
 from modules.core.files import as_mapping, as_text, as_whole
 from modules.storage.library.cards import Card
 
-DEFAULT_CHARACTER: Final = "Assistant"
 DEFAULT_USER: Final = "You"
 _NOTE_DEPTH: Final = 4  # SillyTavern's default
 
@@ -26,10 +25,6 @@ class Character:
     def greeting(self) -> str:
         return self.greetings[0] if self.greetings else ""
 
-    @property
-    def context(self) -> str:
-        return paragraphs(self.system_prompt, self.description, self.examples)
-
 
 def card_macros(card: Card, user: str, chat: int = 0, turn: int = 0) -> Macros:
     names = card.text("nickname") or card.text("name"), user.strip() or card.text("your_name") or DEFAULT_USER
@@ -37,7 +32,7 @@ def card_macros(card: Card, user: str, chat: int = 0, turn: int = 0) -> Macros:
     return Macros(character, user, chat, turn)
 
 
-def meet(card: Card, macros: Macros, system_prompt: str = "") -> Character:
+def resolve_character(card: Card, macros: Macros, system_prompt: str = "") -> Character:
     """A card's own system prompt replaces the user's, which it can bring in as `{{original}}`."""
     labels = {"description": "", "personality": "{{char}}'s personality: ", "scenario": "Scenario: "}
     description = paragraphs(*(label + text for key, label in labels.items() if (text := card.text(key))))

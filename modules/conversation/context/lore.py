@@ -9,7 +9,10 @@ import regex
 from modules.conversation.context.characters import paragraphs
 from modules.conversation.context.macros import Macros
 from modules.core.limits import LORE_SECONDS
+from modules.core.settings import Settings
 from modules.errors import InputError
+from modules.models.context_window import context_limit
+from modules.models.model import Model
 from modules.storage.library.lorebooks import AT_DEPTH, BEFORE, Entry, Lorebook
 
 _SHARE: Final = 0.25  # of the context, at most
@@ -32,8 +35,11 @@ class Recalled(NamedTuple):
     """The labels of those that were called for, and did not fit."""
 
 
-def lore_budget(context: int | None) -> float:
-    return (context or float("inf")) * _SHARE
+def recall_for(
+    model: Model, settings: Settings, books: Iterable[Lorebook], texts: Sequence[str], macros: Macros
+) -> Recalled:
+    """Recall as much lore as a prompt for this model may hold."""
+    return recall(books, texts, macros, model.count_text, (context_limit(model, settings) or float("inf")) * _SHARE)
 
 
 def recall(

@@ -6,11 +6,11 @@ from typing import Final, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from modules.backends.contract import Tokenizer
 from modules.core.settings import Settings
 from modules.engine.logprobs import log_softmax
 from modules.engine.sampling.candidates import Candidates
 from modules.engine.sampling.noise import uniform
+from modules.weights.tokenizers.contract import Tokenizer
 
 _LONGEST_REPEAT: Final = 50  # DRY's penalty is overwhelming long before
 _FLOOR: Final = -1e30  # logits stay finite

@@ -7,7 +7,7 @@ from typing import Final, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from modules.backends.contract import Logits, Tokenizer
+from modules.backends.contract import Logits
 from modules.core.settings import Settings
 from modules.engine.logprobs import log_softmax
 from modules.engine.sampling.candidates import Candidates
@@ -17,6 +17,7 @@ from modules.engine.sampling.ngrams import Ngrams
 from modules.engine.sampling.noise import contenders, gumbel_max, stream_key
 from modules.errors import InputError, ModelError
 from modules.kernels.draw import Draw
+from modules.weights.tokenizers.contract import Tokenizer
 
 _TEMPERATURES: Final = ("temperature", "dynamic_temperature", "quadratic_sampling")
 _UNORDERED: Final = ("no_repeat_ngram", "encoder_repetition_penalty", "adaptive_p")  # other tools' presets list these

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Final
 
 from modules.core.files import as_pasted
-from modules.core.messages import Messages
+from modules.core.messages import Chat
 from modules.core.settings import Settings
 from modules.filters.grammars import compile_grammar, is_gbnf
 from modules.models.remote.left_recursion import is_left_recursive
@@ -14,7 +14,7 @@ from modules.models.remote.left_recursion import is_left_recursive
 Fields = dict[str, Any]
 Rule = str | Callable[[Settings], Fields | str]
 """The server's name for a setting, or a function that gives the fields to send, or words for what it cannot do."""
-ChatRule = str | Callable[[Messages], Fields | str]
+ChatRule = str | Callable[[Chat], Fields | str]
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Dialect:
     settings: Mapping[str, Rule]
     """Later rules win where two give the same field. Those of constraints run only for one that is set."""
     chat: Mapping[str, ChatRule]
-    """For the fields of Messages. A rule runs only if its field is set."""
+    """For the fields of Chat. A rule runs only if its field is set."""
     text_only: Mapping[str, Rule] = field(default_factory=dict)
     chat_only: Mapping[str, Rule] = field(default_factory=dict)
     always: Mapping[str, Any] = field(default_factory=dict)
@@ -95,7 +95,7 @@ def _gbnf_literal(text: str) -> str:
     return f'"{"".join(escaped)}"'
 
 
-def _continue(_: Messages) -> Fields:
+def _continue(_: Chat) -> Fields:
     return {"continue_final_message": True, "add_generation_prompt": False}
 
 
@@ -164,7 +164,7 @@ SGLANG: Final = Dialect(
 )
 
 
-def _ollama_thinking(chat: Messages) -> Fields | str:
+def _ollama_thinking(chat: Chat) -> Fields | str:
     if chat.template_options.keys() != {"enable_thinking"}:
         return "chat_template_kwargs"
     return {} if chat.template_options["enable_thinking"] else {"reasoning_effort": "none"}

@@ -6,15 +6,15 @@ from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, aclosing, suppress
 from typing import Final
 
+from modules.core.events import FinishReason
 from modules.core.messages import END_THINK, THINK
 from modules.core.stopping import StopMatcher, StopRules
-from modules.engine.decode_state import FinishReason
 from modules.engine.job import Piece, Update
 from modules.engine.logprobs import TokenLogprob
 from modules.errors import ModelError, TokenloomError, describe
 from modules.models.remote.connection import Connection
 from modules.models.remote.request import Request
-from modules.models.remote.stream_reader import Transcript, read_logprobs
+from modules.models.remote.stream_reader import StreamReader, read_logprobs
 
 _RECANCEL_SECONDS: Final = 0.2
 
@@ -29,7 +29,7 @@ class RemoteJob:
         self._index, self._request, self._send = index, request, send
         self._matcher, self._alternatives = StopMatcher(rules), request.alternatives or 0
         is_thinking = THINK in rules.so_far and END_THINK not in rules.so_far
-        self._transcript = Transcript(request.alternatives, is_thinking)
+        self._reader = StreamReader(request.alternatives, is_thinking)
         self._logprobs: tuple[TokenLogprob, ...] = ()
         self._scored: tuple[TokenLogprob, ...] = ()
         self._task: asyncio.Task[None] | None = None
@@ -63,31 +63,31 @@ class RemoteJob:
             _interrupt(task)
 
     async def _read(self, connection: Connection) -> None:
-        request, transcript = self._request, self._transcript
+        request, reader = self._request, self._reader
         if request.scoring:
             answer = await connection.post("/completions", request.scoring)
             self._scored = read_logprobs(answer["choices"][0]["logprobs"], self._alternatives)
-            transcript.prompt_tokens = len(self._scored)
+            reader.prompt_tokens = len(self._scored)
         if request.body is None:
             self._end("length")
             return
         prefix = request.prefix  # it waits for the first token, so that a refused request has no text
         async with aclosing(connection.stream(request.path, request.body)) as chunks:
             async for chunk in chunks:
-                text, logprobs = transcript.add(chunk)
+                text, logprobs = reader.add(chunk)
                 self._logprobs += logprobs
-                if transcript.written or transcript.finish_reason:
+                if reader.written or reader.finish_reason:
                     self._first_token_at = self._first_token_at or time.perf_counter()
                     self._take(prefix + text)
                     prefix = ""
                 if self._finished:
                     return
-        if transcript.finish_reason in (None, "abort", "error"):
+        if reader.finish_reason in (None, "abort", "error"):
             raise connection.cut_off()
-        self._end(transcript.reason, ending=transcript.ending())
+        self._end(reader.reason, ending=reader.ending())
 
     def _take(self, text: str) -> None:
-        self._matcher.add(text, max(self._transcript.written, 1))
+        self._matcher.add(text, max(self._reader.written, 1))
         if self._matcher.stop is not None:
             self._end("stop")
         elif released := self._matcher.release():
@@ -102,11 +102,11 @@ class RemoteJob:
     def _report(self, text: str, reason: FinishReason | None = None, error: TokenloomError | None = None) -> None:
         if self._finished:
             return
-        now, transcript = time.perf_counter(), self._transcript
+        now, reader = time.perf_counter(), self._reader
         first = self._first_token_at or now
-        piece, scored = Piece(text, transcript.written, self._logprobs), self._scored
+        piece, scored = Piece(text, reader.written, self._logprobs), self._scored
         self._logprobs = self._scored = ()
-        counts = (transcript.prompt_tokens, transcript.cached_tokens)
+        counts = (reader.prompt_tokens, reader.cached_tokens)
         times = (first - self._submitted_at, now - first)
         self._send(
             Update(

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Final
 
 from modules.core.limits import LENGTH_WITHOUT_CONTEXT
-from modules.core.messages import Messages
+from modules.core.messages import Chat
 from modules.core.settings import Settings
 from modules.engine.sampling.logits_processors import LOGITS_PROCESSORS
 from modules.models.remote.dialects import TEMPLATE_CHAT, Dialect, Fields, gbnf_rules, same, schema_of
@@ -60,7 +60,7 @@ def _biases(settings: Settings) -> Fields:
     return {"logit_bias": [*settings.logit_bias.items(), *((token, False) for token in settings.custom_token_bans)]}
 
 
-def _tool_choice(chat: Messages) -> Fields:
+def _tool_choice(chat: Chat) -> Fields:
     """It takes no function's name, so it is offered only that function."""
     if isinstance(chat.tool_choice, str):
         return {"tool_choice": chat.tool_choice}

@@ -15,7 +15,7 @@ from http.client import HTTPConnection, HTTPException
 from pathlib import Path
 from typing import IO, Final
 
-from modules.app.flags import split_words
+from modules.core.command_words import split_words
 from modules.core.load_options import LoadOptions
 from modules.errors import InputError, ModelError
 from modules.models.remote.address import Address

@@ -3,32 +3,34 @@
 import asyncio
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import CancelledError
 from typing import Final, cast
 
 from modules.core.load_options import LoadOptions
-from modules.core.messages import Prompt
+from modules.core.messages import Prompt, guess_tokens
 from modules.core.settings import Settings
-from modules.core.stopping import StopRules
-from modules.engine.job import Task, Update
+from modules.engine.job import Task
 from modules.errors import BusyError, TokenloomError
-from modules.models.model import Loaded
+from modules.models.context_window import context_limit, fit_tokens, log_prompt, require_chance_to_fit, require_text
+from modules.models.model import Capabilities, JobRequest, Jobs, Model
 from modules.models.remote.address import Address
 from modules.models.remote.connection import Connection
-from modules.models.remote.dialects import Dialect
 from modules.models.remote.discovery import discover
 from modules.models.remote.job import RemoteJob
 from modules.models.remote.llama_server import LlamaServer
 from modules.models.remote.request import build_request
 from modules.models.remote.runner import Runner
+from modules.reply_formats.reply_parser import stop_rules
 
 _PROBE_SECONDS: Final = 2  # between two probes
 _PATIENCE_SECONDS: Final = 3
 
 
-class RemoteModel(Loaded):
+class RemoteModel(Model):
     """A `child` is the server at `address`, and ends with the model."""
+
+    path = "remote"
 
     def __init__(self, name: str, address: Address, options: LoadOptions, child: LlamaServer | None = None) -> None:
         self._connection = connection = Connection(
@@ -47,10 +49,13 @@ class RemoteModel(Loaded):
         dialect, model, context_size, _ = self._served
         self.context_size = min(filter(None, (options.ctx_size, context_size)), default=None)
         self.description = f"remote {dialect.name} server, {'started for this file' if child else f'running {model}'}"
-
-    @property
-    def dialect(self) -> Dialect:
-        return self._served.dialect
+        self.capabilities = Capabilities(
+            logprobs=bool(dialect.tokenizer or dialect.scores_prompts),  # another server may refuse the whole request
+            own_template=True,
+            tools=dialect.takes_tools,
+            forced_calls=dialect.enforces_calls,
+            calls_with_schema=dialect.mixes_calls_and_schema,
+        )
 
     def is_reachable(self) -> bool:
         """A child is not asked: if it has died, the next job starts it again."""
@@ -69,24 +74,35 @@ class RemoteModel(Loaded):
 
     def encode(self, text: str) -> list[int] | None:
         """With its BOS. None if the server does not tell."""
-        if route := self.dialect.tokenizer:
+        if route := self._served.dialect.tokenizer:
             path, fields = route(text)
             fields |= {"model": self._served.model}  # llama.cpp's router serves several
             return list(self._runner.wait_for(self._connection.post(path, fields, from_root=True))["tokens"])
         return None
 
-    def make_job(
-        self,
-        index: int,
-        choice: int,
-        prompt: Prompt,
-        settings: Settings,
-        rules: StopRules,
-        send: Callable[[Update], None],
-    ) -> Task:
-        """Raises InputError, with the name of each setting that the server cannot honour."""
-        seed = settings.draw_seed()
-        return RemoteJob(index, seed, build_request(self._served, prompt, settings, seed, choice), rules, send)
+    def count_text(self, text: str) -> int:
+        return guess_tokens(text) if (tokens := self.encode(text)) is None else len(tokens)
 
-    def submit(self, jobs: Sequence[Task]) -> None:
-        self._runner.submit(cast(list[RemoteJob], list(jobs)), self._served.slots or len(jobs))
+    def make_jobs(self, request: JobRequest) -> Jobs:
+        """Raises InputError, with the name of each setting that the server cannot honour."""
+        prompt, settings, dropped = self._fit(request.prompt, request.settings)
+        log_prompt(prompt)
+        rules, tasks = stop_rules(settings, self.ends_in_thinking(request.prompt)), []
+        for choice in range(settings.n):
+            sent = build_request(self._served, prompt, settings, seed := settings.draw_seed(), choice)
+            tasks.append(RemoteJob(request.first_index + choice, seed, sent, rules, request.send))
+        return Jobs(tasks=tasks, rules=rules, dropped_tokens=dropped)
+
+    def submit(self, tasks: Sequence[Task]) -> None:
+        self._runner.submit(cast(list[RemoteJob], list(tasks)), self._served.slots or len(tasks))
+
+    def _fit(self, prompt: Prompt, settings: Settings) -> tuple[Prompt, Settings, int]:
+        """Cut the prompt here if the server will tokenize for us. Also returns how many tokens were dropped."""
+        if not isinstance(prompt, str):
+            return prompt, settings, 0
+        require_chance_to_fit(self, prompt, None)
+        if not (settings.truncation_length and (tokens := self.encode(require_text(prompt)))):
+            return prompt, settings, 0
+        fitted = fit_tokens(tokens, self.encode("") or [], context_limit(self, settings), settings)
+        settings = settings.model_copy(update={"truncation_length": 0, "max_new_tokens": fitted.budget})
+        return fitted.tokens if fitted.dropped else prompt, settings, fitted.dropped

@@ -2,10 +2,11 @@
 
 import json
 from dataclasses import dataclass, fields, replace
-from typing import Any, Final
+from typing import Final
 
 from modules.core.limits import LENGTH_WITHOUT_CONTEXT
-from modules.core.messages import Messages, Prompt, guess_tokens
+from modules.core.messages import Chat, Message, Prompt, guess_tokens
+from modules.core.openai_messages import to_openai
 from modules.core.settings import CONSTRAINT_NAMES, SWITCHES, UNLIMITED, Settings
 from modules.errors import InputError
 from modules.models.remote.dialects import TOKENLOOM, Fields
@@ -40,7 +41,7 @@ class Request:
 
 
 def build_request(served: Served, prompt: Prompt, settings: Settings, seed: int, choice: int) -> Request:
-    dialect, is_chat = served.dialect, isinstance(prompt, Messages)
+    dialect, is_chat = served.dialect, isinstance(prompt, Chat)
     refused = _check_prompt(served, prompt)
     if "truncation_length" not in dialect.settings and guess_tokens(prompt) < settings.truncation_length:
         settings = settings.model_copy(update={"truncation_length": 0})  # some clients always send it
@@ -53,7 +54,7 @@ def build_request(served: Served, prompt: Prompt, settings: Settings, seed: int,
     body: Fields = {"model": served.model, "stream": True, "stream_options": {"include_usage": True}, **dialect.always}
     refused += _translate(served, settings, is_chat, body)
     body["seed"] = (seed + choice * _SEED_STRIDE) % dialect.seeds
-    if isinstance(sent, Messages):
+    if isinstance(sent, Chat):
         refused += _translate_chat(served, sent, body)
         if dialect.reserves_reply and served.context_size and settings.max_new_tokens >= served.context_size:
             del body["max_tokens"]
@@ -108,14 +109,14 @@ def _matters(served: Served, settings: Settings, name: str) -> bool:
     return settings.is_on(name) and any(map(settings.is_on, SWITCHES.get(name, (name,))))
 
 
-def _translate_chat(served: Served, chat: Messages, body: Fields) -> list[str]:
-    body["messages"] = list(chat.messages)
+def _translate_chat(served: Served, chat: Chat, body: Fields) -> list[str]:
+    body["messages"] = list(map(to_openai, chat.messages))
     if chat.tools:  # servers differ in the defaults, and some refuse a tool_choice without tools
         body |= {"tools": list(chat.tools), "tool_choice": "auto", "parallel_tool_calls": True}
-    refused, plain = [], Messages(chat.messages, chat.tools)
+    refused, plain = [], Chat(chat.messages, chat.tools)
     if chat.offered_tools and not served.dialect.takes_tools:
         refused.append("tools, which the model's template does not know")
-    ends_with_reply = any(message.get("role") == "assistant" for message in chat.messages[-1:])
+    ends_with_reply = any(message.role == "assistant" for message in chat.messages[-1:])
     if ends_with_reply and served.dialect.always_continues and not chat.continues:
         refused.append("a new turn straight after the assistant's message")
     for name in (field.name for field in fields(chat)):
@@ -131,7 +132,7 @@ def _translate_chat(served: Served, chat: Messages, body: Fields) -> list[str]:
 
 
 def _check_prompt(served: Served, prompt: object) -> list[str]:
-    if isinstance(prompt, str | Messages):
+    if isinstance(prompt, str | Chat):
         return []
     if not isinstance(prompt, list | tuple) or not all(type(token) is int for token in prompt):
         raise InputError(f"A prompt is text or a list of token ids, not {type(prompt).__name__}.")
@@ -144,15 +145,13 @@ def _with_prefix(served: Served, prompt: Prompt, settings: Settings, prefix: str
         return prompt
     if settings.constraints:  # the server would begin the constraint after a prefix that may be part of it
         return None
-    if not isinstance(prompt, Messages):
+    if not isinstance(prompt, Chat):
         return prompt + prefix if isinstance(prompt, str) and served.dialect.continues_text else None
     if "continues" not in served.dialect.chat:
         return None
     earlier = list(prompt.messages)
-    last = earlier.pop() if prompt.continues else {"role": "assistant"}
-    content: Any = last.get("content") or ""
-    content = content + prefix if isinstance(content, str) else [*content, {"type": "text", "text": prefix}]
-    return replace(prompt, messages=[*earlier, {**last, "content": content}], continues=True)
+    so_far = earlier.pop().raw_text if prompt.continues else ""
+    return replace(prompt, messages=[*earlier, Message.of("assistant", so_far + prefix)], continues=True)
 
 
 def _require_json(body: Fields) -> None:

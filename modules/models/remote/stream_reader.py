@@ -7,9 +7,10 @@ import re
 from dataclasses import dataclass
 from typing import Any, Final
 
-from modules.core.messages import CALL, END_CALL, END_THINK, THINK
-from modules.engine.decode_state import FinishReason
+from modules.core.events import FinishReason
+from modules.core.messages import END_THINK, THINK
 from modules.engine.logprobs import TokenLogprob
+from modules.reply_formats.hermes import CALL, END_CALL
 
 UNKNOWN_ID: Final = -1  # OpenAI's log-probabilities name a token only by its text
 _SPELLED_BYTES: Final = re.compile(r"bytes:((?:\\x[0-9a-f]{2})+)")  # part of a character
@@ -27,7 +28,7 @@ class _Call:
         return f'{CALL}\n{{"name": {name}, "arguments": {arguments}}}\n{END_CALL}'
 
 
-class Transcript:
+class StreamReader:
     def __init__(self, alternatives: int | None, is_thinking: bool) -> None:
         """`is_thinking` says that the reply goes on from within its reasoning."""
         self.prompt_tokens = self.cached_tokens = self.written = 0

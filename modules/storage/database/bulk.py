@@ -1,27 +1,14 @@
 """Write a long chat in short transactions, so that other writers get their turn. Nobody sees it until it is whole."""
 
-import json
 import time
 from collections.abc import Iterator, Mapping
-from typing import Any, Final, NamedTuple
+from typing import Any, Final
 
-from modules.storage.database.records import Attachment, Role
 from modules.storage.database.store import Store
 
 _STAGED: Final = "staged"
 _BATCH_SECONDS: Final = 0.05
 _PAUSE_SECONDS: Final = 0.03  # SQLite has no queue of writers, so one that waits must find the lock free
-
-
-class NewMessage(NamedTuple):
-    role: Role
-    speaker: str
-    text: str
-    shown: str
-    hidden: bool
-    created: float
-    details: Mapping[str, Any]
-    attachments: list[Attachment]
 
 
 class StagedChat:
@@ -32,13 +19,6 @@ class StagedChat:
         with store.transaction():
             self.id = store.create(_STAGED, character, options)
             store.set_deleted(self.id, True)
-
-    def add(self, parent: int | None, message: NewMessage) -> int:
-        insert = """INSERT INTO messages
-                    (conversation, parent, role, speaker, text, shown, hidden, created, details, attachments)
-                    VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"""
-        *plain, details, attachments = message
-        return self._store.insert(insert, self.id, parent, *plain, json.dumps(details), json.dumps(attachments))
 
     def publish(self, title: str, pinned: bool, head: int | None, updated: float | None) -> None:
         with self._store.transaction():

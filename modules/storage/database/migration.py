@@ -2,7 +2,7 @@
 
 import sqlite3
 
-from modules.storage.database.schema import STEPS
+from modules.storage.database.schema import FUNCTIONS, STEPS
 
 
 def schema_version(connection: sqlite3.Connection) -> int:
@@ -23,6 +23,8 @@ def unsupported_reason(connection: sqlite3.Connection) -> str | None:
 def migrate(connection: sqlite3.Connection, target: int = len(STEPS)) -> None:
     """Run the steps that the database lacks, each in a transaction."""
     version = schema_version(connection)
+    for name, function in FUNCTIONS.items():
+        connection.create_function(name, -1, function)
     for reached, step in enumerate(STEPS[version:target], version + 1):
         with connection:
             connection.executescript(f"BEGIN IMMEDIATE; {step} PRAGMA user_version = {reached}; COMMIT;")

@@ -3,7 +3,7 @@
 import time
 from typing import Final, NamedTuple
 
-from modules.storage.database.records import Message, columns
+from modules.storage.database.records import StoredMessage, columns
 from modules.storage.database.store import Store
 
 KEPT_DAYS: Final = 30
@@ -16,7 +16,7 @@ _EXPIRED_CHATS: Final = "SELECT id FROM conversations WHERE deleted < ?1"
 class Expired(NamedTuple):
     """A deleted message whose time is up, in a chat that stays."""
 
-    message: Message
+    message: StoredMessage
     deleted: float
     descendants: set[int]
     """The messages that followed it on any branch when it was deleted."""
@@ -30,11 +30,11 @@ def cutoff(store: Store) -> float:
 
 def expired_messages(store: Store, cutoff: float) -> dict[int, list[Expired]]:
     """By chat."""
-    select = f"""SELECT conversation, deleted, {columns(Message, "messages")} FROM messages
+    select = f"""SELECT conversation, deleted, {columns(StoredMessage, "messages")} FROM messages
                  WHERE deleted < ?1 AND conversation NOT IN ({_EXPIRED_CHATS})"""
     found: dict[int, list[Expired]] = {}
     for chat, deleted, *row in store.query(select, cutoff):
-        message = Message(*row)
+        message = StoredMessage(*row)
         found.setdefault(chat, []).append(Expired(message, deleted, _descendants(store, message.id, deleted)))
     return found
 

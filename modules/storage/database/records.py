@@ -1,14 +1,10 @@
 """Rows as the store returns them. JSON is parsed on demand, because a prompt reads thousands of messages."""
 
 import json
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
-Role = Literal["user", "assistant"]
-
-
-class Attachment(NamedTuple):
-    name: str
-    text: str
+from modules.core.messages import Attachment, Message, Role
+from modules.storage.database.parts import NO_PARTS, from_columns
 
 
 class Conversation(NamedTuple):
@@ -29,31 +25,40 @@ class Conversation(NamedTuple):
         return dict(json.loads(self.options_json))
 
 
-class Message(NamedTuple):
+class StoredMessage(NamedTuple):
     id: int
     parent: int | None
     role: Role
     speaker: str
     text: str
-    """What later prompts get."""
+    """Its text part, as later prompts get it."""
     shown: str
-    """What the reader gets, after extensions."""
+    """Its text part, as the reader gets it."""
     hidden: bool
     """Whether prompts leave it out."""
     created: float
     details_json: str
-    attachments_json: str
+    parts_json: str
+    shown_parts_json: str | None
 
     @property
     def details(self) -> dict[str, Any]:
         return dict(json.loads(self.details_json))
 
     @property
+    def message(self) -> Message:
+        """As later prompts get it."""
+        return Message(self.role, from_columns(self.text, self.parts_json), self.speaker)
+
+    @property
+    def displayed(self) -> Message:
+        """As the reader gets it, after extensions."""
+        return Message(self.role, from_columns(self.shown, self.shown_parts_json or self.parts_json), self.speaker)
+
+    @property
     def attachments(self) -> list[Attachment]:
-        return (
-            [] if self.attachments_json == "[]" else [Attachment(*pair) for pair in json.loads(self.attachments_json)]
-        )
+        return [] if self.parts_json == NO_PARTS else self.message.attachments
 
 
-def columns(record: type[Conversation | Message], table: str) -> str:
+def columns(record: type[Conversation | StoredMessage], table: str) -> str:
     return ", ".join(f"{table}.{name.removesuffix('_json')}" for name in record._fields)

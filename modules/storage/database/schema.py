@@ -1,5 +1,8 @@
 """The tables. Each step takes a database from one version to the next, so a step never changes once it is released."""
 
+import json
+import re
+from collections.abc import Callable, Mapping
 from typing import Final
 
 STEPS: Final = (
@@ -100,17 +103,32 @@ STEPS: Final = (
     DROP TRIGGER index_changed;
     DROP TRIGGER index_removed;
     DROP TABLE words;
-    CREATE VIEW searchable AS SELECT id, conversation, deleted, shown || CASE attachments WHEN '[]' THEN '' ELSE (
-        SELECT group_concat(' ' || atom, '') FROM json_tree(attachments)) END AS text FROM messages;
+
+    -- In a chat, `text` and `shown` now hold a message's text part alone. Its other parts are a list in JSON.
+    ALTER TABLE messages RENAME attachments TO parts;
+    ALTER TABLE messages ADD shown_parts TEXT;                             -- null if the same as parts
+    UPDATE messages SET
+        parts = parts_of(role, CAST(text AS BLOB), parts),
+        shown_parts = nullif(parts_of(role, CAST(shown AS BLOB), parts), parts_of(role, CAST(text AS BLOB), parts)),
+        text = CAST(answer_of(role, CAST(text AS BLOB)) AS TEXT),
+        shown = CAST(answer_of(role, CAST(shown AS BLOB)) AS TEXT)
+    WHERE (parts != '[]' OR instr(text, '<think>') OR instr(shown, '<think>'))
+    AND conversation IN (SELECT id FROM conversations WHERE kind = 'chat');
+
+    CREATE VIEW searchable AS SELECT id, conversation, deleted, shown || CASE coalesce(shown_parts, parts)
+        WHEN '[]' THEN ''
+        ELSE (SELECT coalesce(group_concat(' ' || atom, ''), '') FROM json_tree(coalesce(shown_parts, parts))
+              WHERE key IN ('name', 'text'))
+        END AS text FROM messages;
     CREATE VIRTUAL TABLE words USING fts5(text, content = '', tokenize = 'unicode61 remove_diacritics 2');
     INSERT INTO words (rowid, text) SELECT id, text FROM searchable;
     CREATE TRIGGER index_added AFTER INSERT ON messages BEGIN
         INSERT INTO words (rowid, text) SELECT id, text FROM searchable WHERE id = new.id;
     END;
-    CREATE TRIGGER index_changing BEFORE UPDATE OF shown, attachments ON messages BEGIN
+    CREATE TRIGGER index_changing BEFORE UPDATE OF shown, parts, shown_parts ON messages BEGIN
         INSERT INTO words (words, rowid, text) SELECT 'delete', id, text FROM searchable WHERE id = old.id;
     END;
-    CREATE TRIGGER index_changed AFTER UPDATE OF shown, attachments ON messages BEGIN
+    CREATE TRIGGER index_changed AFTER UPDATE OF shown, parts, shown_parts ON messages BEGIN
         INSERT INTO words (rowid, text) SELECT id, text FROM searchable WHERE id = new.id;
     END;
     CREATE TRIGGER index_removing BEFORE DELETE ON messages BEGIN
@@ -118,3 +136,21 @@ STEPS: Final = (
     END;
     """,
 )
+
+_REASONING: Final = re.compile(r"((?:\s*<think>)+\s*)(.*?)((?<!\s)\s*+(?:</think>\s*|\Z)|</think>\s*|\Z)", re.DOTALL)
+
+
+def _parts_of(role: str, text: bytes, attachments: str) -> str:
+    parts = [{"type": "attachment", "name": name, "text": body} for name, body in json.loads(attachments)]
+    if role == "assistant" and (found := _REASONING.match(text.decode())):
+        parts.append({"type": "reasoning", "text": found[2], "before": found[1], "after": found[3]})
+    return json.dumps(parts)
+
+
+def _answer_of(role: str, text: bytes) -> bytes:
+    found = role == "assistant" and _REASONING.match(text.decode())
+    return found.string[found.end() :].encode() if found else text
+
+
+# The steps call these, so they never change either. Texts pass as bytes, because SQLite would end one at a NUL.
+FUNCTIONS: Final[Mapping[str, Callable[..., str | bytes]]] = {"parts_of": _parts_of, "answer_of": _answer_of}

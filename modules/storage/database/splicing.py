@@ -2,35 +2,42 @@
 
 import json
 import time
+from typing import Any
 
+from modules.core.messages import Role
 from modules.errors import InputError
-from modules.storage.database.records import Message, Role
+from modules.storage.database.parts import Content
+from modules.storage.database.records import StoredMessage
 from modules.storage.database.store import Store
 
 
-def insert_after(store: Store, chat: int, parent: int, role: Role, speaker: str, text: str) -> None:
+def insert_after(store: Store, chat: int, parent: int, role: Role, speaker: str, content: Content) -> None:
     """Whatever followed the parent now follows the new message."""
     with store.transaction():
         head = store.conversation(chat).head
-        added = store.add(chat, parent, role, speaker, text)
+        added = store.add(chat, parent, role, speaker, content)
         store.query("UPDATE messages SET parent = ? WHERE parent = ? AND id != ?", added, parent, added)
         store.set_head(chat, added if head == parent else head)
 
 
-def reword(store: Store, chat: int, original: Message, text: str, shown: str | None = None) -> None:
+def reword(store: Store, chat: int, original: StoredMessage, content: Content, shown: Content | None = None) -> None:
     """Add a version with other words, and under it a copy of all that follows the original."""
 
-    def copy(message: Message, parent: int | None) -> int:
-        said = message.role, message.speaker, message.text, message.shown
-        kept = {name: getattr(message, name) for name in ("details", "attachments", "hidden", "created")}
-        return store.add(chat, parent, *said, **kept)
+    def copy(
+        old: StoredMessage, parent: int | None, content: Content, shown: Content | None, details: dict[str, Any]
+    ) -> int:
+        return store.add(
+            chat, parent, old.role, old.speaker, content, shown, details=details, hidden=old.hidden, created=old.created
+        )
 
     with store.transaction():
         head = store.conversation(chat).head
-        edited = original._replace(text=text, shown=shown or text, details_json=json.dumps({"edited": True}))
-        copies: dict[int | None, int] = {original.id: copy(edited, original.parent)}
+        copies: dict[int | None, int] = {
+            original.id: copy(original, original.parent, content, shown, details={"edited": True})
+        }
         for message in store.below(chat, original.id):
-            copies[message.id] = twin = copy(message, copies[message.parent])
+            contents = message.message.parts, message.displayed.parts
+            copies[message.id] = twin = copy(message, copies[message.parent], *contents, details=message.details)
             store.query(
                 "INSERT INTO receipts SELECT ?, receipt, tokens FROM receipts WHERE message = ?", twin, message.id
             )
@@ -40,7 +47,7 @@ def reword(store: Store, chat: int, original: Message, text: str, shown: str | N
             store.show_version(chat, copies[original.id])
 
 
-def delete(store: Store, chat: int, message: Message) -> None:
+def delete(store: Store, chat: int, message: StoredMessage) -> None:
     """Only this message goes. What followed it now follows the version beside it, or its parent if it has none."""
     with store.transaction():
         versions = _siblings(store, chat, message, same_role=True)
@@ -78,7 +85,7 @@ def reveal(store: Store, chat: int, message: int) -> int:
     return shown.index(message)
 
 
-def _siblings(store: Store, chat: int, message: Message, same_role: bool) -> list[int]:
+def _siblings(store: Store, chat: int, message: StoredMessage, same_role: bool) -> list[int]:
     select = """SELECT id FROM messages
                 WHERE conversation = ? AND parent IS ? AND id != ? AND deleted IS NULL AND (role = ?) = ?"""
     return [each for (each,) in store.query(select, chat, message.parent, message.id, message.role, same_role)]

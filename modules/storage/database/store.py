@@ -2,16 +2,18 @@
 
 import json
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Final
 
+from modules.core.messages import Role
 from modules.errors import InputError
 from modules.storage.database.connection import Database
-from modules.storage.database.records import Attachment, Conversation, Message, Role, columns
+from modules.storage.database.parts import Content, to_columns
+from modules.storage.database.records import Conversation, StoredMessage, columns
 
-_MESSAGE: Final = columns(Message, "messages")
+_MESSAGE: Final = columns(StoredMessage, "messages")
 _CONVERSATION: Final = columns(Conversation, "conversations")
 
 
@@ -83,50 +85,50 @@ class Store(Database):
         parent: int | None,
         role: Role,
         speaker: str,
-        text: str = "",
-        shown: str | None = None,
+        content: Content = "",
+        shown: Content | None = None,
         *,
         details: Mapping[str, Any] | None = None,
-        attachments: Sequence[Attachment] = (),
         hidden: bool = False,
         created: float | None = None,
+        as_head: bool = True,
     ) -> int:
-        """Add a message and show its branch. Its siblings stay as they are."""
+        """Add a message, and with `as_head` show its branch. Its siblings stay as they are."""
         insert = """INSERT INTO messages
-                    (conversation, parent, role, speaker, text, shown, details, attachments, hidden, created)
-                    VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"""
-        said = role, speaker, text, text if shown is None else shown
-        more = json.dumps(details or {}), json.dumps(attachments), hidden, created or time.time()
+                    (conversation, parent, role, speaker, text, parts, shown, shown_parts, details, hidden, created)
+                    VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"""
+        more = json.dumps(details or {}), hidden, created or time.time()
         with self.transaction():
-            message = self.insert(insert, conversation, parent, *said, *more)
-            self.set_head(conversation, message)
+            message = self.insert(insert, conversation, parent, role, speaker, *to_columns(content, shown), *more)
+            if as_head:
+                self.set_head(conversation, message)
         return message
 
-    def write(self, message: int, text: str, shown: str, details: Mapping[str, Any]) -> None:
-        update = "UPDATE messages SET text = ?, shown = ?, details = ? WHERE id = ?"
-        self.query(update, text, shown, json.dumps(details), message)
+    def write(self, message: int, content: Content, shown: Content | None, details: Mapping[str, Any]) -> None:
+        update = "UPDATE messages SET text = ?, parts = ?, shown = ?, shown_parts = ?, details = ? WHERE id = ?"
+        self.query(update, *to_columns(content, shown), json.dumps(details), message)
 
     def set_hidden(self, message: int, hidden: bool) -> None:
         self.query("UPDATE messages SET hidden = ? WHERE id = ?", hidden, message)
 
-    def message(self, conversation: int, message: int) -> Message:
+    def message(self, conversation: int, message: int) -> StoredMessage:
         select = f"SELECT {_MESSAGE} FROM messages WHERE id = ? AND conversation = ? AND deleted IS NULL"
         for row in self.query(select, message, conversation):
-            return Message(*row)
+            return StoredMessage(*row)
         raise InputError("That message is no longer in this chat. It may have been deleted in another tab.")
 
-    def branch(self, conversation: int, last: int = -1) -> list[Message]:
+    def branch(self, conversation: int, last: int = -1) -> list[StoredMessage]:
         """The branch that is shown, oldest first: all of it, or its `last` messages."""
         return self.path_to(self.conversation(conversation).head, last)
 
-    def path_to(self, message: int | None, last: int = -1) -> list[Message]:
+    def path_to(self, message: int | None, last: int = -1) -> list[StoredMessage]:
         select = f"""
             WITH RECURSIVE path(message) AS (
                 VALUES (?) UNION ALL SELECT parent FROM path JOIN messages ON id = message LIMIT ?)
             SELECT {_MESSAGE} FROM path CROSS JOIN messages ON id = message"""
-        return self.query_again(select, message, last, row=Message._make)[::-1]
+        return self.query_again(select, message, last, row=StoredMessage._make)[::-1]
 
-    def below(self, conversation: int, parent: int | None) -> list[Message]:
+    def below(self, conversation: int, parent: int | None) -> list[StoredMessage]:
         """Every branch under a message, or with None the whole tree. A parent comes before its children."""
         select = f"""
             WITH RECURSIVE below AS (
@@ -134,11 +136,11 @@ class Store(Database):
                 UNION ALL SELECT {_MESSAGE} FROM below JOIN messages ON messages.parent = below.id
                 WHERE deleted IS NULL ORDER BY 1)
             SELECT * FROM below"""
-        return list(map(Message._make, self.query(select, conversation, parent)))
+        return list(map(StoredMessage._make, self.query(select, conversation, parent)))
 
-    def newest(self, conversation: int, role: Role) -> Message | None:
+    def newest(self, conversation: int, role: Role) -> StoredMessage | None:
         select = f"SELECT {_MESSAGE} FROM messages WHERE conversation = ? AND role = ? ORDER BY id DESC LIMIT 1"
-        return next(map(Message._make, self.query(select, conversation, role)), None)
+        return next(map(StoredMessage._make, self.query(select, conversation, role)), None)
 
     def children(self, conversation: int, parent: int | None) -> list[int]:
         select = "SELECT id FROM messages WHERE conversation = ? AND parent IS ? AND deleted IS NULL ORDER BY id"

@@ -7,6 +7,7 @@ from typing import Any, Final, Self
 from modules.core.files import as_list, as_mapping, as_text, lower_keys
 from modules.errors import InputError
 
+DEFAULT_CHARACTER: Final = "Assistant"
 V2: Final = {"spec": "chara_card_v2", "spec_version": "2.0"}
 V3: Final = {"spec": "chara_card_v3", "spec_version": "3.0"}
 _PROMPTED: Final = ("description", "personality", "scenario", "first_mes", "mes_example")

@@ -1,9 +1,9 @@
 """What the transcript draws."""
 
-from modules.conversation.splitting import split_thinking
 from modules.notebook.passage import Span
-from modules.storage.database import Message
+from modules.storage.database import StoredMessage
 from modules.storage.database.intents import is_done
+from modules.storage.database.parts import NO_PARTS
 from modules.ui.loom.token_view import TokenView
 from modules.ui.shared.endings import describe_ending
 from modules.ui.shared.field_names import name_fields
@@ -21,10 +21,10 @@ class ChatFrames:
 
     def about(self, chat: int) -> Frame:
         """What changes only when a file or an option does."""
-        scene, file = self._workspace.scenes.of(chat), self._store.conversation(chat).character
-        picture = picture_url(self._workspace.content, file) if scene.card.picture else None
-        names = {"file": file, "name": scene.character.name, "user": scene.character.user}
-        return {"about": names | {"picture": picture, "warnings": scene.warnings}}
+        setup, file = self._workspace.setups.of(chat), self._store.conversation(chat).character
+        picture = picture_url(self._workspace.content, file) if setup.card.picture else None
+        names = {"file": file, "name": setup.context.character.name, "user": setup.context.character.user}
+        return {"about": names | {"picture": picture, "warnings": setup.warnings}}
 
     def frame(self, view: Frame) -> Frame:
         """`count` messages of a `chat`: its last, or those before the place `end`.
@@ -38,23 +38,27 @@ class ChatFrames:
         if is_done(self._store, view.get("sent")):
             frame["stored"] = view["sent"]
         if writing and writing.accepted and writing.message is None:
-            frame["suggestion"] = split_thinking(writing.shown)[1]
+            frame["suggestion"] = writing.displayed().text
             if frame["busy"] and known_live == 0:
                 return frame | {"live": 0}
             frame["live"] = 0 if frame["busy"] else None
         elif writing and frame["live"]:
-            thinking, answer = map(self._renderer.growing, split_thinking(writing.shown, finished=False))
+            live = writing.displayed()
+            thinking, answer = map(self._renderer.growing, (live.reasoning, live.text))
             frame["growing"] = {"thinking": thinking, "html": answer}
             if loomed and self._store.message(chat, frame["live"]).parent in loomed:
-                frame["growing"]["tokens"] = self.tokens.reply(chat, Span(writing.texts(0)[0], frame["live"]))
+                frame["growing"]["tokens"] = self.tokens.reply(chat, Span(writing.content().raw_text, frame["live"]))
             if frame["live"] == known_live:
                 return frame
         messages = self._store.branch(chat, -1 if end else count + 1)
         messages, end = (messages[:end], end) if end and end < len(messages) else (messages, None)
         if writing and writing.done and not writing.is_saved:  # the disk is full, but the text can still be copied
-            text = writing.shown
+            text = writing.displayed().raw_text
             messages = [
-                each._replace(text=text, shown=text) if each.id == writing.message else each for each in messages
+                each._replace(text=text, shown=text, parts_json=NO_PARTS, shown_parts_json=None)
+                if each.id == writing.message
+                else each
+                for each in messages
             ]
         drawn = [self._message(chat, message, message.parent in loomed) for message in messages[-count:]]
         drawn = [each | {"ending": ""} if each["id"] == frame.get("live") else each for each in drawn]
@@ -62,19 +66,19 @@ class ChatFrames:
         frame |= {"title": conversation.title, "is_deleted": conversation.deleted is not None}
         return frame | {"messages": drawn, "more": len(messages) > count, "end": end}
 
-    def _message(self, chat: int, message: Message, is_loomed: bool) -> Frame:
+    def _message(self, chat: int, message: StoredMessage, is_loomed: bool) -> Frame:
         is_reply, details = message.role == "assistant", message.details
-        thinking, answer = split_thinking(message.shown) if is_reply else ("", message.shown)
+        raw, thinking, answer = message.message.raw_text, message.displayed.reasoning, message.shown
         return {
             "id": message.id,
             "parent": message.parent,
             "role": message.role,
             "speaker": message.speaker,
-            "text": message.text,
-            "answer": None if answer == message.text else answer,
+            "text": raw,
+            "answer": None if answer == raw else answer,
             "html": self._renderer.reply(answer) if is_reply else as_typed(answer),
             "thinking": self._renderer.reply(thinking),
-            "tokens": self.tokens.reply(chat, Span(message.text, message.id)) if is_loomed and is_reply else None,
+            "tokens": self.tokens.reply(chat, Span(raw, message.id)) if is_loomed and is_reply else None,
             "is_generated": "finish_reason" in details,
             "attachments": [attachment.name for attachment in message.attachments],
             "hidden": bool(message.hidden),

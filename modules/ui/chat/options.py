@@ -2,7 +2,7 @@
 
 from modules.chat.options import ChatOptions
 from modules.conversation.chat_formats import RWKV_FORMATS, own_format
-from modules.models.local import AnyModel, Model
+from modules.models.model import Model
 from modules.storage.library.personas import persona_titles
 from modules.ui.library.saved_prompts import saved_prompts
 from modules.ui.notebook.options import changed_option
@@ -12,7 +12,7 @@ from modules.workspace.workspace import Workspace
 
 
 def build_chat_options(workspace: Workspace) -> None:
-    content, scenes = workspace.content, workspace.scenes
+    content, setups = workspace.content, workspace.setups
 
     @answering
     def options(intent: Frame) -> Frame:
@@ -20,7 +20,7 @@ def build_chat_options(workspace: Workspace) -> None:
         choices = {kind: list(content.listing(kind)) for kind in ("persona", "lorebook", "template")}
         own = own_format(model) if (model := workspace.host.model) else None
         return {
-            "values": values | {"template": scenes.template_name},
+            "values": values | {"template": setups.template_name},
             "choices": choices,
             "personas": persona_titles(content),
             "formats": list(RWKV_FORMATS),
@@ -30,7 +30,7 @@ def build_chat_options(workspace: Workspace) -> None:
     @answering
     def choose(intent: Frame) -> None:
         if intent["name"] == "template":
-            scenes.pick_template(intent["value"])
+            setups.pick_template(intent["value"])
         else:
             workspace.chats.set_options(intent["conversation"], changed_option(workspace.store, intent))
 
@@ -38,8 +38,8 @@ def build_chat_options(workspace: Workspace) -> None:
     widget("chat/options", functions, elem_id="chat-options")
 
 
-def _own_label(model: AnyModel | None) -> str:
-    if not isinstance(model, Model):
+def _own_label(model: Model | None) -> str:
+    if not model or model.capabilities.own_template:
         return "The server's own" if model else "The model's own"
     own = own_format(model)
     named = (f"The model's own: {name}" for name, known in RWKV_FORMATS.items() if known == own)

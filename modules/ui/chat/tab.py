@@ -6,13 +6,14 @@ from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
-from modules.chat.composing import Question
-from modules.conversation.context.characters import DEFAULT_CHARACTER
+from modules.chat.chats import question_of
 from modules.core.files import as_text
+from modules.core.messages import Attachment, Message
 from modules.errors import InputError, TokenloomError
 from modules.replies.writer import Writing
-from modules.storage.database import Attachment, StorageError
+from modules.storage.database import StorageError
 from modules.storage.database.intents import is_done, once
+from modules.storage.library.cards import DEFAULT_CHARACTER
 from modules.ui.chat.frames import ChatFrames
 from modules.ui.loom.functions import loom_functions
 from modules.ui.settings.values import PageSettings
@@ -142,6 +143,6 @@ class ChatTab:
         return frame | {"error": name_fields(str(error))}
 
 
-def _question(intent: Frame) -> Question:
+def _question(intent: Frame) -> Message:
     attachments = [Attachment(as_text(each["name"]), as_text(each["text"])) for each in intent["attachments"]]
-    return Question(as_text(intent["text"]), attachments)
+    return question_of(as_text(intent["text"]), attachments)

@@ -71,7 +71,7 @@ def build_library(workspace: Workspace) -> None:
         except ConflictError as error:
             return {"question": str(error)}
         if intent["kind"] == "character":
-            workspace.scenes.card(name)  # so that the list of chats learns of a new name
+            workspace.setups.card(name)  # so that the list of chats learns of a new name
         return {"name": name}
 
     @answering

@@ -8,7 +8,6 @@ from html import escape
 from typing import Final
 
 from modules.filters import Vocabulary
-from modules.models.local import Model
 from modules.notebook.passage import Span
 from modules.replies.receipts import load_tokens
 from modules.replies.tokens import Token
@@ -32,17 +31,17 @@ class TokenView:
         writing = self._workspace.writer.writing(conversation)
         if writing and span.reply in writing.messages:
             index = writing.messages.index(span.reply)
-            return _reply_html(span, writing.tokens(index), writing.texts(index)[0])
+            return _reply_html(span, writing.tokens(index), writing.content(index).raw_text)
         return self._finished(conversation, span)
 
     def typed(self, text: str) -> str:
-        if not isinstance(model := self._workspace.host.model, Model):
+        if not ((model := self._workspace.host.model) and model.vocabulary):
             return escape(text)
         spell = partial(_typed_html, model.vocabulary)
         return model.vocabulary.cached("typed tokens", lambda: lru_cache(maxsize=_KEPT)(spell))(text)
 
     def _stored(self, conversation: int, span: Span) -> str:
-        raw = self._workspace.store.message(conversation, span.reply).text
+        raw = self._workspace.store.message(conversation, span.reply).message.raw_text
         return _reply_html(span, load_tokens(self._workspace.store, span.reply), raw)
 
 

@@ -7,7 +7,6 @@ from typing import Final
 from modules.core.memory import gpu_is_in_use, room_for_weights
 from modules.errors import ModelError
 from modules.model_manager.catalogue import Entry, base_of
-from modules.models.local import Model
 from modules.models.remote.address import is_url
 from modules.ui.header.widget import short_name
 from modules.ui.shared.following import Frame
@@ -26,7 +25,7 @@ def list_models(workspace: Workspace) -> Frame:
     entries |= {name: Entry(name, Path(name), from_hub=False) for name in elsewhere}
     current = catalogue.identity(host.name) if host.model else None
     room = room_for_weights(on_cpu=not gpu_is_in_use())
-    if current in entries and isinstance(host.model, Model):  # a switch frees it first
+    if current in entries and host.model and host.model.vocabulary:  # a switch frees it first
         with suppress(*_UNREADABLE):
             loaded = launcher.options(host.name)
             room += _footprint(entries[current].path, loaded).size(loaded.get("weights", "exact"))

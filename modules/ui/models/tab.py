@@ -55,7 +55,7 @@ def build_model_tab(workspace: Workspace) -> None:
         if model := host.model:
             frame |= {"description": name_fields(model.description), "context": model.context_size, "lora": model.lora}
             frame["loaded"] = catalogue.identity(host.name)
-            if model.path == "tuned" and not launcher.options(host.name).get("draft_model"):
+            if model.capabilities.speculation and not launcher.options(host.name).get("draft_model"):
                 frame["draft"] = known_draft(host.name)
         return frame | {
             "gpu": gpu and gpu._asdict(),

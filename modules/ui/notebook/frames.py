@@ -7,7 +7,6 @@ from typing import Final
 
 from modules.core.settings import Settings
 from modules.errors import InputError, UnavailableError
-from modules.models.local import Model
 from modules.notebook.documents import State
 from modules.notebook.edits import Edit, find_place
 from modules.notebook.outline import outline
@@ -87,7 +86,7 @@ class DocumentFrames:
             warnings.append(f"Left out to fit the lore budget: {'; '.join(story.dropped_lore)}.")
         return {name: getattr(story, name) for name in ("prompt", "tokens", "limit", "cut", "dropped_tokens")} | {
             "lore": [entry.label for entry in story.lore],
-            "is_exact": isinstance(model, Model),
+            "is_exact": model.capabilities.exact_counts,
             "warnings": warnings,
         }
 
@@ -106,7 +105,7 @@ class DocumentFrames:
         is_reply = head is not None and head.role == "assistant"
         details = store.message(document, head.id).details if head and is_reply else {}
         if writing and writing.accepted:
-            texts = {message: writing.texts(index)[1] for index, message in enumerate(writing.messages)}
+            texts = {message: writing.displayed(index).text for index, message in enumerate(writing.messages)}
         else:
             texts = {message: self._documents.revisions.change(message).text for message in details.get("strands", ())}
         return {

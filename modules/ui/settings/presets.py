@@ -7,7 +7,7 @@ from typing import Any, Final
 from modules.core.messages import Prompt
 from modules.core.settings import Settings
 from modules.errors import InputError
-from modules.models.local import AnyModel
+from modules.models.model import Model
 from modules.replies.comparison import Comparison, own_prompt
 from modules.storage.database.intents import once
 from modules.ui.settings.values import PageSettings
@@ -71,7 +71,7 @@ def _comparing(workspace: Workspace, settings: PageSettings) -> list[Any]:
         sides = [(name, settings.read(shown, name)) for name in intent["presets"]]
         seed = Settings.parse({"seed": intent["seed"] or None}).draw_seed()
 
-        def write(model: AnyModel, chosen: Settings) -> tuple[Prompt, dict[str, Any]]:
+        def write(model: Model, chosen: Settings) -> tuple[Prompt, dict[str, Any]]:
             if intent["prompt"]:
                 return own_prompt(model, intent["prompt"], intent["as_message"], chosen)
             if not intent["conversation"]:

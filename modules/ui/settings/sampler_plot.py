@@ -4,7 +4,7 @@ from typing import Final
 
 from modules.core.settings import Settings
 from modules.errors import InputError, UnavailableError
-from modules.models.local import Model, decode
+from modules.models.model import Model
 from modules.replies.sampler_trace import trace_samplers
 from modules.ui.settings.values import PageSettings
 from modules.ui.shared.following import Frame
@@ -19,7 +19,7 @@ def build_sampler_plot(workspace: Workspace, settings: PageSettings) -> None:
     def trace(intent: Frame) -> Frame:
         if (model := workspace.host.model) is None:
             raise UnavailableError("The plot appears once a model is ready.")
-        if not isinstance(model, Model):
+        if not model.capabilities.filters:
             raise InputError("A remote server runs its own samplers, and does not show what they remove.")
         if not intent["conversation"]:
             raise InputError("Open a chat or a document, to see the candidates for its next token.")
@@ -27,11 +27,12 @@ def build_sampler_plot(workspace: Workspace, settings: PageSettings) -> None:
         written = intent["written"]
         traced = trace_samplers(model, prompt, Settings.parse(values), written)
         return {
-            "context": decode(model, traced.tokens[: len(traced.tokens) - len(written)][-_CONTEXT_TOKENS:]),
-            "written": decode(model, written),
+            "context": model.decode(traced.tokens[: len(traced.tokens) - len(written)][-_CONTEXT_TOKENS:]),
+            "written": model.decode(written),
             "cuts": [cut._asdict() for cut in traced.cuts],
             "candidates": [
-                each._asdict() | {"text": _label(model, each.token), "ends": each.token in model.tokenizer.ends}
+                each._asdict()
+                | {"text": _label(model, each.token), "ends": each.token in model.require_vocabulary().ends}
                 for each in traced.candidates
             ],
         }
@@ -40,4 +41,4 @@ def build_sampler_plot(workspace: Workspace, settings: PageSettings) -> None:
 
 
 def _label(model: Model, token: int) -> str:
-    return model.tokenizer.piece(token).decode(errors="backslashreplace") or "(end)"
+    return model.require_vocabulary().tokenizer.piece(token).decode(errors="backslashreplace") or "(end)"

@@ -11,12 +11,10 @@ import numpy as np
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 from transformers.utils.chat_template_utils import mark_control_tokens
 
-from modules.core.messages import CALL, END_CALL, END_THINK, THINK
 from modules.core.templates.rendering import render_template
+from modules.reply_formats.registry import MARKERS
 
 _BYTE_TOKEN: Final = re.compile(r"<0x([0-9A-F]{2})>")
-# Some tokenizers call these special, but a reply cannot be understood with them hidden.
-_MARKUP: Final = (THINK, END_THINK, CALL, END_CALL, "[TOOL_CALLS]", "[ARGS]")
 _BYTE_OF: Final = {character: byte for byte, character in bytes_to_unicode().items()}
 
 
@@ -34,7 +32,8 @@ class TransformersTokenizer:
         self.ids = np.unique(np.array([*tokenizer.get_vocab().values(), *self.ends], np.int64))
         added_specials = [token for token, added in self._added.items() if added.special]
         specials = {*tokenizer.all_special_ids, *added_specials}
-        self.specials = frozenset(token for token in specials if tokenizer.convert_ids_to_tokens(token) not in _MARKUP)
+        # Some tokenizers call a reply format's markers special, but a reply cannot be understood with them hidden.
+        self.specials = frozenset(token for token in specials if tokenizer.convert_ids_to_tokens(token) not in MARKERS)
         wrapped = tokenizer.encode("a")
         self.bos: Sequence[int] = tuple(takewhile(lambda token: token not in self._anchor, wrapped))
         self.eos: Sequence[int] = tuple(wrapped[len(self.bos) + len(self._anchor) :])

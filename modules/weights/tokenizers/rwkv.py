@@ -9,9 +9,9 @@ from typing import Final
 
 import numpy as np
 
-from modules.backends.contract import Tokenizer
 from modules.errors import InputError, ModelError, describe
 from modules.weights.download.hub import fetch_file
+from modules.weights.tokenizers.contract import Tokenizer
 
 _PILE_FILE: Final = "20B_tokenizer.json"
 _PILE_REPOSITORY: Final = "EleutherAI/gpt-neox-20b"

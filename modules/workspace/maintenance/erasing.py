@@ -6,12 +6,11 @@ from typing import Final
 
 import regex
 
-from modules.chat.chats import title_from
-from modules.conversation.splitting import split_thinking
-from modules.core.messages import text_of
+from modules.chat.chats import title_from, title_of
+from modules.core.openai_messages import from_openai
 from modules.engine.disk_cache import clear_states
 from modules.replies.receipts import Receipt, load_receipt, purge_prompt
-from modules.storage.database import Message, Store, purging
+from modules.storage.database import Store, StoredMessage, purging
 
 _MUST_COMPACT: Final = "must_compact"  # a preference, so that a crash or a full disk only puts it off
 
@@ -47,28 +46,24 @@ def _erase_from_receipts(store: Store, chat: int, expired: Sequence[purging.Expi
             purge_prompt(store, reply)
 
 
-def _erase_from_title(store: Store, chat: int, messages: Sequence[Message]) -> None:
+def _erase_from_title(store: Store, chat: int, messages: Sequence[StoredMessage]) -> None:
     """A title that was made from a message is made again from the first that is left."""
-    derived = {title_from(text) for each in messages for text in (each.text, _title_text(each))}
+    derived = {title for each in messages for title in (title_from(each.text), title_of(each.displayed))}
     if (title := store.conversation(chat).title) and title in derived:
         first = next((each for each in store.branch(chat) if each.role == "user"), None)
-        store.set_title(chat, title_from(_title_text(first)) if first else "")
+        store.set_title(chat, title_of(first.displayed) if first else "")
 
 
-def _title_text(message: Message) -> str:
-    return message.shown.strip() or " ".join(name for name, _ in message.attachments)
-
-
-def _searchable_parts(message: Message) -> list[str]:
+def _searchable_parts(message: StoredMessage) -> list[str]:
     """Thinking and answer apart, because a prompt may have only the answer."""
-    parts = [*split_thinking(message.text), *(text for _, text in message.attachments)]
+    parts = [message.message.reasoning, message.text, *(text for _, text in message.attachments)]
     return [_words(part) for part in parts if part.strip()]
 
 
 def _holds_any(receipt: Receipt, parts: Sequence[str]) -> bool:
     """Search its prompt. A remote model's `prompt_text` is JSON, with escapes, so its messages are searched too."""
     messages = receipt.prompt["messages"] if isinstance(receipt.prompt, dict) else []
-    prompt = _words(" ".join([receipt.prompt_text, *map(text_of, messages)]))
+    prompt = _words(" ".join([receipt.prompt_text, *(each.text for each in from_openai(messages))]))
     return any(part in prompt for part in parts)
 
 

@@ -1,13 +1,13 @@
-"""Gather what a chat's prompt draws on: its character, persona, lorebooks and template."""
+"""Load the files that a stored chat's prompt draws on: its character, persona, lorebooks and template."""
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from modules.chat.options import ChatOptions
 from modules.conversation.chat_formats import RWKV_FORMATS, SpeakerFormat
-from modules.conversation.context.characters import Character, card_macros, meet
-from modules.conversation.context.macros import Macros
+from modules.conversation.context.characters import card_macros
+from modules.conversation.context.chat_context import ChatContext
 from modules.core.files import File
 from modules.errors import InputError
 from modules.extensions import Extension
@@ -17,30 +17,24 @@ from modules.storage.database import StorageError, Store
 from modules.storage.library.card_files import load_card
 from modules.storage.library.card_lore import card_lorebooks
 from modules.storage.library.cards import Card, blank_card
-from modules.storage.library.lorebooks import Lorebook
 from modules.storage.library.personas import Persona, read_persona
 from modules.storage.library.templates import read_template
 
 
 @dataclass(frozen=True)
-class Scene:
+class ChatSetup:
     options: ChatOptions
     card: Card
-    character: Character
-    persona: str
-    macros: Macros
+    context: ChatContext
     warnings: list[str]
     """Which files are gone or broken. The chat goes on without them."""
-    books: list[Lorebook]
-    template: str | SpeakerFormat | None
-    extensions: Sequence[Extension]
 
 
-class Scenes:
+class ChatSetups:
     def __init__(self, store: Store, content: Content, host: ModelHost, extensions: Sequence[Extension]) -> None:
-        self._store, self._content, self._host, self._extensions = store, content, host, extensions
+        self._store, self._content, self._host, self.extensions = store, content, host, extensions
 
-    def of(self, chat: int, turn: int = 0) -> Scene:
+    def of(self, chat: int, turn: int = 0) -> ChatSetup:
         """Another `turn` gives other random macros."""
         conversation = self._store.conversation(chat)
         options, warnings = ChatOptions.parse(conversation.options), list[str]()
@@ -52,9 +46,17 @@ class Scenes:
         except InputError as error:
             warnings.append(f"This chat goes on without its persona. {error}")
         macros = card_macros(card, persona.name, chat, turn)
-        character, template = meet(card, macros, options.system_prompt), self._template(warnings)
-        description = macros.fill(persona.description)
-        return Scene(options, card, character, description, macros, warnings, books, template, self._extensions)
+        context = ChatContext.of_card(card, macros, books, options.system_prompt)
+        note = [(options.note_depth, text)] if (text := macros.fill(options.note)) else []
+        context = replace(
+            context,
+            persona=macros.fill(persona.description),
+            notes=[*note, *context.notes],
+            style=options.style,
+            instruction=options.instruction,
+            template=self._template(warnings),
+        )
+        return ChatSetup(options=options, card=card, context=context, warnings=warnings)
 
     def card(self, character: str) -> Card:
         """The database keeps a copy, with which its chats go on if the file is lost."""
