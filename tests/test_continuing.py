@@ -73,6 +73,23 @@ def test_a_stop_matches_across_several_continues_of_a_document():
     with reciting("END b", ":") as model, desk_for(model, "Go:") as desk:
         stops = [desk.ask("continue_reply", stop=["END"], max_new_tokens=1).reply.stop_string for _ in range(3)]
         assert (stops, desk.text) == ([None, None, "END"], "Go:EN")
+        desk.ask("continue_reply", stop=["END"])
+        assert desk.text == "Go:END b"
+
+
+@pytest.mark.parametrize(("kind", "again"), [("notebook", "generate"), ("default", "continue_reply")])
+def test_a_document_goes_past_a_stop_that_left_its_reply_empty(kind, again):
+    with reciting("3. Nut", ":") as model, desk_for(model, "List:", kind) as desk:
+        assert desk.ask("generate", None, stop="3.").reply.text == ""
+        desk.ask(again, *[None] * (again == "generate"), stop="3.")
+        assert desk.text == "List:3. Nut"
+
+
+def test_a_chat_that_does_not_say_what_a_stop_withheld_keeps_the_line_break_before_it(tmp_path):
+    with reciting(LIST, "Assistant:") as model, workspace_for(model, tmp_path) as workspace:
+        say(workspace, chat := workspace.chats.create("Assistant"), "List", stop="3.")
+        workspace.store.query("UPDATE messages SET details = json_remove(details, '$.withheld')")
+        assert continued(workspace, chat, stop="3.") == LIST
 
 
 @pytest.mark.parametrize("action", ["branch", "regenerate"])

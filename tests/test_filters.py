@@ -17,7 +17,7 @@ from modules.errors import ExtensionError, FilterError, InputError, TokenloomErr
 from modules.filters import Filter
 from modules.filters.format_enforcer import FormatEnforcer
 from modules.filters.grammars import compile_grammar
-from modules.filters.guided import Guided
+from modules.filters.guided import new_matchers
 from modules.text_generation import generate_reply
 from modules.weights.tokenizers.hugging_face import TransformersTokenizer
 from tests.scripted import Special, job_count, oracle, scripted
@@ -137,7 +137,7 @@ def accepts():
     with scripted() as model:
 
         def check(grammar, text):
-            matcher = Guided("test", compile_grammar("grammar_string", grammar)).new_matcher(model.vocabulary)
+            [matcher] = new_matchers([compile_grammar("grammar_string", grammar)], model.vocabulary)
             return matcher.consume_tokens(list(text.encode())) and matcher.is_accepting()
 
         yield check

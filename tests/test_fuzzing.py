@@ -25,6 +25,7 @@ from modules.importing.importer import Importer
 from modules.importing.transcript import export_json, export_markdown
 from modules.models.remote.address import Address, public_name
 from modules.presets import load_preset
+from modules.reply_formats.registry import ReplyFormat
 from modules.reply_formats.stream_parser import StreamParser
 from modules.storage.content import Content
 from modules.storage.database import Store
@@ -97,7 +98,10 @@ def render(text):
 
 
 def split_in_pieces(text):
-    whole, parser = StreamParser("hermes", TOOLS).add(text, True), StreamParser("hermes", TOOLS)
+    whole, parser = (
+        StreamParser(ReplyFormat("hermes"), TOOLS).add(text, True),
+        StreamParser(ReplyFormat("hermes"), TOOLS),
+    )
     parts = [parser.add(text[at : at + 3], at + 3 >= len(text)) for at in range(0, len(text), 3)]
     assert ["".join(part.reasoning for part in parts), "".join(part.answer for part in parts)] == list(whole[:2])
     assert parts[-1].calls == whole.calls

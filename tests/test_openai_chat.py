@@ -10,6 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from modules.reply_formats.registry import ReplyFormat
 from modules.reply_formats.stream_parser import StreamParser
 from modules.weights.tokenizers.hugging_face import TransformersTokenizer
 from tests.cards import lay_out
@@ -106,10 +107,10 @@ def test_reasoning_is_split_from_the_answer(template, text, length, parts, tmp_p
 def test_the_parts_do_not_depend_on_how_the_text_arrives(pieces, data):
     text, is_thinking = "".join(pieces), data.draw(st.booleans())
     cuts = sorted({0, len(text), *data.draw(st.lists(st.integers(0, len(text))))})
-    parser = StreamParser("hermes", TOOLS, "<think>" if is_thinking else "")
+    parser = StreamParser(ReplyFormat("hermes"), TOOLS, "<think>" if is_thinking else "")
     parts = [*(parser.add(text[start:end], False) for start, end in pairwise(cuts)), parser.add("", True)]
     joined = ("".join(part.reasoning for part in parts), "".join(part.answer for part in parts), parts[-1].calls)
-    assert joined == StreamParser("hermes", TOOLS, "<think>" if is_thinking else "").add(text, True)
+    assert joined == StreamParser(ReplyFormat("hermes"), TOOLS, "<think>" if is_thinking else "").add(text, True)
 
 
 @pytest.mark.parametrize(

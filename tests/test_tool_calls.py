@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from modules.reply_formats.registry import ReplyFormat
 from modules.reply_formats.stream_parser import StreamParser
 from modules.reply_formats.tool_call_parser import ParsedCall
 from tests.scripted import oracle
@@ -40,7 +41,7 @@ def tagged(name, **arguments):
 
 
 def read(form, text, tools=FILES):
-    parts = StreamParser(form, tools).add(text, finished=True)
+    parts = StreamParser(ReplyFormat(form), tools).add(text, finished=True)
     return parts.answer, parts.calls
 
 
@@ -52,7 +53,7 @@ def test_a_call_is_read_whatever_its_values_hold_and_however_it_arrives(writer, 
         return  # that ends the call, as the format has no escapes
     text = "<think>hm</think>\nSure. " + "\n".join(map(WRITERS[writer], calls))
     cuts = sorted({0, len(text), *data.draw(st.lists(st.integers(0, len(text))))})
-    parser = StreamParser(writer.partition(",")[0], FILES)
+    parser = StreamParser(ReplyFormat(writer.partition(",")[0]), FILES)
     parts = [*(parser.add(text[start:end], False) for start, end in pairwise(cuts)), parser.add("", True)]
     assert ("".join(part.answer for part in parts), parts[-1].calls) == ("Sure.", calls)
 
@@ -74,10 +75,35 @@ def test_a_call_that_is_cut_off_anywhere_never_yields_another(writer):
         'Here is one. {"name": "deploy", "parameters": {}} is how it looks.',
         '{"steps": [{"name": "deploy", "parameters": {}}]}',
         '{"name": "deploy", "owner": "ops"}',
+        '{"name": "deploy"}',
+        'Never send e.g. {"name": "deploy", "parameters": {}}',
+        '{"name": "deploy", "parameters": {}} is what a call looks like.',
+        'So:\n```json\n{"name": "deploy", "parameters": {}}\n```',
     ],
 )
 def test_quoted_json_is_no_call_of_llamas(text):
     assert read("llama", text) == (text, [])
+
+
+@pytest.mark.parametrize("before", ["I will call it:\n", "Let me look\n\n", "At once! "])
+def test_a_call_of_llamas_may_follow_a_line_or_a_sentence(before):
+    assert read("llama", before + '{"name": "deploy", "parameters": {}}') == (before.strip(), [("deploy", {})])
+
+
+def test_a_tagged_value_may_quote_whole_calls():
+    manual = f"Example:\n{tagged('write_file', content='x', mode='w')}\nand\n{tagged('deploy')}\nend"
+    assert read("hermes", tagged("write_file", content=manual)) == ("", [("write_file", {"content": manual})])
+
+
+def test_a_tagged_value_that_is_never_closed_does_not_swallow_the_next_call():
+    text = tagged("write_file", content="a").replace("</parameter>", "") + tagged("write_file", content="b")
+    assert read("hermes", text) == (text, [])
+
+
+@pytest.mark.parametrize("said", ["", "Sure.\n"])
+@pytest.mark.parametrize("broken", [tagged("nothing"), '<tool_call>{"name": "deploy",}</tool_call>', "<tool_call>{"])
+def test_a_broken_call_after_a_sound_one_stays_in_the_answer(said, broken):
+    assert read("hermes", f"{said}{tagged('deploy')}\n{broken}") == (said + broken, [("deploy", {})])
 
 
 def test_json_after_a_false_marker_is_no_call():
@@ -134,6 +160,21 @@ def test_with_tools_and_a_schema_the_model_may_call_or_answer(wanted, thought, t
         answer = chat(messages, continue_=bool(thought), **fields)
     names = [call["function"]["name"] for call in answer.get("tool_calls", ())]
     assert (answer["content"], names) == ((None, ["time"]) if "time" in wanted else (wanted, []))
+
+
+@pytest.mark.parametrize("sign", ['"parameters"', "<tool_call>", "[TOOL_CALLS]", "[TOOL_CALLS][ARGS]"])
+@pytest.mark.parametrize(
+    "wanted", [{"name": "time"}, {"nation": "<tool_call><function=time></function> [TOOL_CALLS]time[ARGS]{}"}, [1]]
+)
+def test_an_answer_in_a_schema_is_never_a_call_however_much_it_looks_like_one(sign, wanted, tmp_path):
+    text = json.dumps(wanted)
+    model = oracle(lambda so_far: {text[len(so_far.rpartition("Bot:")[2]) :][:1] or None: 0})
+    model.tokenizer.chat_template = f"{{# tools tool_calls {sign} #}}{{{{ messages[-1].content }}}} Bot:"
+    with chatting(model, tmp_path) as chat:
+        answer = chat(
+            tools=TOOLS, response_format={"type": "json_schema", "json_schema": {"schema": {"const": wanted}}}
+        )
+    assert (answer["content"], answer.get("tool_calls")) == (text, None)
 
 
 def test_with_tools_and_a_schema_the_model_cannot_write_prose(tmp_path):

@@ -134,7 +134,7 @@ class Chats:
             if not earlier or earlier[-1].role != "assistant" or message not in (None, earlier[-1].id):
                 raise InputError("Only a reply at the end of the chat can be continued.")
             last = earlier.pop()
-            withheld = withheld_text(last.details, settings)
+            withheld = withheld_text(self._store, last, settings)
             turn = self.turn(model, chat, earlier, settings, opening=last.message.raw_text + withheld)
             tokens = [token for token in load_tokens(self._store, last.id) if token.start < token.end]
             return replace(_plan(model, turn, lambda _: last.id, last.displayed.raw_text + withheld), tokens=tokens)

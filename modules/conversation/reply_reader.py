@@ -10,6 +10,7 @@ from modules.core.events import CallArguments, CallStart, Done, Event, Reasoning
 from modules.core.messages import Chat, Message, Reasoning, Text, ToolCall
 from modules.filters.schemas import needs_check, require_fit
 from modules.generation.reply import Reply
+from modules.reply_formats.registry import ReplyFormat
 from modules.reply_formats.reply_parser import read_parts, with_opened_reasoning
 from modules.reply_formats.stream_parser import StreamParser
 from modules.reply_formats.tool_call_parser import ParsedCall
@@ -21,7 +22,8 @@ class ChatReader:
     def __init__(self, chat: Chat, prompt: ChatPrompt, shown: str | None) -> None:
         self._chat, self._so_far = chat, prompt.so_far
         self._shown = self._so_far if shown is None else with_opened_reasoning(shown, prompt.is_thinking)
-        self._parser = StreamParser(prompt.settings.reply_format, chat.offered_tools, self._so_far, chat.continues)
+        form = ReplyFormat.of(prompt.settings)
+        self._parser = StreamParser(form, chat.offered_tools, self._so_far, chat.continues)
         self._answer, self._length = "", 0
 
     def __call__(self, reply: Reply) -> Reply:

@@ -12,12 +12,13 @@ from modules.core.settings import Settings
 from modules.errors import InputError, ModelError
 from modules.filters.filter import Filter
 from modules.filters.filter_state import FilterState, trigger_of
-from modules.filters.grammars import constraint_grammar
-from modules.filters.guided import Guided
+from modules.filters.grammars import constraint_grammars
+from modules.filters.guided import Guided, start_test
 from modules.filters.prefix import ForcedPrefix
 from modules.filters.resuming import constrained_part
 from modules.filters.schemas import needs_check, require_fit
 from modules.filters.vocabulary import Vocabulary
+from modules.reply_formats.registry import ReplyFormat
 from modules.reply_formats.reply_parser import parse_reply
 
 _MOST_STARTS: Final = 2000
@@ -31,32 +32,32 @@ def start_filters(
     prefix = vocabulary.spell(text, specials=True) if settings.unwritten_prefix else []
     if not vocabulary.ends.isdisjoint(prefix):
         raise InputError("forced_prefix holds the token that ends a reply.")
-    gates = []
-    for name in settings.constraints:
-        trigger = settings.constraint_trigger
-        if settings.reply_so_far and trigger_of(trigger) in settings.reply_so_far:
-            grammar = constraint_grammar(settings)
-            part = constrained_part(Guided(name, grammar).new_matcher(vocabulary), settings, vocabulary)
-            gates.append(FilterState(Guided(name, grammar, begun=vocabulary.spell(part)), vocabulary, skip=len(prefix)))
-            continue
-        if trigger:
-            space = trigger.removeprefix(trigger_of(trigger))
-            # After its thinking a model expects a blank line.
-            lead = rf"\s{{0,{len(space)}}}" if space else r"\n{0,2}"
-            gates.append(
-                FilterState(Guided(name, constraint_grammar(settings, lead), trigger), vocabulary, skip=len(prefix))
-            )
-            continue
-        guided = Guided(name, constraint_grammar(settings, " " if leading_space else None))
-        # A prefix that the constraint could have begun with counts towards it. Any other comes before it.
-        if not prefix or guided.new_matcher(vocabulary).validate_tokens(prefix) == len(prefix):
-            gates.append(FilterState(guided, vocabulary))
-        else:
-            gates.append(FilterState(Guided(name, constraint_grammar(settings)), vocabulary, skip=len(prefix)))
-    gates += [FilterState(filter, vocabulary, skip=len(prefix)) for filter in filters]
+    states = [_constraint(name, settings, vocabulary, prefix, leading_space) for name in settings.constraints]
+    states += [FilterState(filter, vocabulary, skip=len(prefix)) for filter in filters]
     if prefix:
-        gates.insert(0, FilterState(ForcedPrefix(prefix, heal=not gates), vocabulary, tokens=len(prefix)))
-    return gates
+        states.insert(0, FilterState(ForcedPrefix(prefix, heal=not states), vocabulary, tokens=len(prefix)))
+    return states
+
+
+def _constraint(
+    name: str, settings: Settings, vocabulary: Vocabulary, prefix: list[int], leading_space: bool
+) -> FilterState:
+    trigger = settings.constraint_trigger
+    if settings.reply_so_far and trigger_of(trigger) in settings.reply_so_far:
+        grammars = constraint_grammars(settings)
+        part = constrained_part(start_test(grammars, vocabulary), settings, vocabulary)
+        guided = Guided(name, grammars, begun=vocabulary.spell(part))
+    elif trigger:
+        space = trigger.removeprefix(trigger_of(trigger))
+        lead = rf"\s{{0,{len(space)}}}" if space else r"\n{0,2}"  # after its thinking, a model expects a blank line
+        guided = Guided(name, constraint_grammars(settings, lead), trigger)
+    else:
+        grammars = constraint_grammars(settings, " " if leading_space else None)
+        # A prefix that the constraint could have begun with counts towards it. Any other comes before it.
+        if not prefix or start_test(grammars, vocabulary)(prefix):
+            return FilterState(Guided(name, grammars), vocabulary)
+        guided = Guided(name, constraint_grammars(settings))
+    return FilterState(guided, vocabulary, skip=len(prefix))
 
 
 def check_reply(text: str, settings: Settings) -> None:
@@ -64,7 +65,7 @@ def check_reply(text: str, settings: Settings) -> None:
     if not (settings.json_schema and needs_check(settings.json_schema)):
         return None
     text = settings.reply_so_far + text
-    if any(block.calls for block in parse_reply(text, settings.reply_format, finished=True).blocks):
+    if any(block.calls for block in parse_reply(text, ReplyFormat.of(settings), finished=True).blocks):
         return None
     answer = text.split(trigger_of(settings.constraint_trigger) or END_THINK, 1)[-1]
     starts = (found.start() for found in re.finditer(r"^|[{\[\"]|(?<![\w.+-])[\w-]", answer))

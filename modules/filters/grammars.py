@@ -27,17 +27,14 @@ _LONGEST_MESSAGE: Final = 2000  # llguidance quotes whole lines
 _PARTS_TRIED: Final = 2000
 
 
-def constraint_grammar(settings: Settings, lead: str | None = None) -> str:
-    """The grammar of the constraint that is set. `lead` is a regular expression for what comes first."""
+def constraint_grammars(settings: Settings, lead: str | None = None) -> list[str]:
+    """Return the constraint's grammar, and that of any tool calls. `lead` is a regex for what comes before either."""
     [(name, value)] = settings.constraints.items()
-    options = {"answer": compile_grammar(name, value)}
+    grammars = [compile_grammar(name, value)]
     if settings.tool_grammar:
-        options["calls"] = compile_grammar("tool_grammar", settings.tool_grammar)
-    elif lead is None:
-        return options["answer"]
-    either = " | ".join(f"@{key}" for key in options)
-    outer = {"lark_grammar": f"start: /{lead}/ ({either})" if lead else f"start: {either}"}
-    return json.dumps({"grammars": [outer, *(_named(key, grammar) for key, grammar in options.items())]})
+        grammars.append(compile_grammar("tool_grammar", settings.tool_grammar))
+    outer = {"lark_grammar": f"start: /{lead}/ @inner"}
+    return [json.dumps({"grammars": [outer, _named("inner", each)]}) for each in grammars] if lead else grammars
 
 
 def compile_grammar(setting: str, value: Any) -> str:

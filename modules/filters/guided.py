@@ -2,7 +2,8 @@
 
 import copy
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import Final, Self
 
 import numpy as np
@@ -15,6 +16,9 @@ from modules.filters.vocabulary import Vocabulary
 
 _SPECIAL: Final = b"\xff"  # llguidance's mark on a token that no grammar's text can match
 _MOST_ITEMS: Final = 2_000_000  # a GBNF grammar is parsed a character at a time, which takes many
+
+StartTest = Callable[[list[int]], bool]
+"""Says whether a reply that follows the grammars may begin with these tokens."""
 
 
 class _Tokens:
@@ -35,49 +39,66 @@ class _Tokens:
 
 
 class Guided(Filter):
-    def __init__(self, setting: str, grammar: str, trigger: str | None = None, begun: Sequence[int] = ()) -> None:
+    """Allows what any of its grammars does.
+
+    Each has its own matcher. In one grammar, llguidance's greedy lexer would commit to one of two that begin alike.
+    """
+
+    def __init__(
+        self, setting: str, grammars: Sequence[str], trigger: str | None = None, begun: Sequence[int] = ()
+    ) -> None:
         """`begun` are tokens that count towards the grammar, although the filter will not see them."""
-        self._setting, self._grammar, self.trigger, self._begun = setting, grammar, trigger, list(begun)
+        self._setting, self._grammars, self.trigger, self._begun = setting, grammars, trigger, list(begun)
 
     def start(self) -> None:
-        self._matcher = self.new_matcher(self.vocabulary)
-        if self._begun:
-            self._matcher.consume_tokens(self._begun)
+        self._matchers = new_matchers(self._grammars, self.vocabulary)
         self._check()
-
-    def new_matcher(self, vocabulary: Vocabulary) -> LLMatcher:
-        tokenizer = vocabulary.cached(_Tokens, lambda: LLTokenizer(TokenizerWrapper(_Tokens(vocabulary))))
-        limits = LLParserLimits(step_max_items=_MOST_ITEMS, verbose_errors=False)
-        return LLMatcher(tokenizer, self._grammar, log_level=0, limits=limits)
+        if self._begun:
+            self._consume(self._begun)
 
     def allowed(self) -> NDArray[np.bool_]:
-        bits = np.unpackbits(np.frombuffer(self._matcher.compute_bitmask(), np.uint8), bitorder="little")
+        bitmask = reduce(np.bitwise_or, (np.frombuffer(each.compute_bitmask(), np.uint8) for each in self._matchers))
         self._check()
-        mask = bits[: len(self.vocabulary.pieces)].view(np.bool_)
-        mask[list(self.vocabulary.ends)] = self._matcher.is_accepting()
+        mask = np.unpackbits(bitmask, bitorder="little")[: len(self.vocabulary.pieces)].view(np.bool_)
+        mask[list(self.vocabulary.ends)] = any(each.is_accepting() for each in self._matchers)
         return mask
 
     def accept(self, token: int) -> None:
-        self._matcher.consume_token(token)
-        self._check()
+        self._consume([token])
 
     def forced(self) -> Sequence[int]:
-        return self._matcher.compute_ff_tokens()
+        return self._matchers[0].compute_ff_tokens() if len(self._matchers) == 1 else ()
 
     def finished(self) -> bool:
-        return self._matcher.is_stopped() and self._matcher.is_accepting()
+        return all(each.is_stopped() and each.is_accepting() for each in self._matchers)
 
     def copy(self) -> Self:
         twin = copy.copy(self)
-        twin._matcher = self._matcher.deep_copy()
+        twin._matchers = [each.deep_copy() for each in self._matchers]
         return twin
 
+    def _consume(self, tokens: list[int]) -> None:
+        """Drop the grammars that refuse the tokens. If all do, one stays to say why."""
+        self._matchers = [each for each in self._matchers if each.consume_tokens(tokens)] or self._matchers[:1]
+        self._check()
+
     def _check(self) -> None:
-        """llguidance never raises."""
-        if self._matcher.is_error():
-            problem = self._matcher.get_error().strip()
+        """Raise a matcher's error, which llguidance only records."""
+        if failed := next((each for each in self._matchers if each.is_error()), None):
+            problem = failed.get_error().strip()
             if "cannot spell" in problem:  # our own error, wrapped in a Rust panic
                 problem = "it needs a character that the model has no token for."
             elif problem.startswith("NoExtension"):
                 problem = "no text can satisfy it."
             raise InputError(f"{self._setting}: {problem.removesuffix('<non-verbose/>').strip()}")
+
+
+def start_test(grammars: Sequence[str], vocabulary: Vocabulary) -> StartTest:
+    matchers = new_matchers(grammars, vocabulary)
+    return lambda tokens: any(each.validate_tokens(tokens) == len(tokens) for each in matchers)
+
+
+def new_matchers(grammars: Sequence[str], vocabulary: Vocabulary) -> list[LLMatcher]:
+    tokenizer = vocabulary.cached(_Tokens, lambda: LLTokenizer(TokenizerWrapper(_Tokens(vocabulary))))
+    limits = LLParserLimits(step_max_items=_MOST_ITEMS, verbose_errors=False)
+    return [LLMatcher(tokenizer, grammar, log_level=0, limits=limits) for grammar in grammars]

@@ -4,14 +4,12 @@ import re
 from itertools import chain, islice
 from typing import Final
 
-from llguidance import LLMatcher
-
 from modules.core.messages import END_THINK, THINK
 from modules.core.settings import Settings
 from modules.errors import InputError
 from modules.filters.filter_state import trigger_of
-from modules.filters.grammars import constraint_grammar
-from modules.filters.guided import Guided
+from modules.filters.grammars import constraint_grammars
+from modules.filters.guided import StartTest, start_test
 from modules.filters.vocabulary import Vocabulary
 
 _START: Final = re.compile(r"^|\W|(?<!\w)\w")  # anywhere but inside a word
@@ -19,11 +17,11 @@ _MOST_STARTS, _MOST_WHOLE_TRIES = 2000, 16
 _GLANCE: Final = 12  # characters, which rule out nearly every start
 
 
-def constrained_part(matcher: LLMatcher, settings: Settings, vocabulary: Vocabulary) -> str:
-    """The longest end of the reply so far that its constraint could have written. Free text may come before it."""
+def constrained_part(may_start: StartTest, settings: Settings, vocabulary: Vocabulary) -> str:
+    """Return the longest end of the reply so far that its constraint could have written, after any free text."""
 
     def fits(part: str) -> bool:
-        return matcher.validate_tokens(tokens := vocabulary.spell(part)) == len(tokens)
+        return may_start(vocabulary.spell(part))
 
     text = settings.reply_so_far + settings.unwritten_prefix
     text = text.split(trigger_of(settings.constraint_trigger) or END_THINK, 1)[-1]
@@ -38,10 +36,9 @@ def require_allowed(settings: Settings, vocabulary: Vocabulary, kept: str, picke
     """For a token that the user puts after the part of a reply that is kept."""
     is_waiting = trigger_of(settings.constraint_trigger) not in kept or (THINK in kept and END_THINK not in kept)
     if settings.constraints and not is_waiting and not settings.forced_prefix.startswith(kept + picked):
-        [name] = settings.constraints
-        matcher = Guided(name, constraint_grammar(settings)).new_matcher(vocabulary)
+        may_start = start_test(constraint_grammars(settings), vocabulary)
         before, after = (
-            constrained_part(matcher, settings.going_on(text), vocabulary) for text in (kept, kept + picked)
+            constrained_part(may_start, settings.going_on(text), vocabulary) for text in (kept, kept + picked)
         )
         if (before or not kept) and not after.endswith(before + picked):
             raise InputError("The constraint does not allow that token here. Pick another, or remove the constraint.")

@@ -61,9 +61,8 @@ class Continuations:
 
         def site(state: State) -> _Site:
             end, last = _at(state, state.passage.length), state.passage.spans[-1:]
-            if not (last and last[0].reply):
-                return end
-            follows = self._answer_to(last[0].reply, last[0].offset + len(last[0].text))
+            is_generated = last and last[0].reply
+            follows = self._answer_to(last[0].reply, last[0].offset + len(last[0].text)) if is_generated else ""
             return self._past_stop(document, replace(end, follows=follows), settings)
 
         return self._start(document, site, settings, ticket)
@@ -133,10 +132,20 @@ class Continuations:
 
     def _past_stop(self, document: int, site: _Site, settings: Settings) -> _Site:
         """Straight after a reply that one of the user's stops ended, the new one begins with what that withheld."""
+        if not (reply := self._reply_before(site)):
+            return site
+        return replace(site, begun=withheld_text(self._store, self._store.message(document, reply), settings))
+
+    def _reply_before(self, site: _Site) -> int | None:
+        """Return the reply that ends where the site begins."""
+        newest = self._revisions.change(site.parent) if site.parent else None
+        is_empty = newest and newest.role == "assistant" and not newest.text  # and so it has no span
+        if newest and is_empty and newest.start_in(self._revisions.before(newest)) == site.place.start:
+            return newest.id
         for span in site.passage.part(0, site.place.start)[-1:]:
             if span.reply and span.offset + len(span.text) == len(self._revisions.change(span.reply).span.text):
-                return replace(site, begun=withheld_text(self._store.message(document, span.reply).details, settings))
-        return site
+                return span.reply
+        return None
 
     def _fresh(self, document: int, state: State, cursor: Edit | None, settings: Settings) -> _Site:
         if state.kind == "notebook":

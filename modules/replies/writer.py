@@ -15,9 +15,9 @@ from modules.generation.reply import Reply
 from modules.model_manager.host import ModelHost
 from modules.models.model import Model
 from modules.replies.background import Run
-from modules.replies.receipts import Receipt, save_receipt
+from modules.replies.receipts import Receipt, load_receipt, save_receipt
 from modules.replies.tokens import Token, place_tokens, retyped_tokens, within
-from modules.storage.database import StorageError, Store
+from modules.storage.database import StorageError, Store, StoredMessage
 from modules.storage.database.intents import once
 
 UNFINISHED: Final[Mapping[str, Any]] = {"finish_reason": None}
@@ -50,10 +50,15 @@ class Plan:
     """For the receipt."""
 
 
-def withheld_text(details: Mapping[str, Any], settings: Settings) -> str:
-    """What one of the user's own stops kept out of a reply. Going on begins with it, or the stop would strike again."""
-    stop = details.get("stop_string")
-    return str(details.get("withheld", stop)) if stop in settings.stops else ""
+def withheld_text(store: Store, reply: StoredMessage, settings: Settings) -> str:
+    """Return what one of the user's stops kept out of a reply. Going on begins with it, or the stop strikes again."""
+    if (stop := reply.details.get("stop_string")) not in settings.stops:
+        return ""
+    if "withheld" not in reply.details and reply.text == reply.text.rstrip():
+        with suppress(InputError):  # in an imported or a migrated chat, only the receipt has the space before the stop
+            written = load_receipt(store, reply.id).text
+            return written[len(written.rstrip()) :] + str(stop)
+    return str(reply.details.get("withheld", stop))
 
 
 class Writing(Run):

@@ -1,9 +1,11 @@
 """Every reply format, by the name that the setting `reply_format` takes."""
 
 from collections.abc import Mapping
-from typing import Final
+from typing import Final, NamedTuple, Self
 
 from modules.core.messages import END_THINK, THINK
+from modules.core.settings import Settings
+from modules.errors import InputError
 from modules.reply_formats.call_format import CallFormat
 from modules.reply_formats.hermes import HERMES
 from modules.reply_formats.llama import BARE_JSON, LLAMA
@@ -20,6 +22,20 @@ CALL_FORMATS: Final[Mapping[str, CallFormat]] = {
 NAMES: Final = ("text", "chat", *CALL_FORMATS)
 """`text` has no markup. `chat` may begin with reasoning, and each of the others adds tool calls to that."""
 MARKERS: Final = frozenset({THINK, END_THINK}.union(*(each.markers for each in CALL_FORMATS.values())))
+
+
+class ReplyFormat(NamedTuple):
+    """How to read one reply."""
+
+    name: str
+    is_constrained: bool = False
+    """Whether a grammar makes it either calls or an answer, so that a marker inside the answer is only text."""
+
+    @classmethod
+    def of(cls, settings: Settings) -> Self:
+        if settings.reply_format not in NAMES:
+            raise InputError(f"reply_format should be one of {', '.join(NAMES)}, not {settings.reply_format!r}.")
+        return cls(settings.reply_format, is_constrained=bool(settings.constraints))
 
 
 def taught_by(template: str) -> str | None:

@@ -9,16 +9,15 @@ import regex
 from modules.core.messages import END_THINK, THINK, Part, Reasoning, Text
 from modules.core.settings import Settings
 from modules.core.stopping import Judge, StopRules
-from modules.errors import InputError
-from modules.reply_formats.call_format import ANY_CALL, CallFormat
+from modules.reply_formats.call_format import ANY_CALL
 from modules.reply_formats.hermes import END_CALL
-from modules.reply_formats.registry import CALL_FORMATS, MARKERS, NAMES
+from modules.reply_formats.registry import CALL_FORMATS, MARKERS, ReplyFormat
 
-# A value may hold anything, even this closing tag, so the tag only counts before one that may follow it.
-TAGGED_ARGUMENT: Final = re.compile(
-    r"\s*<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>(?=\s*(?:<parameter=[^>\n]+>|</function>))", re.DOTALL
+_PARAMETER: Final = re.compile(r"\s*<parameter=([^>\n]+)>\n?")
+# A value has no escapes. So its closing tag only counts before one that may follow it, and outside a quoted call.
+_VALUE_MARK: Final = re.compile(
+    r"(?P<opens><function=[^>\n]+>\s*<parameter=)|\n?</parameter>(?=\s*(?:<parameter=[^>\n]+>|(?P<closes></function>)))"
 )
-
 _NEXT_CALL: Final = regex.compile(rf"[\s,;]*{ANY_CALL}")
 _CLOSING: Final = regex.compile(rf"\s*(?:```\s*)?{END_CALL}")
 _THINKING: Final = re.compile(rf"(?:\s*{THINK})+\s*")
@@ -35,6 +34,7 @@ class CallBlock(NamedTuple):
     end: int
     calls: list[str]
     """The text of each call that is complete."""
+    is_cut_off: bool
 
 
 class ParsedReply(NamedTuple):
@@ -53,14 +53,14 @@ class ParsedReply(NamedTuple):
 
 def stop_rules(settings: Settings, is_thinking: bool = False) -> StopRules:
     """Return the rules for a reply in the settings' format. `is_thinking` says that its prompt opens the reasoning."""
-    if (form := settings.reply_format) not in NAMES:
-        raise InputError(f"reply_format should be one of {', '.join(NAMES)}, not {form!r}.")
+    form = ReplyFormat.of(settings)
 
     def judge(text: str, finished: bool) -> Judge:
         parsed = cache(lambda: parse_reply(text, form, finished))  # only a match needs it
         return lambda at, stop: any(marker in stop for marker in MARKERS) or parsed().is_answer(at + len(stop) - 1)
 
-    return StopRules(settings, with_opened_reasoning(settings.reply_so_far, is_thinking and form != "text"), judge)
+    so_far = with_opened_reasoning(settings.reply_so_far, is_thinking and form.name != "text")
+    return StopRules(settings, so_far, judge)
 
 
 def with_opened_reasoning(so_far: str, is_thinking: bool) -> str:
@@ -75,7 +75,7 @@ def parts_of(role: str, raw_text: str) -> tuple[Part, ...]:
 
 def read_parts(text: str, finished: bool = True) -> tuple[Part, ...]:
     """Split a reply into reasoning and text, which give it back exactly, but for half a tag that may go on."""
-    parsed = parse_reply(text, "chat", finished)
+    parsed = parse_reply(text, ReplyFormat("chat"), finished)
     if not _THINKING.match(text):
         return (Text(text[: parsed.certain]),)
     start, end = parsed.reasoning.start, parsed.reasoning.stop
@@ -85,8 +85,8 @@ def read_parts(text: str, finished: bool = True) -> tuple[Part, ...]:
     return reasoning, Text(text[parsed.answer_start :])
 
 
-def parse_reply(text: str, form: str, finished: bool) -> ParsedReply:
-    if form == "text":
+def parse_reply(text: str, form: ReplyFormat, finished: bool) -> ParsedReply:
+    if form.name == "text":
         return ParsedReply(range(0), 0, [], len(text))
     opened = _THINKING.match(text)
     start = opened.end() if opened else _skip_space(text, 0)
@@ -98,47 +98,66 @@ def parse_reply(text: str, form: str, finished: bool) -> ParsedReply:
             end = len(text) - (0 if finished else _partial_length(text, END_THINK))
             return ParsedReply(_trimmed(text, start, end), len(text), [], len(text))
         reasoning, start = _trimmed(text, start, end), _skip_space(text, end + len(END_THINK))
-    return ParsedReply(reasoning, start, *_find_calls(text, start, CALL_FORMATS.get(form), finished))
+    return ParsedReply(reasoning, start, *_find_calls(text, start, form, finished))
 
 
-def _find_calls(text: str, place: int, form: CallFormat | None, finished: bool) -> tuple[list[CallBlock], int]:
+def tagged_arguments(text: str, start: int) -> tuple[list[tuple[str, str]], int | None]:
+    """Return the keys and values of the tagged call at `start`, and its end if it is complete."""
+    arguments, place = [], text.index(">", start) + 1
+    while (opened := _PARAMETER.match(text, place)) and (closed := _value_end(text, opened.end())):
+        arguments.append((opened[1], text[opened.end() : closed.start()]))
+        place = closed.end()
+    closing = _END_FUNCTION.match(text, place)
+    return arguments, closing.end() if closing else None
+
+
+def _value_end(text: str, start: int) -> re.Match[str] | None:
+    quoted_calls = 0
+    for mark in _VALUE_MARK.finditer(text, start):
+        if mark["opens"]:
+            quoted_calls += 1
+        elif not quoted_calls:
+            return mark
+        elif mark["closes"]:
+            quoted_calls -= 1
+    return None
+
+
+def _find_calls(text: str, place: int, form: ReplyFormat, finished: bool) -> tuple[list[CallBlock], int]:
     """Return the blocks, and how much of the text is certain. No marker counts inside a call."""
     blocks: list[CallBlock] = []
-    answer_start = place
-    while form and (found := form.opening.search(text, place, partial=not finished)):
+    if not (calls := CALL_FORMATS.get(form.name)):
+        return blocks, len(text)
+    answer_start, find = place, calls.opening.match if form.is_constrained else calls.opening.search
+    while found := find(text, place, partial=not finished):
         if found.partial:
             return blocks, found.start()
-        calls, end, is_certain = _read_block(text, found.start("call"), finished)
-        place = _skip_space(text, end)
-        is_quoted = not form.markers and found.start() > answer_start and place < len(text)
-        blocks.append(CallBlock(found.start(), place, [] if is_quoted else calls))
+        block, is_certain = _read_block(text, found, finished)
+        place = block.end
+        # With no marker, JSON that a sentence goes on from is only quoted.
+        ends_its_line = "\n" in text[len(text[:place].rstrip()) : place]
+        is_quoted = not calls.markers and place < len(text) and not (found.start() == answer_start and ends_its_line)
+        blocks.append(block._replace(calls=[]) if is_quoted else block)
         if not is_certain:
             return blocks, place
     return blocks, len(text)
 
 
-def _read_block(text: str, start: int, finished: bool) -> tuple[list[str], int, bool]:
-    """Return the complete calls, where the block ends, and whether it cannot go on."""
+def _read_block(text: str, opening: regex.Match[str], finished: bool) -> tuple[CallBlock, bool]:
+    """Return the block, and whether more text cannot make it longer."""
     calls: list[str] = []
-    while end := (_tagged_end if text.startswith("<function=", start) else _json_end)(text, start):
+    start = opening.start("call")
+    while end := tagged_arguments(text, start)[1] if text.startswith("<function=", start) else _json_end(text, start):
         calls.append(text[start:end])
         following = _NEXT_CALL.match(text, end, partial=not finished)
         if following and not following.partial:
             start = following.start("call")
             continue
         closing = _CLOSING.match(text, end, partial=not finished)
-        if closing and not closing.partial:
-            return calls, closing.end(), True
-        return calls, end, not (following or closing)
-    return calls, len(text), finished
-
-
-def _tagged_end(text: str, start: int) -> int | None:
-    place = text.index(">", start) + 1
-    while argument := TAGGED_ARGUMENT.match(text, place):
-        place = argument.end()
-    closing = _END_FUNCTION.match(text, place)
-    return closing.end() if closing else None
+        is_closed = bool(closing and not closing.partial)
+        end = _skip_space(text, closing.end() if closing and is_closed else end)
+        return CallBlock(opening.start(), end, calls, is_cut_off=False), is_closed or not (following or closing)
+    return CallBlock(opening.start(), len(text), calls, is_cut_off=True), finished
 
 
 def _json_end(text: str, start: int) -> int | None:

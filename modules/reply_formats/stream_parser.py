@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from modules.core.messages import Tools
-from modules.reply_formats.reply_parser import parse_reply
+from modules.reply_formats.registry import CALL_FORMATS, ReplyFormat
+from modules.reply_formats.reply_parser import CallBlock, parse_reply
 from modules.reply_formats.tool_call_parser import ParsedCall, read_calls
 
 
@@ -17,7 +18,7 @@ class Delta(NamedTuple):
 
 
 class StreamParser:
-    def __init__(self, form: str, tools: Tools = (), so_far: str = "", keeps_space: bool = False) -> None:
+    def __init__(self, form: ReplyFormat, tools: Tools = (), so_far: str = "", keeps_space: bool = False) -> None:
         """`so_far` is text that the reader has. With `keeps_space`, whitespace straight after it is not dropped."""
         self._form, self._tools, self._text, self._keeps_space = form, tools, so_far, keeps_space
         self._begun = self._given = len(so_far)
@@ -26,16 +27,25 @@ class StreamParser:
         self._text += text
         parsed = parse_reply(self._text, self._form, finished)
         blocks = [block for block in parsed.blocks if block.end > self._begun]
-        calls: list[ParsedCall] = []
-        if finished:  # what only looked like a call is part of the answer
-            found = {block.start: read_calls(block.calls, self._tools) for block in blocks}
-            blocks = [block for block in blocks if found[block.start]]
-            calls = [call for each in found.values() for call in each]
+        calls, unread = self._read(blocks) if finished else ([], [])
+        blocks = [block for block in blocks if block not in unread]
         end = blocks[0].start if blocks else parsed.certain
         if blocks or (self._tools and not finished):
             end = len(self._text[:end].rstrip())
         reasoning = self._take(parsed.reasoning.start, parsed.reasoning.stop)
-        return Delta(reasoning, self._take(parsed.answer_start, end), calls)
+        later = [self._text[block.start : block.end].rstrip() for block in unread if block.start >= end]
+        answer = self._take(parsed.answer_start, end)
+        return Delta(reasoning, "\n".join([answer, *later] if end > parsed.answer_start else later), calls)
+
+    def _read(self, blocks: list[CallBlock]) -> tuple[list[ParsedCall], list[CallBlock]]:
+        """Return the sound calls, and the blocks that hold anything else. Those stay in the answer, as a sign."""
+        calls, unread = list[ParsedCall](), list[CallBlock]()
+        for block in blocks:
+            found = read_calls(block.calls, self._tools, has_marker=bool(CALL_FORMATS[self._form.name].markers))
+            calls += filter(None, found)
+            if block.is_cut_off or not found or None in found:
+                unread.append(block)
+        return calls, unread
 
     def _take(self, start: int, end: int) -> str:
         if end <= max(start, self._given):

@@ -9,7 +9,7 @@ from typing import Any, Final, NamedTuple
 
 from modules.core.files import as_list, as_mapping
 from modules.core.messages import Tools
-from modules.reply_formats.reply_parser import TAGGED_ARGUMENT
+from modules.reply_formats.reply_parser import tagged_arguments
 
 _TAGGED: Final = re.compile(r"<function=([^>]+)>")
 _NAMED: Final = re.compile(r"([\w.-]+)(?:\[CALL_ID\]\w+)?\[ARGS\]")
@@ -26,15 +26,16 @@ class ParsedCall(NamedTuple):
     arguments: dict[str, Any]
 
 
-def read_calls(texts: Iterable[str], tools: Tools) -> list[ParsedCall]:
-    """Return the well-formed calls of known tools."""
+def read_calls(texts: Iterable[str], tools: Tools, has_marker: bool) -> list[ParsedCall | None]:
+    """Return None for each call that is malformed or names no tool. With no marker, a name alone is no call."""
     schemas = {tool["function"]["name"]: tool["function"].get("parameters") or {} for tool in tools}
-    return [call for text in texts for call in _read(text, schemas) if call.name in schemas]
+    calls = (call for text in texts for call in _read(text, schemas, has_marker))
+    return [call if call and call.name in schemas else None for call in calls]
 
 
-def _read(text: str, schemas: Mapping[str, Any]) -> Iterator[ParsedCall]:
+def _read(text: str, schemas: Mapping[str, Any], has_marker: bool) -> Iterator[ParsedCall | None]:
     if tagged := _TAGGED.match(text):
-        name, arguments = tagged[1].strip(), TAGGED_ARGUMENT.findall(text, tagged.end())
+        name, (arguments, _) = tagged[1].strip(), tagged_arguments(text, 0)
         schema = schemas.get(name, {})
         yield ParsedCall(name, {key: _convert(value, _argument_types(schema, key)) for key, value in arguments})
         return
@@ -43,9 +44,9 @@ def _read(text: str, schemas: Mapping[str, Any]) -> Iterator[ParsedCall]:
     for each in map(as_mapping, value if isinstance(value, list) else [value]):
         given = each.get("arguments", each.get("parameters")) or {}
         given = _json(given) if isinstance(given, str) else given  # some models write them as a string
-        is_call = each.keys() <= _CALL_KEYS or "arguments" in each
-        if is_call and isinstance(each.get("name"), str) and isinstance(given, dict):
-            yield ParsedCall(each["name"], given)
+        is_call = "arguments" in each or (each.keys() <= _CALL_KEYS and (has_marker or "parameters" in each))
+        is_sound = is_call and isinstance(each.get("name"), str) and isinstance(given, dict)
+        yield ParsedCall(each["name"], given) if is_sound else None
 
 
 def _json(text: str) -> Any:
