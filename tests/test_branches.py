@@ -52,15 +52,6 @@ def test_what_follows_a_deleted_version_is_no_version_of_the_others(store):
     assert (shown(store, chat), store.children(chat, first)) == (["A", "two", "B", "more"], [])
 
 
-def test_deleting_a_version_of_a_question_shows_the_other_with_its_own_answer(store):
-    grow(store, chat := store.create("chat"), None, "France?", "Paris")
-    second, _ = grow(store, chat, None, "Italy?", "Rome")
-    splicing.delete(store, chat, store.message(chat, second))
-    assert shown(store, chat) == ["France?", "Paris"]
-    splicing.restore(store, chat, second)
-    assert shown(store, chat) == ["Italy?", "Rome"]
-
-
 def test_what_was_said_before_an_undo_is_no_version_of_the_restored_message(store):
     asked, reply = grow(store, chat := store.create("chat"), None, "A", "one")
     splicing.delete(store, chat, store.message(chat, reply))

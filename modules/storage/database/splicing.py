@@ -53,9 +53,6 @@ def delete(store: Store, chat: int, message: StoredMessage) -> None:
         versions = _siblings(store, chat, message, same_role=True)
         heir = min(versions, key=lambda each: (each > message.id, abs(each - message.id)), default=message.parent)
         followers = [child for (child,) in store.query("SELECT id FROM messages WHERE parent = ?", message.id)]
-        is_shown = message.id in {each.id for each in store.branch(chat)}
-        if is_shown and message.role == "user" and versions and store.children(chat, heir):
-            store.show_version(chat, heir)  # with its own answer, and not that to the deleted question
         store.query("UPDATE messages SET parent = ? WHERE parent = ?", heir, message.id)
         update = "UPDATE messages SET deleted = ?, followers = ? WHERE id = ?"
         store.query(update, time.time(), json.dumps(followers), message.id)
