@@ -300,6 +300,15 @@ def test_a_phone_shows_the_text_and_folds_the_sidebars(page, tmp_path):
         expect(page.locator("#chat .empty")).to_contain_text("Assistant")
 
 
+def test_the_header_opens_the_model_tab_where_the_tabs_do_not_fit(page, tmp_path):
+    page.set_viewport_size({"width": 320, "height": 640})
+    extension = SimpleNamespace(params={"is_tab": True, "display_name": "Mine"}, ui=lambda: gr.Markdown("My own tab"))
+    with scripted() as model, serving(model, tmp_path, [extension]) as server:
+        page.goto(server.url)
+        button(page, "test-model").click()
+        expect(page.locator("#models .current")).to_be_visible()
+
+
 def test_an_idle_page_draws_no_frames(page, tmp_path):
     asked_in_a_moment = """async () => {
         const first = requestAnimationFrame(() => {});

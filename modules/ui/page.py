@@ -1,7 +1,6 @@
 """The page's layout: the tabs, with chats on the left and settings on the right."""
 
 import html
-import json
 import logging
 from collections.abc import Iterator
 from typing import Any, Final
@@ -10,9 +9,11 @@ import gradio as gr
 
 from modules.errors import ExtensionError
 from modules.extensions import Extension
+from modules.ui.assets import SCRIPTS, UI, read_asset
 from modules.ui.chat.options import build_chat_options
 from modules.ui.chat.tab import ChatTab
 from modules.ui.chat_list.widget import build_chat_list
+from modules.ui.gradio_adapter.components import arrange_sidebars_on_load, run_on_load
 from modules.ui.gradio_adapter.fence import FencedBlocks
 from modules.ui.header.widget import build_header
 from modules.ui.library.tab import build_library
@@ -21,14 +22,25 @@ from modules.ui.notebook.options import build_story_options
 from modules.ui.notebook.tab import DocumentTab
 from modules.ui.settings.panel import build_settings_panel
 from modules.ui.settings.values import PageSettings
-from modules.ui.shared.widgets import EVENT, STATIC, static
 from modules.workspace.workspace import Workspace
 
 logger = logging.getLogger(__name__)
 
+# In the order of the cascade.
 _STYLES: Final = (
-    *("page.css", "shared/controls.css", "shared/icons.css", "chat/tab.css", "shared/markdown.css"),
-    *("gradio_adapter/sidebars.css", "library/tab.css", "notebook/tab.css", "loom/loom.css", "models/tab.css"),
+    "gradio_adapter/gradio.css",
+    "page.css",
+    "header/header.css",
+    "shared/controls.css",
+    "shared/icons.css",
+    "chat/tab.css",
+    "shared/markdown.css",
+    "chat_list/chat_list.css",
+    "shared/options_form.css",
+    "library/tab.css",
+    "notebook/tab.css",
+    "loom/loom.css",
+    "models/tab.css",
     "settings/settings.css",
 )
 
@@ -38,7 +50,8 @@ def build_page(workspace: Workspace, tab: str) -> gr.Blocks:
     page_settings = PageSettings(workspace)
     with FencedBlocks(title="Tokenloom", analytics_enabled=False, fill_width=True) as page:
         build_header(workspace)
-        with gr.Tabs(selected=tab, elem_id="modes"):
+        # Wrapped, because a script cannot select a tab that has moved to the overflow menu.
+        with gr.Tabs(selected=tab, elem_id="modes", overflow_behavior="wrap"):
             with gr.Tab("Chat", id="chat"):
                 ChatTab(workspace, page_settings)
             with gr.Tab("Notebook", id="notebook"):
@@ -61,23 +74,23 @@ def build_page(workspace: Workspace, tab: str) -> gr.Blocks:
                 if not extension.params.get("is_tab"):
                     with gr.Accordion(_title(extension), open=False):
                         _build_extension(extension)
-        page.load(None, None, [chats, settings], js=static("gradio_adapter/sidebars.js"), **EVENT)
+        arrange_sidebars_on_load(page, [chats, settings])
         for script in _contributions(workspace, "custom_js"):
-            # As a script of its own, so that the functions which it declares are global.
-            added = f"Object.assign(document.createElement('script'), {{ text: {json.dumps(script)} }})"
-            page.load(None, js=f"() => {{ document.head.append({added}) }}", **EVENT)
+            run_on_load(page, script)
     return page
 
 
-def page_options(workspace: Workspace) -> dict[str, Any]:
-    """What Gradio takes when the page is mounted, and ignores on `Blocks`."""
+def page_options(workspace: Workspace, tab: str) -> dict[str, Any]:
+    """Return the theme and the head, which Gradio takes when the page is mounted and ignores on `Blocks`."""
     fonts: dict[str, Any] = {"font": ["system-ui", "sans-serif"], "font_mono": ["ui-monospace", "monospace"]}
     theme = gr.themes.Base(primary_hue="teal", secondary_hue="teal", neutral_hue="zinc", **fonts)
+    folder = f'<meta name="tokenloom-folder" content="{html.escape(workspace.store.folder_id)}">'
+    hidden_tabs = ("library/", "models/", "notebook/" if tab == "chat" else "chat/")
+    styles = [*map(read_asset, _STYLES), *_contributions(workspace, "custom_css")]
     return {
         "theme": theme.set(color_accent="*primary_600", body_text_color_subdued="*neutral_500"),
-        "head": f'<meta name="tokenloom-folder" content="{html.escape(workspace.store.folder_id)}">'
-        + "".join(f"<style>{css}</style>" for css in [*map(static, _STYLES), *_contributions(workspace, "custom_css")]),
-        "favicon_path": str(STATIC / "icon.svg"),
+        "head": folder + SCRIPTS.preloads(last=hidden_tabs) + "".join(f"<style>{css}</style>" for css in styles),
+        "favicon_path": str(UI / "icon.svg"),
         "footer_links": [],
     }
 

@@ -3,7 +3,7 @@
 import asyncio
 from dataclasses import asdict
 from pathlib import PureWindowsPath
-from typing import Any, Final, Literal
+from typing import Any, Literal
 from urllib.parse import quote, urlencode
 
 from fastapi import APIRouter, Request, Response
@@ -23,11 +23,9 @@ from modules.storage.library.personas import read_persona
 from modules.storage.library.pictures import picture_beside, thumbnail
 from modules.workspace.workspace import Workspace
 
-_PREFIX: Final = "/page"
-
 
 def transfer_routes(workspace: Workspace) -> APIRouter:
-    router, content, store = APIRouter(prefix=_PREFIX, include_in_schema=False), workspace.content, workspace.store
+    router, content, store = APIRouter(prefix="/page", include_in_schema=False), workspace.content, workspace.store
 
     @router.post("/attachment")
     async def attachment(name: str, request: Request) -> dict[str, Any]:
@@ -35,7 +33,7 @@ def transfer_routes(workspace: Workspace) -> APIRouter:
 
     @router.post("/import")
     async def import_file(name: str, request: Request, chat: int = 0) -> dict[str, Any]:
-        """`chat` is the one that is open."""
+        """Import any file. A history that names no character gets that of the open `chat`."""
         importer = Importer(
             store, content, store.conversation(chat).character if store.has(chat) else DEFAULT_CHARACTER
         )
@@ -82,10 +80,10 @@ def transfer_routes(workspace: Workspace) -> APIRouter:
 
 
 def picture_url(content: Content, character: str) -> str:
-    """It changes with the picture, so that a browser can keep it."""
+    """Return a picture's URL, relative to the page. It changes with the picture, so a browser can cache it."""
     path = content.find("character", character)
     version = max(file.stat().st_mtime_ns for file in (path, picture_beside(path) or path))
-    return f"{_PREFIX}/picture?{urlencode({'character': character, 'version': version})}"
+    return f"page/picture?{urlencode({'character': character, 'version': version})}"
 
 
 async def _upload(name: str, request: Request, limit: int = LARGEST_FILE) -> File:

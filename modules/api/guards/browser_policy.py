@@ -1,4 +1,4 @@
-"""Headers by which the browser itself refuses to call another host, should any markup ever get into the page."""
+"""The content security policy and related headers: even injected markup cannot make the page call another host."""
 
 from typing import Final
 
@@ -23,6 +23,8 @@ _HEADERS: Final = {
 
 
 def with_policy(send: Send) -> Send:
+    """Wrap an ASGI `send` to add the headers to every response."""
+
     async def sending(message: Message) -> None:
         if message["type"] == "http.response.start":
             headers = MutableHeaders(scope=message)

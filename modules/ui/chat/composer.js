@@ -1,99 +1,139 @@
-// The message that is being written. Each chat has its own, which the browser keeps until the server has stored it.
-const box = find("textarea.message");
-const opening = find(".opening input");
-let chat = null;
-let attachments = [];
-let sent = null; // the request that the draft went out with
-let readAheadFor = null;
-const reading = new Map(); // by chat: how many files are still on their way
+/** @import { Widget } from "../shared/widget.js" */
+/** @import { Attachment, ChatFrame, Sent } from "./types.d.ts" */
+import { listen, make, withIcon } from "../shared/dom.js";
+import { counted } from "../shared/drawing.js";
+import { upload } from "../transfers.js";
+import { Drafts } from "./drafts.js";
+import { fileChip } from "./transcript.js";
 
-const filesOnTheirWay = () => reading.get(chat) ?? 0;
-const question = () => ({ text: box.value, attachments, opening: opening.value });
+/** The message that is being written. Each chat has its own, which the browser keeps until the server has stored it. */
+export class Composer {
+  /** @type {Attachment[]} */
+  attachments = [];
+  /** @type {Sent | null} */
+  sent = null;
+  /** @type {number | null} */
+  #chat = null;
+  /** How many files are still uploading, by chat. @type {Map<number | null, number>} */
+  #uploads = new Map();
+  #drafts;
+  #openingRow;
+  #chips;
 
-function keepDraft() {
-  box.style.height = "";
-  if (box.value) box.style.height = `${box.scrollHeight}px`;
-  if (chat !== null) storeDraft(chat, { ...question(), sent });
-}
-
-// What was typed before the first chat had opened stays in the box.
-function takeDraft(id) {
-  const draft = loadDraft(id);
-  const early = chat === null ? question() : { text: "", attachments: [] };
-  [chat, sent, opening.value] = [id, draft.sent, draft.opening];
-  box.value = [draft.text, early.text].filter(Boolean).join("\n\n");
-  find(".opening").hidden = !opening.value;
-  setAttachments([...draft.attachments, ...early.attachments]);
-}
-
-// The text leaves its box only once the server has stored it.
-function settleDraft(frame) {
-  if (!sent || ![frame.ticket, frame.stored].includes(sent.ticket)) return;
-  const { isSuggestion, text, files } = sent;
-  const isStored = !isSuggestion && (frame.stored === sent.ticket || frame.accepted);
-  if (isSuggestion) box.value = frame.suggestion ?? box.value;
-  else if (isStored && box.value.startsWith(text)) box.value = box.value.slice(text.length);
-  if (isStored || !frame.busy) sent = null;
-  setAttachments(isStored ? attachments.slice(files) : attachments);
-}
-
-function setAttachments(files) {
-  attachments = files;
-  const chips = files.map((file) => {
-    const chip = fileChip(file.name);
-    const remove = make("button", { className: "icon", ariaLabel: `Remove ${file.name}` });
-    remove.dataset.icon = "close";
-    remove.onclick = () => {
-      setAttachments(attachments.filter((other) => other !== file));
-      box.focus();
-    };
-    chip.append(remove);
-    return chip;
-  });
-  const pending = filesOnTheirWay() ? [fileChip(`Reading ${counted(filesOnTheirWay(), "file")}…`)] : [];
-  find(".composer .files").replaceChildren(...chips, ...pending);
-  keepDraft();
-}
-
-// A file belongs to the chat that was open when it was given.
-async function attach(files) {
-  const [home, problems] = [chat, []];
-  reading.set(home, filesOnTheirWay() + files.length);
-  setAttachments(attachments);
-  for (const file of files) {
-    const result = await upload("attachment", file);
-    const [added, isHere] = [result.error ? [] : [result], home === null || home === chat];
-    reading.set(home, reading.get(home) - 1);
-    if (result.error) problems.push(result.error);
-    if (isHere) setAttachments([...attachments, ...added]);
-    else storeDraft(home, { ...drafts.get(home), attachments: [...drafts.get(home).attachments, ...added] });
+  /** @param {Widget<unknown>} widget */
+  constructor({ page, find }) {
+    this.box = find("textarea.message");
+    this.opening = find(".opening input");
+    this.#openingRow = find(".opening");
+    this.#chips = find(".composer .files");
+    this.#drafts = new Drafts(page.folder);
+    for (const field of [this.box, this.opening]) listen(field, "input", () => this.#storeDraft());
   }
-  showProblem(problems.join(" "));
-  box.focus();
-  readAhead();
-}
 
-// The model reads the character, the history and the files from the first keystroke on.
-function readAhead() {
-  const state = [chat, drawn.get(list.lastElementChild)?.id, ...attachments.map((file) => file.name)].join();
-  if (busy || chat === null || state === readAheadFor || !(box.value || attachments.length)) return;
-  readAheadFor = state;
-  call("read_ahead", { chat, ...question(), settings: settings() });
-}
+  get question() {
+    return { text: this.box.value, attachments: this.attachments, opening: this.opening.value };
+  }
 
-function toggleOpening() {
-  const row = find(".opening");
-  row.hidden = !row.hidden;
-  opening.value = "";
-  keepDraft();
-  (row.hidden ? box : opening).focus();
-}
+  get uploading() {
+    return this.#uploads.get(this.#chat) ?? 0;
+  }
 
-box.addEventListener("input", keepDraft);
-box.addEventListener("input", readAhead);
-opening.addEventListener("input", keepDraft);
-box.addEventListener("paste", (event) => {
-  if (event.clipboardData.files.length && !event.clipboardData.types.includes("text/plain")) attach([...event.clipboardData.files]);
-});
-takeFiles(find(".attach"), root, attach);
-for (const change of ["model", "options", "files"]) hear(change, () => (readAheadFor = null));
+  get isEmpty() {
+    return !this.box.value && !this.attachments.length;
+  }
+
+  get hasOpening() {
+    return !this.#openingRow.hidden;
+  }
+
+  /** The id of the request that took this very text and these files, if it is still unconfirmed. */
+  get sentAs() {
+    const { sent } = this;
+    return sent?.text === this.box.value && sent.files === this.attachments.length ? sent.ticket : undefined;
+  }
+
+  /** Show a chat's draft. What was typed before the first chat had opened stays in the box. @param {number} chat */
+  switchTo(chat) {
+    const draft = this.#drafts.load(chat);
+    const early = this.#chat === null ? this.question : { text: "", attachments: [] };
+    this.#chat = chat;
+    this.sent = draft.sent;
+    this.opening.value = draft.opening;
+    this.#openingRow.hidden = !draft.opening;
+    this.box.value = [draft.text, early.text].filter(Boolean).join("\n\n");
+    this.#setAttachments([...draft.attachments, ...early.attachments]);
+  }
+
+  /** @param {Sent} sent */
+  markSent(sent) {
+    this.sent = sent;
+    this.#storeDraft();
+  }
+
+  /**
+   * Apply what a frame says of the sent draft: its text leaves the box only once it is stored.
+   * @param {ChatFrame} frame
+   */
+  settle(frame) {
+    if (!this.sent || ![frame.ticket, frame.stored].includes(this.sent.ticket)) return;
+    const { isSuggestion, text = "", files } = this.sent;
+    const isStored = !isSuggestion && (frame.stored === this.sent.ticket || frame.accepted);
+    if (isSuggestion) this.box.value = frame.suggestion ?? this.box.value;
+    else if (isStored && this.box.value.startsWith(text)) this.box.value = this.box.value.slice(text.length);
+    if (isStored || !frame.busy) this.sent = null;
+    this.#setAttachments(isStored ? this.attachments.slice(files) : this.attachments);
+  }
+
+  /** @param {string} text */
+  append(text) {
+    this.box.value = [this.box.value, text].filter(Boolean).join("\n\n");
+    this.#storeDraft();
+  }
+
+  /** Upload files into the draft of the chat that is open now. Returns the errors. @param {File[]} files */
+  async attach(files) {
+    const chat = this.#chat;
+    const errors = [];
+    this.#uploads.set(chat, this.uploading + files.length);
+    this.#setAttachments(this.attachments);
+    for (const file of files) {
+      const result = await upload("attachment", file);
+      const added = result.error ? [] : [result];
+      this.#uploads.set(chat, (this.#uploads.get(chat) ?? 0) - 1);
+      if (result.error) errors.push(result.error);
+      if (chat === null || chat === this.#chat) this.#setAttachments([...this.attachments, ...added]);
+      else this.#drafts.attach(chat, added);
+    }
+    return errors;
+  }
+
+  toggleOpening() {
+    this.#openingRow.hidden = this.hasOpening;
+    this.opening.value = "";
+    this.#storeDraft();
+    (this.hasOpening ? this.opening : this.box).focus();
+  }
+
+  /** Store the draft, and fit the box's height to it. */
+  #storeDraft() {
+    this.box.style.height = "";
+    if (this.box.value) this.box.style.height = `${this.box.scrollHeight}px`;
+    if (this.#chat !== null) this.#drafts.store(this.#chat, { ...this.question, sent: this.sent });
+  }
+
+  /** @param {Attachment[]} files */
+  #setAttachments(files) {
+    this.attachments = files;
+    const chips = files.map((file) => {
+      const remove = make("button", { className: "icon", ariaLabel: `Remove ${file.name}` });
+      remove.onclick = () => {
+        this.#setAttachments(this.attachments.filter((other) => other !== file));
+        this.box.focus();
+      };
+      return fileChip(file.name, withIcon("close", remove));
+    });
+    const pending = this.uploading ? [fileChip(`Reading ${counted(this.uploading, "file")}…`)] : [];
+    this.#chips.replaceChildren(...chips, ...pending);
+    this.#storeDraft();
+  }
+}

@@ -1,31 +1,83 @@
-// Unsent messages, in the browser's store. Each tab writes only its own, and takes over another's for a chat that it opens.
-const TAB = newTicket();
-const EARLIER_TAB = sessionStorage.getItem("tokenloom.tab"); // this one, before it was reloaded
-const drafts = new Map(); // by chat. These keep the files that the browser's store has no room for
-sessionStorage.setItem("tokenloom.tab", TAB);
+// Unsent messages, kept in localStorage. Each browser tab writes only its own keys.
+/** @import { Draft } from "./types.d.ts" */
+import { loadLocally, storeLocally } from "../shared/local_storage.js";
+import { newRequestId } from "../shared/widget.js";
 
-const draftKey = (chat, tab = TAB) => `tokenloom.draft.${FOLDER}.${chat}.${tab}`;
+/** @typedef {{folder: string, chat: number, tab: string | null}} Owner */
+
+/** @param {Owner} owner */
+export const draftKey = ({ folder, chat, tab }) => `tokenloom.draft.${folder}.${chat}.${tab}`;
+
+/**
+ * Choose which of a chat's stored drafts to show: the one of the given tab, or else the newest. Returns its key.
+ * @param {string[]} keys @param {(key: string) => number} timeOf @param {Owner} preferred
+ * @returns {string | undefined}
+ */
+export function chooseDraft(keys, timeOf, preferred) {
+  if (keys.includes(draftKey(preferred))) return draftKey(preferred);
+  const [prefix, keyWithoutFolder] = [draftKey({ ...preferred, tab: "" }), `tokenloom.draft.${preferred.chat}`];
+  const candidates = keys.filter((key) => key.startsWith(prefix) || key === keyWithoutFolder);
+  return candidates.sort((first, second) => timeOf(second) - timeOf(first))[0];
+}
+
+/** @param {Draft} draft */
 const isBlank = (draft) => !draft.text && !draft.opening && !draft.attachments.length && !draft.sent;
 
-function storeDraft(chat, draft) {
-  drafts.set(chat, draft);
-  if (isBlank(draft)) return localStorage.removeItem(draftKey(chat));
-  const dated = { ...draft, time: Date.now() };
-  if (!keepLocally(draftKey(chat), dated)) keepLocally(draftKey(chat), { ...dated, attachments: [], sent: draft.sent && { ...draft.sent, files: 0 } });
-}
+/** @param {string} key */
+const storedDraft = (key) => /** @type {Partial<Draft> & {time?: number}} */ (loadLocally(key) ?? {});
 
-function loadDraft(chat) {
-  if (drafts.has(chat) && !isBlank(drafts.get(chat))) return drafts.get(chat);
-  const isForChat = (key) => key.startsWith(draftKey(chat, "")) || key === `tokenloom.draft.${chat}`; // the latter names no folder
-  const age = (key) => (key === draftKey(chat, EARLIER_TAB) ? -Infinity : -(keptLocally(key)?.time ?? 0));
-  const [key] = Object.keys(localStorage).filter(isForChat).sort((first, second) => age(first) - age(second));
-  const { text = "", opening = "", attachments = [], sent = null } = (key && keptLocally(key)) ?? {};
-  storeDraft(chat, { text, opening, attachments, sent });
-  if (key && key !== draftKey(chat)) localStorage.removeItem(key);
-  return drafts.get(chat);
-}
+export class Drafts {
+  #tab = newRequestId();
+  /** This tab's id before it was reloaded. */
+  #earlierTab = sessionStorage.getItem("tokenloom.tab");
+  /** By chat. These also hold the files that localStorage has no room for. @type {Map<number, Draft>} */
+  #drafts = new Map();
+  #folder;
 
-// Another tab took a draft over, but this one is still open and has it too.
-window.addEventListener("storage", ({ key, newValue }) => {
-  for (const [chat, draft] of drafts) if (key === draftKey(chat) && newValue === null) storeDraft(chat, draft);
-});
+  /** @param {string} folder */
+  constructor(folder) {
+    this.#folder = folder;
+    sessionStorage.setItem("tokenloom.tab", this.#tab);
+    // Store a draft again when another tab takes it over, since this tab is still open.
+    window.addEventListener("storage", ({ key, newValue }) => {
+      for (const [chat, draft] of this.#drafts)
+        if (key === this.#key(chat) && newValue === null) this.store(chat, draft);
+    });
+  }
+
+  /** @param {number} chat @param {Draft} draft */
+  store(chat, draft) {
+    this.#drafts.set(chat, draft);
+    if (isBlank(draft)) return localStorage.removeItem(this.#key(chat));
+    const dated = { ...draft, time: Date.now() };
+    if (storeLocally(this.#key(chat), dated)) return;
+    storeLocally(this.#key(chat), { ...dated, attachments: [], sent: draft.sent && { ...draft.sent, files: 0 } });
+  }
+
+  /** Return a chat's draft. If this tab has none, it takes over another tab's. @param {number} chat */
+  load(chat) {
+    const own = this.#drafts.get(chat);
+    if (own && !isBlank(own)) return own;
+    const preferred = { folder: this.#folder, chat, tab: this.#earlierTab };
+    const key = chooseDraft(Object.keys(localStorage), (each) => storedDraft(each).time ?? 0, preferred);
+    const { text = "", opening = "", attachments = [], sent = null } = key ? storedDraft(key) : {};
+    const draft = { text, opening, attachments, sent };
+    this.store(chat, draft);
+    if (key && key !== this.#key(chat)) localStorage.removeItem(key);
+    return draft;
+  }
+
+  /**
+   * Add files to the draft of a chat that was open earlier.
+   * @param {number} chat @param {Draft["attachments"]} files
+   */
+  attach(chat, files) {
+    const draft = this.#drafts.get(chat) ?? this.load(chat);
+    this.store(chat, { ...draft, attachments: [...draft.attachments, ...files] });
+  }
+
+  /** @param {number} chat */
+  #key(chat) {
+    return draftKey({ folder: this.#folder, chat, tab: this.#tab });
+  }
+}

@@ -1,34 +1,58 @@
-const opened = openChat;
+// The open chat's options, in the settings sidebar.
+/** @import { Widget } from "../shared/widget.js" */
+/** @import { ChatOptions, ChatOptionsServer } from "./types.d.ts" */
+import { pickSavedPrompt } from "../library/saved_prompts.js";
+import { listen } from "../shared/dom.js";
+import { typeInto } from "../shared/fields.js";
+import { optionsForm } from "../shared/options_form.js";
 
-function arrange(persona, style) {
-  find(".without-persona").hidden = Boolean(persona);
-  find(".with-instruction").hidden = style !== "chat-instruct";
+/**
+ * Fill a list. The chosen name stays in it even if its file is gone, so that the choice can be seen and undone.
+ * @param {HTMLSelectElement} select @param {string} blankLabel @param {string[]} names @param {string} chosen
+ */
+function fillList(select, blankLabel, names, chosen, titles = new Map()) {
+  const options = [...new Set([...names, chosen])]
+    .filter(Boolean)
+    .map((name) => new Option(titles.get(name) ?? name, name));
+  select.replaceChildren(new Option(blankLabel, ""), ...options);
 }
 
-// A file that is gone stays in its list, so that the choice can be seen and undone.
-function offer(select, first, names, chosen, titles = new Map()) {
-  const options = [...new Set([...names, chosen])].filter(Boolean).map((name) => new Option(titles.get(name) ?? name, name));
-  select.replaceChildren(new Option(first, ""), ...options);
-}
+/** @param {Widget<ChatOptionsServer>} widget */
+export function start(widget) {
+  const { page, server, find, onClick } = widget;
+  const [persona, template] = [find("select[name=persona]"), find("select[name=template]")];
+  /** @type {ChatOptions} */
+  let loaded;
 
-function drawForm({ values, choices, personas, formats, own }) {
-  offer(fields.persona, "None", choices.persona, values.persona, new Map(Object.entries(personas)));
-  offer(fields.template, own.label, [...choices.template, ...formats], values.template);
-  arrange(values.persona, values.style);
-}
+  /** @param {string} personaName @param {string} style */
+  function hideUnusedFields(personaName, style) {
+    find(".without-persona").hidden = Boolean(personaName);
+    find(".with-instruction").hidden = style !== "chat-instruct";
+  }
 
-form.addEventListener("input", () => arrange(fields.persona.value, fields.namedItem("style").value));
-find(".prompts").addEventListener("click", () =>
-  pickPrompt(find(".prompts"), (text) => {
-    fields.system_prompt.select();
-    typeInto(fields.system_prompt, text);
-  }),
-);
-// The model's own template is edited as a copy, which the model then uses.
-find(".edit-template").addEventListener("click", () => {
-  const name = fields.template.value;
-  const onSaved = (value) => call("choose", { name: "template", value }).then(refresh);
-  const edit = loaded.choices.template.includes(name) ? { name } : { fields: { text: loaded.own.text }, onSaved };
-  visit("library", { kind: "template", edit });
-});
-refresh();
+  /** @param {ChatOptions} options */
+  function prepare(options) {
+    const { values, choices, personas, formats, own } = options;
+    loaded = options;
+    fillList(persona, "None", choices.persona, values.persona, new Map(Object.entries(personas)));
+    fillList(template, own.label, [...choices.template, ...formats], values.template);
+    hideUnusedFields(values.persona, values.style);
+  }
+
+  const refresh = optionsForm(widget, () => page.chat, prepare);
+  listen(find("form"), "input", () => hideUnusedFields(persona.value, find("select[name=style]").value));
+  onClick(".prompts", () =>
+    pickSavedPrompt(widget, find(".prompts"), (text) => {
+      const area = find("textarea[name=system_prompt]");
+      area.select();
+      typeInto(area, text);
+    }),
+  );
+  // The model's own template is edited as a copy, which the model then uses.
+  onClick(".edit-template", () => {
+    const name = template.value;
+    const onSaved = (/** @type {string} */ value) => server.choose({ name: "template", value }).then(refresh);
+    const edit = loaded.choices.template.includes(name) ? { name } : { fields: { text: loaded.own.text }, onSaved };
+    page.openTab("library", { kind: "template", edit });
+  });
+}

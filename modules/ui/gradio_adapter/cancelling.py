@@ -11,7 +11,7 @@ class _Cancel(BaseModel):
 
 
 def add_cancel_route(app: FastAPI, blocks: gr.Blocks) -> None:
-    """Call before Gradio is mounted. Only the client that made a request knows its id."""
+    """Shadow Gradio's route, so call this before it is mounted. Only the client that made a request knows its id."""
 
     @app.post("/gradio_api/cancel", include_in_schema=False)
     async def cancel(body: _Cancel) -> dict[str, bool]:

@@ -14,14 +14,14 @@ from modules.errors import InputError
 NO_FETCHING: Final = "This server does not fetch URLs."
 
 _PREFIX: Final = "/gradio_api/"
-# A list of what is open, so that a route which a later Gradio adds is closed.
+# An allow-list, so that a route which a later Gradio adds is closed.
 _EVENTS: Final = r"(api|app_id|call|cancel|component_server|heartbeat|info|openapi\.json|queue|reset|run)(/|$)"
 _FILES: Final = r"(custom_component|stream|upload|upload_progress)(/|$)|file[=/]"
 _FETCHES_URL: Final = re.compile(r"proxy=|file[=/]\s*[a-z][a-z0-9+.-]+:/", re.IGNORECASE)
 
 
 class GradioRoutes:
-    """Only an extension's own controls have a use for Gradio's uploads and files."""
+    """Middleware that refuses the Gradio routes that the page does not need. Only extensions need its file routes."""
 
     def __init__(self, app: ASGIApp, with_files: bool) -> None:
         self._app, self._open = app, re.compile(f"{_EVENTS}|{_FILES}" if with_files else _EVENTS)
@@ -37,7 +37,7 @@ class GradioRoutes:
 
 
 class FencedBlocks(gr.Blocks):  # type: ignore[misc]
-    """Gradio downloads whatever looks like a remote file in an event's arguments, before our code sees them."""
+    """Blocks that refuse a remote file in an event's arguments, which Gradio would download before our code runs."""
 
     async def preprocess_data(self, block_fn: Any, inputs: list[Any], *rest: Any, **options: Any) -> Any:
         try:

@@ -8,6 +8,7 @@ import gradio as gr
 from fastapi import FastAPI
 
 from modules.core.limits import MOST_JOBS
+from modules.ui.assets import SCRIPTS
 from modules.ui.gradio_adapter.cancelling import add_cancel_route
 from modules.ui.gradio_adapter.fence import GradioRoutes
 from modules.ui.gradio_adapter.textgen_endpoint import add_textgen
@@ -19,7 +20,7 @@ _SESSIONS_KEPT: Final = 100  # each call of /textgen makes one, with a copy of t
 
 
 def mount_page(app: FastAPI, workspace: Workspace, tab: str) -> None:
-    """Last of all, because Gradio takes every path that is left."""
+    """Mount the page. Call this last, because Gradio takes every path that is left."""
     # Else Gradio tabulates its monitoring figures with pandas after every event, even with monitoring off.
     os.environ.setdefault("GRADIO_ANALYTICS_CACHE_FREQUENCY", str(sys.maxsize))
     os.environ.setdefault("GRADIO_ANALYTICS_MAX_EVENTS", "1")
@@ -33,6 +34,7 @@ def mount_page(app: FastAPI, workspace: Workspace, tab: str) -> None:
     add_cancel_route(app, blocks)
     app.add_middleware(GradioRoutes, with_files=any(extension.has("ui") for extension in workspace.extensions))
     app.include_router(transfer_routes(workspace))
+    app.include_router(SCRIPTS.routes())
     gr.mount_gradio_app(
         app,
         blocks,
@@ -42,5 +44,5 @@ def mount_page(app: FastAPI, workspace: Workspace, tab: str) -> None:
         run_history=False,
         ssr_mode=False,
         mcp_server=False,
-        **page_options(workspace),
+        **page_options(workspace, tab),
     )

@@ -17,7 +17,7 @@ _LATEST: Final = 0.25  # Gradio notices that a client has left only when we yiel
 
 
 def add_textgen(workspace: Workspace, blocks: gr.Blocks) -> None:
-    """Call inside the `blocks`."""
+    """Add the endpoint. Call this inside `with blocks`."""
 
     async def textgen(prompt: str, params: dict[str, Any] | None = None) -> AsyncIterator[str]:
         """Continue the prompt, and yield the reply so far. `params` takes any generation setting, and `preset`."""
@@ -52,6 +52,6 @@ def add_textgen(workspace: Workspace, blocks: gr.Blocks) -> None:
 
 
 def _forget_old_clients(queue: Any) -> None:
-    """Gradio lets a client's messages go, but would keep the set of its calls for ever."""
+    """Drop the event ids of clients whose messages Gradio has evicted. It would keep those ids for ever."""
     for client in queue.pending_event_ids_session.keys() - queue.pending_messages_per_session.keys():
         del queue.pending_event_ids_session[client]

@@ -1,86 +1,128 @@
-// A token's alternatives. The script that uses this defines `conversation()`, and `branchAt({ message, index, rank })`.
-const alternatives = find(".alternatives");
-let pointed = null; // the token that the arrow keys are at
-let askedFrom = null;
+// The popover of a token's alternatives, and the pointer and keys that open it.
+/** @import { Widget } from "../shared/widget.js" */
+/** @import { LoomHost, LoomServer, TokenChoice, TokenPlace } from "./types.d.ts" */
+import { find, findAll, findOptional, listen, make } from "../shared/dom.js";
+import { handleMenuKey, showBeside } from "../shared/popovers.js";
 
-const visible = (text) => text.replace(/^ +| +$/g, (spaces) => "␣".repeat(spaces.length)).replaceAll("\n", "↵").replaceAll("\t", "⇥");
-const percent = (chance) => (chance === null ? "" : chance < 0.001 ? "<0.1%" : `${(100 * chance).toFixed(1)}%`);
-const spelled = ({ kind, text }) => (kind === "end" ? "End of the reply" : visible(text));
+/** @param {string} text */
+const withSigns = (text) =>
+  text
+    .replace(/^ +| +$/g, (spaces) => "␣".repeat(spaces.length))
+    .replaceAll("\n", "↵")
+    .replaceAll("\t", "⇥");
 
-function pointAt(token) {
-  pointed?.classList.remove("pointed");
-  (pointed = token)?.classList.add("pointed");
-}
+/** @param {number | null} share */
+const percent = (share) => (share === null ? "" : share < 0.001 ? "<0.1%" : `${(100 * share).toFixed(1)}%`);
 
-function closeAlternatives() {
-  alternatives.hidePopover();
-  askedFrom.focus({ preventScroll: true });
-}
-
-function choiceButton(choice, isChosen, pick) {
-  const button = make("button", { role: "menuitemradio", ariaChecked: isChosen, title: choice.id < 0 ? "" : `Token ${choice.id}`, onclick: pick });
-  button.disabled = !pick || choice.kind === "bytes";
-  button.style.setProperty("--p", choice.probability ?? 0);
-  button.append(make("span", { className: choice.kind, textContent: spelled(choice) }), make("small", { textContent: percent(choice.probability) }));
+/** @param {TokenChoice} choice @param {boolean} isChosen @param {(() => void) | null} onclick */
+function choiceButton({ id, text, kind, probability }, isChosen, onclick) {
+  const button = make("button", { role: "menuitemradio", ariaChecked: String(isChosen), onclick });
+  button.title = id < 0 ? "" : `Token ${id}`;
+  button.disabled = !onclick || kind === "bytes";
+  button.style.setProperty("--p", String(probability ?? 0));
+  const label = kind === "end" ? "End of the reply" : withSigns(text);
+  button.append(make("span", { className: kind }, label), make("small", {}, percent(probability)));
   return button;
 }
 
-function openToken(token) {
-  pointAt(token);
-  const [message, index] = token.dataset.token?.split(" ").map(Number) ?? [];
-  showAlternatives({ message, index }, token, token.closest(".tokens"));
-}
-
-// Without a message, the anchor is a token that was typed.
-async function showAlternatives({ message, index }, anchor, field) {
-  askedFrom = field;
-  const { chosen, top = [], error } = message ? await call("alternatives", { conversation: conversation(), message, index }) : {};
-  if (error) return notify(error);
-  const branch = (rank) => () => {
-    closeAlternatives();
-    branchAt({ message, index, rank });
-  };
-  const isChosen = (choice) => choice.id === chosen.id && choice.text === chosen.text;
-  const buttons = top.map((choice, rank) => choiceButton(choice, isChosen(choice), branch(rank)));
-  if (chosen && !top.some(isChosen)) buttons.push(choiceButton(chosen, true, null));
-  find(".note", alternatives).textContent = chosen ? "Pick a token to branch from here" : `${visible(anchor.textContent)}\nTyped, as token ${anchor.dataset.ids}`;
-  find(".choices", alternatives).replaceChildren(...buttons);
-  find(".row", alternatives).hidden = !chosen;
-  find(".anew", alternatives).onclick = branch(null);
-  find(".its-receipt", alternatives).onclick = () => {
-    closeAlternatives();
-    showReceipt(message);
-  };
-  showBeside(alternatives, anchor);
-  (find("[aria-checked=true]:enabled", alternatives) ?? find(".choices :enabled", alternatives))?.focus();
-}
-
-// The token that is nearest in the line above or below.
-function tokenAcross(tokens, here, step) {
+/**
+ * Return the index of the nearest token in the line above or below.
+ * @param {Element[]} tokens @param {number} here @param {number} step
+ */
+function nearestInNextLine(tokens, here, step) {
   const { left, top, height } = tokens[here].getClientRects()[0];
-  let [best, line] = [null, null];
+  let best = { at: here, distance: Infinity };
+  let lineTop;
   for (let at = here + step; tokens[at]; at += step) {
     const box = tokens[at].getClientRects()[0];
     if (Math.abs(box.top - top) < height / 2) continue;
-    if (Math.abs(box.top - (line ??= box.top)) > height / 2) break;
-    if (!best || Math.abs(box.left - left) < best.distance) best = { at, distance: Math.abs(box.left - left) };
+    lineTop ??= box.top;
+    if (Math.abs(box.top - lineTop) > height / 2) break;
+    if (Math.abs(box.left - left) < best.distance) best = { at, distance: Math.abs(box.left - left) };
   }
-  return best?.at ?? here;
+  return best.at;
 }
 
-root.addEventListener("click", ({ target }) => target.matches(".token") && getSelection().isCollapsed && openToken(target));
-root.addEventListener("keydown", (event) => {
-  if (!event.target.matches(".tokens") || event.shiftKey || event.ctrlKey || event.metaKey || event.altKey) return;
-  const tokens = findAll(".token", event.target);
-  const here = tokens.indexOf(pointed);
-  const step = { ArrowLeft: -1, ArrowRight: 1, ArrowUp: -1, ArrowDown: 1 }[event.key];
-  if (step && tokens.length) {
-    const next = here < 0 ? tokens.length - 1 : /Up|Down/.test(event.key) ? tokenAcross(tokens, here, step) : here + step;
-    alternatives.hidePopover();
-    pointAt(tokens[next] ?? pointed);
-    pointed.scrollIntoView({ block: "nearest" });
-  } else if (event.key === "Enter" && tokens.length) openToken(tokens.at(here));
-  else return;
-  event.preventDefault();
-});
-alternatives.addEventListener("keydown", (event) => walkMenu(event, findAll("button:enabled", alternatives), closeAlternatives));
+/**
+ * Run the popover. Returns a function that opens it for a token, beside an anchor, on behalf of a focused element.
+ * @param {Widget<LoomServer>} widget @param {LoomHost} host @param {(message: number) => unknown} showReceipt
+ */
+export function alternativesPopover(widget, host, showReceipt) {
+  const popover = widget.find(".alternatives");
+  /** The token that the arrow keys are at. @type {HTMLElement | undefined} */
+  let pointed;
+  /** What gets the focus back. @type {HTMLElement | null} */
+  let opener = null;
+
+  function close() {
+    popover.hidePopover();
+    opener?.focus({ preventScroll: true });
+  }
+
+  /** @param {() => unknown} action */
+  const closing = (action) => () => {
+    close();
+    action();
+  };
+
+  /** @param {Element | Range} anchor @param {string} note @param {HTMLElement[]} buttons */
+  function show(anchor, note, buttons) {
+    find(".note", popover).textContent = note;
+    find(".choices", popover).replaceChildren(...buttons);
+    find(".row", popover).hidden = !buttons.length;
+    showBeside(popover, anchor);
+    (findOptional("[aria-checked=true]:enabled", popover) ?? findOptional(".choices :enabled", popover))?.focus();
+  }
+
+  /** @param {TokenPlace} token @param {Element | Range} anchor @param {HTMLElement | null} field */
+  async function showAlternatives({ message, index }, anchor, field) {
+    opener = field;
+    const { chosen, top, error } = await widget.server.alternatives({ conversation: host.id, message, index });
+    if (error) return widget.page.notify(error);
+    const branch = (/** @type {number | null} */ rank) => closing(() => host.branchAt({ message, index, rank }));
+    const isChosen = (/** @type {TokenChoice} */ choice) => choice.id === chosen.id && choice.text === chosen.text;
+    const buttons = top.map((choice, rank) => choiceButton(choice, isChosen(choice), branch(rank)));
+    if (!top.some(isChosen)) buttons.push(choiceButton(chosen, true, null));
+    find(".anew", popover).onclick = branch(null);
+    find(".its-receipt", popover).onclick = closing(() => showReceipt(message));
+    show(anchor, "Pick a token to branch from here", buttons);
+  }
+
+  /** @param {HTMLElement} token */
+  function pointAt(token) {
+    pointed?.classList.remove("pointed");
+    token.classList.add("pointed");
+    pointed = token;
+  }
+
+  /** A token that was typed has no alternatives, and shows its ids. @param {HTMLElement} token */
+  function openToken(token) {
+    pointAt(token);
+    opener = token.closest(".tokens");
+    const [message, index] = token.dataset.token?.split(" ").map(Number) ?? [];
+    if (message) showAlternatives({ message, index }, token, opener);
+    else show(token, `${withSigns(token.textContent)}\nTyped, as token ${token.dataset.ids}`, []);
+  }
+
+  const root = widget.find(".mode");
+  listen(root, "click", ({ target }) => target.matches(".token") && getSelection()?.isCollapsed && openToken(target));
+  listen(root, "keydown", (event) => {
+    if (!event.target.matches(".tokens") || event.shiftKey || event.ctrlKey || event.metaKey || event.altKey) return;
+    const tokens = findAll(".token", event.target);
+    const here = pointed ? tokens.indexOf(pointed) : -1;
+    const current = tokens.at(here); // the last, if none is pointed at yet
+    const step = { ArrowLeft: -1, ArrowRight: 1, ArrowUp: -1, ArrowDown: 1 }[event.key];
+    if (current && step) {
+      const isVertical = here >= 0 && /Up|Down/.test(event.key);
+      const next =
+        here < 0 ? current : (tokens[isVertical ? nearestInNextLine(tokens, here, step) : here + step] ?? current);
+      popover.hidePopover();
+      pointAt(next);
+      next.scrollIntoView({ block: "nearest" });
+    } else if (current && event.key === "Enter") openToken(current);
+    else return;
+    event.preventDefault();
+  });
+  listen(popover, "keydown", (event) => handleMenuKey(event, findAll("button:enabled", popover), close));
+  return showAlternatives;
+}

@@ -1,62 +1,70 @@
-// One dialog, for a model's options, for a path and for a server. It shows the fields that have a value.
-const dialog = find("dialog.options");
-const fields = find("form", dialog).elements;
-let edited;
-let dialogRefusedIn;
+// One dialog for a model's load options, for a path and for a server. It shows the fields that it is given values for.
+/** @import { Widget } from "../shared/widget.js" */
+/** @import { ModelsState } from "./state.js" */
+/** @import { ModelsServer, OptionValues } from "./types.d.ts" */
+import { find, findAll, listen, make } from "../shared/dom.js";
+import { checkboxes, fieldNamed, readField, tickedValues, writeField } from "../shared/fields.js";
 
-function refuseInDialog(error) {
-  dialogRefusedIn = situation();
-  say(find(".problem", dialog), error);
-}
+const DRAFT_KINDS = ["transformers", "rwkv"];
 
-function showFields(title, verb, name, values) {
-  edited = { name, options: Object.keys(values), seen: status.switches };
-  find("h2", dialog).textContent = title;
-  find(".primary", dialog).textContent = verb;
-  refuseInDialog(null);
-  const ticked = values.lora ?? [];
-  const adapters = [...new Set([...ticked, ...listed.adapters.map((adapter) => adapter.name)])].map((value) => {
-    const label = make("label", { className: "check" });
-    label.append(make("input", { type: "checkbox", value, checked: ticked.includes(value) }), value);
-    return label;
-  });
-  find(".loras").replaceChildren(...adapters);
-  for (const place of findAll("[data-option]")) {
-    const { option } = place.dataset;
-    place.hidden = !(option in values) || (option === "lora" && !adapters.length);
-    if (option === "lora") continue;
-    fields[option].disabled = place.hidden;
-    fields[option][fields[option].type === "checkbox" ? "checked" : "value"] = values[option] ?? "";
+/**
+ * Run the dialog. Returns a function that opens it for a model.
+ * @param {Widget<ModelsServer>} widget @param {ModelsState} models
+ */
+export function optionsDialog(widget, models) {
+  const { server, onClick } = widget;
+  const dialog = widget.find("dialog.options");
+  const [form, problem, loras] = [find("form", dialog), find(".problem", dialog), find(".loras", dialog)];
+  /** @type {{name: string | null, options: string[], seen?: number}} */
+  let editing;
+
+  /** @param {string} title @param {string} verb @param {string | null} name @param {OptionValues} values */
+  function show(title, verb, name, values) {
+    editing = { name, options: Object.keys(values), seen: models.status?.switches };
+    find("h2", dialog).textContent = title;
+    find(".primary", dialog).textContent = verb;
+    models.showError(problem, null);
+    const ticked = values.lora ?? [];
+    loras.replaceChildren(
+      ...checkboxes("lora", [...ticked, ...models.listing.adapters.map((each) => each.name)], ticked),
+    );
+    for (const place of findAll("[data-option]", dialog)) {
+      const option = String(place.dataset.option);
+      place.hidden = !(option in values) || (option === "lora" && !loras.children.length);
+      if (option === "lora") continue;
+      fieldNamed(form, option).disabled = !(option in values);
+      writeField(fieldNamed(form, option), values[option]);
+    }
+    dialog.showModal();
+    find(".sheet :is(input, select):enabled", dialog).focus();
   }
-  dialog.showModal();
-  find(".sheet :is(input, select):enabled", dialog).focus();
-}
 
-async function editOptions(name) {
-  const { title, values, draft, error } = await call("options", { name });
-  if (error) return refuse(error);
-  const drafts = new Set([draft, ...listed.models.filter((model) => model.name !== name && model.kind in DRAFTS).map((model) => model.name)]);
-  find("datalist").replaceChildren(...[...drafts].filter(Boolean).map((value) => make("option", { value })));
-  fields.draft_model.placeholder = draft ? `None. ${draft} suits this model` : "None";
-  showFields(title, "remote_key" in values ? "Connect" : "Load", name, values);
-}
+  /** @param {string} option */
+  const read = (option) => (option === "lora" ? tickedValues(loras) : readField(fieldNamed(form, option)));
 
-function valueOf(option) {
-  if (option === "lora") return findAll(".loras :checked").map((box) => box.value);
-  return fields[option].type === "checkbox" ? fields[option].checked : fields[option].value;
+  listen(form, "submit", async (event) => {
+    event.preventDefault();
+    const sent = editing;
+    const { path, url, ...changes } = Object.fromEntries(sent.options.map((option) => [option, read(option)]));
+    if (!changes.remote_key) delete changes.remote_key;
+    const address = String(url).includes("://") ? url : `http://${String(url).trim()}`;
+    const { error } = await server.load({ name: sent.name ?? String(path ?? address), changes, seen: sent.seen });
+    if (sent === editing) error ? models.showError(problem, error) : dialog.close();
+    if (!error) models.watchSwitch();
+  });
+  listen(dialog, "input", () => models.showError(problem, null));
+  onClick("dialog .close", () => dialog.close());
+  onClick(".open-path", () => show("Open a path", "Load", null, { path: "" }));
+  onClick(".connect", () =>
+    show("Connect to a server", "Connect", null, { url: "", remote_model: "", remote_key: "" }),
+  );
+  return async (/** @type {string} */ name) => {
+    const { title, values, draft, error } = await server.options({ name });
+    if (error) return models.showRefusal(error);
+    const others = models.listing.models.filter((model) => model.name !== name && DRAFT_KINDS.includes(model.kind));
+    const drafts = new Set([...(draft ? [draft] : []), ...others.map((model) => model.name)]);
+    find("datalist", dialog).replaceChildren(...[...drafts].map((value) => make("option", { value })));
+    find("input[name=draft_model]", dialog).placeholder = draft ? `None. ${draft} suits this model` : "None";
+    show(title, "remote_key" in values ? "Connect" : "Load", name, values);
+  };
 }
-
-find("form", dialog).addEventListener("submit", async (event) => {
-  event.preventDefault();
-  const { path, url, ...changes } = Object.fromEntries(edited.options.map((option) => [option, valueOf(option)]));
-  if (!changes.remote_key) delete changes.remote_key;
-  const sent = edited;
-  const address = url && (url.includes("://") ? url : `http://${url.trim()}`);
-  const { error } = await call("load", { name: sent.name ?? path ?? address, changes, seen: sent.seen });
-  if (sent === edited) error ? refuseInDialog(error) : dialog.close();
-  if (!error) watchSwitch();
-});
-dialog.addEventListener("input", () => refuseInDialog(null));
-find(".close", dialog).addEventListener("click", () => dialog.close());
-find(".open-path").addEventListener("click", () => showFields("Open a path", "Load", null, { path: "" }));
-find(".connect").addEventListener("click", () => showFields("Connect to a server", "Connect", null, { url: "", remote_model: "", remote_key: "" }));

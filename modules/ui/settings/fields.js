@@ -1,57 +1,78 @@
-// Some settings' fields. What is typed applies at once, because each request carries the settings with it.
-const fieldset = find("fieldset");
-const unsaved = new Set(); // names
-const inTurn = inOrder();
-let isTyping = false;
+// The fields of one group of settings. What is typed applies at once, because each request carries the settings.
+/** @import { Field } from "../shared/types.d.ts" */
+/** @import { Widget } from "../shared/widget.js" */
+/** @import { FieldSpec, FieldsServer } from "./types.d.ts" */
+import { find, listen, make, say } from "../shared/dom.js";
+import { findFields, readField, writeField } from "../shared/fields.js";
+import { serialQueue } from "../shared/scheduling.js";
+import { NO_ANSWER } from "../shared/widget.js";
 
-function addField({ name, kind, label, help, example, range }) {
-  const field = Object.assign(stamp(`.${kind}`), { id: name });
-  const note = make("p", { className: "note", id: `${name}-help` });
-  note.append(...help.split("`").map((part, index) => (index % 2 ? make("code", { textContent: part }) : part)));
-  field.append(note, make("p", { className: "problem", role: "status", hidden: true }));
-  find("span", field).textContent = label;
-  for (const input of findAll("input, textarea", field)) {
-    Object.assign(input, { name, placeholder: example }, range);
-    input.setAttribute("aria-describedby", note.id);
+/** @param {Widget<unknown>} widget @param {FieldSpec} spec */
+function makeSetting({ clone }, { name, kind, label, help, example, range }) {
+  const setting = Object.assign(clone(kind), { id: name });
+  const parts = help.split("`").map((part, index) => (index % 2 ? make("code", {}, part) : part));
+  const note = make("p", { className: "note", id: `${name}-help` }, ...parts);
+  setting.append(note, make("p", { className: "problem", role: "status", hidden: true }));
+  find("span", setting).textContent = label;
+  for (const field of findFields("input, textarea", setting)) {
+    Object.assign(field, { name, placeholder: example }, range);
+    field.setAttribute("aria-describedby", note.id);
   }
-  fieldset.append(field);
+  return setting;
 }
 
-function showMistake(name, error) {
-  const field = find(`#${name}`);
-  field.classList.toggle("invalid", Boolean(error));
-  say(find(".problem", field), error);
+/** @param {Field} field */
+function typedValue(field) {
+  if (!(field instanceof HTMLInputElement && ["number", "range"].includes(field.type))) return readField(field);
+  return Number.isNaN(field.valueAsNumber) ? "" : field.valueAsNumber;
 }
 
-function drawValues(names, except) {
-  for (const input of findAll("[name]").filter((input) => input !== except && names.includes(input.name))) {
-    input[input.type === "checkbox" ? "checked" : "value"] = settings()[input.name] ?? "";
-    if (!except) showMistake(input.name, null);
+/** @param {Widget<FieldsServer>} widget @param {FieldSpec[]} specs */
+export function start(widget, specs) {
+  const { page, server } = widget;
+  const fieldset = widget.find("fieldset");
+  /** @type {Set<string>} */
+  const unsaved = new Set();
+  const enqueue = serialQueue();
+  /** The field whose input event is being handled. @type {Field | null} */
+  let typedIn = null;
+
+  /** @param {string} name @param {string | null} [error] */
+  function showError(name, error) {
+    widget.find(`#${name}`).classList.toggle("invalid", Boolean(error));
+    say(widget.find(`#${name} .problem`), error);
   }
-  fieldset.disabled = !("preset" in settings());
-}
 
-const save = () =>
-  inTurn(async () => {
-    for (const name of [...unsaved]) {
-      unsaved.delete(name);
-      const { error } = await call("remember", { name, value: settings()[name] });
-      if (error === NO_ANSWER) unsaved.add(name);
-      else showMistake(name, error);
+  /** @param {string[]} names */
+  function draw(names) {
+    for (const field of findFields("[name]", fieldset)) {
+      if (field === typedIn || !names.includes(field.name)) continue;
+      writeField(field, page.settings[field.name]);
+      if (!typedIn) showError(field.name, null);
     }
-  });
+    fieldset.disabled = !("preset" in page.settings);
+  }
 
-fieldset.addEventListener("input", ({ target }) => {
-  const number = Number.isNaN(target.valueAsNumber) ? "" : target.valueAsNumber;
-  const value = { checkbox: target.checked, number, range: number }[target.type] ?? target.value;
-  isTyping = true;
-  changeSettings({ [target.name]: value });
-  isTyping = false;
-  drawValues([target.name], target);
-  unsaved.add(target.name);
-  save();
-});
-props.value.forEach(addField);
-drawValues(Object.keys(settings()));
-hear("settings", (names) => isTyping || drawValues(names));
-hear("saving-settings", (waits) => waits.push(save()));
+  const save = () =>
+    enqueue(async () => {
+      for (const name of [...unsaved]) {
+        unsaved.delete(name);
+        const { error } = await server.remember({ name, value: page.settings[name] });
+        if (error === NO_ANSWER) unsaved.add(name);
+        else showError(name, error);
+      }
+    });
+
+  listen(fieldset, "input", ({ target }) => {
+    const field = /** @type {Field} */ (target);
+    typedIn = field;
+    page.changeSettings({ [field.name]: typedValue(field) });
+    typedIn = null;
+    unsaved.add(field.name);
+    save();
+  });
+  fieldset.append(...specs.map((spec) => makeSetting(widget, spec)));
+  draw(Object.keys(page.settings));
+  page.on("settings", draw);
+  page.on("saving-settings", (saves) => saves.push(save()));
+}

@@ -1,123 +1,131 @@
-const naming = find(".naming");
-const nameField = find("[name=name]", naming);
-let isOwn = new Map(); // by preset
-let submitName;
-const picker = find("[role=combobox]");
-const presetList = find("[role=listbox]");
-const inTurn = inOrder();
-const typed = new Set(); // the settings that changed while the server was being asked
+// Apply, save, rename and delete presets. This widget also brings the settings' values to the page.
+/** @import { Widget } from "../shared/widget.js" */
+/** @import { PresetAnswer, PresetsServer } from "./types.d.ts" */
+import { ignoreSecondClicks, listen, say } from "../shared/dom.js";
+import { serialQueue } from "../shared/scheduling.js";
+import { download, onFiles } from "../transfers.js";
+import { comparisonDialog } from "./compare.js";
+import { presetPicker } from "./preset_picker.js";
 
-// The server's values arrive late, so what was typed meanwhile stays.
-function takeSettings(name, intent) {
-  typed.clear();
-  return inTurn(async () => {
-    await waitFor("saving-settings");
-    const { presets, values, error } = await call(name, intent);
-    if (presets) isOwn = new Map(presets);
-    if (picker.ariaExpanded === "true") showList(true);
-    const isNew = values && (name !== "presets" || values.family !== settings().family); // another kind of model has its own
-    if (isNew) changeSettings(Object.fromEntries(Object.entries(values).filter(([key]) => !typed.has(key))));
-    else if (values && values.preset !== settings().preset && !isOwn.has(settings().preset)) changeSettings({ preset: values.preset });
-    return { error };
+const CONSTRAINTS = ["json_schema", "regex", "grammar_string", "choices", "forced_prefix"];
+
+/**
+ * Run the dialog that asks for a preset's name. Returns a function that opens it.
+ * `verb` labels the button for the name that is being typed, and `submit` resolves to an error, if there is one.
+ * @param {Widget<unknown>} widget
+ * @returns {(title: string, verb: (name: string) => string, submit: (name: string) => Promise<string | void>) => void}
+ */
+function nameDialog({ page, find, onClick }) {
+  const [dialog, field, problem] = [find("dialog.naming"), find(".naming input[name=name]"), find(".naming .problem")];
+  ignoreSecondClicks(dialog);
+  onClick(".naming .cancel", () => dialog.close());
+  return (title, verb, submit) => {
+    const relabel = () => (find(".naming .primary").textContent = verb(field.value.trim().toLowerCase()));
+    find(".naming h2").textContent = title;
+    find(".when-saving").hidden = verb("") !== "Save";
+    find(".naming form").onsubmit = async (event) => {
+      event.preventDefault();
+      const error = field.value.trim() ? await submit(field.value) : "Give the preset a name.";
+      say(problem, error ?? null);
+      if (!error) dialog.close();
+    };
+    say(problem, null);
+    Object.assign(field, { value: page.settings.preset ?? "", oninput: relabel });
+    relabel();
+    dialog.showModal();
+    field.select();
+  };
+}
+
+/** @param {Widget<PresetsServer>} widget */
+export function start(widget) {
+  const { page, server, find, onClick } = widget;
+  /** Whether each preset is the user's own. @type {Map<unknown, boolean>} */
+  let isOwn = new Map();
+  /** The settings that the user changed while the server was being asked. @type {Set<string>} */
+  const typed = new Set();
+  const enqueue = serialQueue();
+  const names = () => [...isOwn.keys()].map(String);
+  const redrawPicker = presetPicker(widget, names, apply);
+  const askName = nameDialog(widget);
+  const openComparison = comparisonDialog(widget, apply);
+
+  /**
+   * Make a request, and take the values from its answer, except those typed meanwhile. Resolves to its error, if any.
+   * A refresh takes them only if they are for another family of models, each of which has its own.
+   * @param {() => Promise<PresetAnswer>} request
+   */
+  function takeSettings(request, isRefresh = false) {
+    typed.clear();
+    return enqueue(async () => {
+      await page.waitFor("saving-settings");
+      const { presets, values, error } = await request();
+      if (error) return error;
+      if (presets) isOwn = new Map(presets);
+      redrawPicker();
+      const { family, preset } = page.settings;
+      if (!isRefresh || values.family !== family) {
+        page.changeSettings(Object.fromEntries(Object.entries(values).filter(([name]) => !typed.has(name))));
+      } else if (values.preset !== preset && !isOwn.has(preset)) page.changeSettings({ preset: values.preset ?? null });
+    });
+  }
+
+  async function refresh() {
+    await takeSettings(() => server.presets(), true);
+    if (!("preset" in page.settings)) setTimeout(refresh, 2000);
+  }
+
+  /** @param {string} preset */
+  async function apply(preset) {
+    const error = await takeSettings(() => server.use({ preset }));
+    say(find(".picker .problem"), error ?? null);
+    return error;
+  }
+
+  function save() {
+    const verb = (/** @type {string} */ name) =>
+      names().some((each) => each.toLowerCase() === name) ? "Replace" : "Save";
+    askName("Save the preset", verb, (name) => {
+      const intent = { name, settings: page.settings, everything: find("input[name=everything]").checked };
+      return takeSettings(() => server.save(intent));
+    });
+  }
+
+  /** @param {string} preset */
+  function rename(preset) {
+    const submit = (/** @type {string} */ name) => takeSettings(() => server.rename({ preset, name }));
+    askName(`Rename ${preset}`, () => "Rename", submit);
+  }
+
+  /** @param {string} preset */
+  async function remove(preset) {
+    const { receipt, error } = await server.remove({ preset });
+    if (error) return page.notify(error);
+    refresh();
+    page.notify(`Moved ${preset} to the trash folder.`, async () => {
+      const { error } = await server.restore({ preset, receipt });
+      error ? page.notify(error) : refresh();
+    });
+  }
+
+  page.on("settings", (changed) => {
+    if (changed.length === 1 && changed[0] !== "preset") typed.add(changed[0]);
+    document.body.dataset.constrained = String(CONSTRAINTS.some((name) => page.settings[name]));
   });
-}
-
-async function refresh() {
-  await takeSettings("presets");
-  if (!("preset" in settings())) setTimeout(refresh, 2000);
-}
-
-async function applyPreset(preset) {
-  showList(false);
-  const { error } = await takeSettings("use", { preset });
-  say(find(".picker .problem"), error);
-  return { error };
-}
-
-function showList(isShown) {
-  picker.ariaExpanded = isShown;
-  if (!isShown) return presetList.hidePopover();
-  const options = [...isOwn.keys()].map((name, index) => make("div", { id: `preset-${index}`, role: "option", textContent: name, onclick: () => applyPreset(name) }));
-  presetList.replaceChildren(...options);
-  presetList.style.width = `${picker.offsetWidth}px`;
-  showBeside(presetList, picker);
-  pointAt(options.find((option) => option.textContent === settings().preset) ?? options[0]);
-}
-
-function pointAt(option) {
-  for (const each of presetList.children) each.ariaSelected = each === option;
-  picker.setAttribute("aria-activedescendant", option.id);
-  option.scrollIntoView({ block: "nearest" });
-}
-
-picker.addEventListener("click", () => showList(picker.ariaExpanded !== "true"));
-picker.addEventListener("blur", () => showList(false));
-presetList.addEventListener("mousedown", (event) => event.preventDefault()); // the picker keeps the focus
-picker.addEventListener("keydown", (event) => {
-  const here = picker.ariaExpanded === "true" && find("[aria-selected=true]", presetList);
-  const step = { ArrowDown: "nextElementSibling", ArrowUp: "previousElementSibling" }[event.key];
-  if (!step && !["Enter", " ", ...(here ? ["Escape"] : [])].includes(event.key)) return;
-  event.preventDefault();
-  if (!here || event.key === "Escape") showList(!here);
-  else if (step) pointAt(here[step] ?? here);
-  else here.click();
-});
-hear("settings", (names) => {
-  if (names.length === 1 && names[0] !== "preset") typed.add(names[0]);
-  Object.assign(picker, { value: settings().preset ?? "", disabled: false });
-  document.body.dataset.constrained = ["json_schema", "regex", "grammar_string", "choices", "forced_prefix"].some((name) => settings()[name]);
-});
-hear("saving-options", (waits) => waits.push(inTurn(() => true)));
-
-// `verb` tells what the name that is being typed would do.
-function askName(title, verb, submit) {
-  const relabel = () => (find(".primary", naming).textContent = verb(nameField.value.trim().toLowerCase()));
-  find("h2", naming).textContent = title;
-  find(".when-saving").hidden = verb("") !== "Save";
-  say(find(".problem", naming), null);
-  [nameField.value, nameField.oninput, submitName] = [settings().preset ?? "", relabel, submit];
-  relabel();
-  naming.showModal();
-  nameField.select();
-}
-
-find("form", naming).addEventListener("submit", async (event) => {
-  event.preventDefault();
-  const { error } = nameField.value.trim() ? await submitName(nameField.value) : { error: "Give the preset a name." };
-  say(find(".problem", naming), error);
-  if (error) return;
-  naming.close();
-});
-
-function save() {
-  const verb = (typed) => ([...isOwn.keys()].some((name) => name.toLowerCase() === typed) ? "Replace" : "Save");
-  askName("Save the preset", verb, (name) => takeSettings("save", { name, settings: settings(), everything: find("[name=everything]").checked }));
-}
-
-async function remove(preset) {
-  const { receipt, error } = await call("remove", { preset });
-  if (error) return notify(error);
+  page.on("saving-options", (saves) => saves.push(enqueue(() => true)));
+  onClick(".save", save);
+  onClick(".compare", () => openComparison(names()));
+  onClick(".more", () => {
+    const preset = page.settings.preset ?? "";
+    page.openMenu(find(".more"), [
+      isOwn.get(preset) && ["Rename", "edit", () => rename(preset)],
+      ["Import", "upload", () => find(".import").click()],
+      preset && ["Export", "download", () => download(page, "file", { kind: "preset", name: preset })],
+      isOwn.get(preset) && ["Delete", "trash", () => remove(preset)],
+    ]);
+  });
+  onFiles(find(".import"), find(".tools"), (files) => page.emit("import", files));
+  page.on(["files", "model"], refresh);
+  listen(window, "focus", refresh);
   refresh();
-  notify(`Moved ${preset} to the trash folder.`, async () => {
-    const { error } = await call("restore", { preset, receipt });
-    error ? notify(error) : refresh();
-  });
 }
-
-ignoreSecondClicks(naming);
-find(".cancel", naming).addEventListener("click", () => naming.close());
-find(".save").addEventListener("click", save);
-find(".compare").addEventListener("click", () => openComparison([...isOwn.keys()]));
-find(".more").addEventListener("click", () => {
-  const { preset } = settings();
-  openMenu(find(".more"), [
-    isOwn.get(preset) && ["Rename", "edit", () => askName(`Rename ${preset}`, () => "Rename", (name) => takeSettings("rename", { preset, name }))],
-    ["Import", "upload", () => find(".import").click()],
-    preset && ["Export", "download", () => download("file", { kind: "preset", name: preset })],
-    isOwn.get(preset) && ["Delete", "trash", () => remove(preset)],
-  ]);
-});
-takeFiles(find(".import"), find(".tools"), (files) => announce("import", files));
-for (const change of ["files", "model"]) hear(change, refresh);
-window.addEventListener("focus", refresh);
-refresh();

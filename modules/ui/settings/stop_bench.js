@@ -1,63 +1,108 @@
+// The stop workbench: the stops in effect, and where each would cut the last reply.
+/** @import { Widget } from "../shared/widget.js" */
+/** @import { Inspection, MarkedText, Stop, StopBenchServer } from "./types.d.ts" */
+import { listen, make, say } from "../shared/dom.js";
+import { coalesced, debounced } from "../shared/scheduling.js";
+import { visible } from "./visible.js";
+
 const SOURCES = { field: "From the field", template: "From the chat's template and names", preset: "From the preset" };
 const HUES = [25, 255, 145, 305, 80, 200];
-let others = [];
-let isStale = false;
 
+/** @param {string} stop */
 const quoted = (stop) => JSON.stringify(stop);
 
-function drawChip([stop, source], hue, isMatched) {
-  const chip = withChildren("li", { className: `chip ${source}`, title: `${quoted(stop)}. ${SOURCES[source]}.` }, visible(stop));
-  chip.style.setProperty("--hue", hue);
-  chip.classList.toggle("matched", isMatched);
-  return chip;
+/** Give an element the colour of a stop. @param {HTMLElement} element @param {string} stop @param {Stop[]} stops */
+function coloured(element, stop, stops) {
+  element.style.setProperty("--hue", String(HUES[stops.findIndex(([text]) => text === stop) % HUES.length]));
+  return element;
 }
 
-function drawText({ pieces, winner }, title, hues) {
-  const nodes = pieces.map(({ text, stops, kept }) => {
-    if (!stops.length) return make("span", { className: kept ? "" : "lost", textContent: text });
-    const mark = withChildren("mark", { title: stops.map(quoted).join(", ") }, [...visible(text), text.endsWith("\n") ? "\n" : ""]);
-    mark.style.setProperty("--hue", hues.get(stops.includes(winner) ? winner : stops[0]));
-    return mark;
+/** @param {Inspection} inspection @param {Stop[]} others */
+function makeChips({ stops = [], texts = [], ended_at }, others) {
+  const matched = new Set([ended_at, ...texts.flatMap(({ pieces }) => pieces.flatMap((piece) => piece.stops))]);
+  const chips = stops.map(([stop, source]) => {
+    const chip = make(
+      "li",
+      { className: `chip ${source}`, title: `${quoted(stop)}. ${SOURCES[source]}.` },
+      ...visible(stop),
+    );
+    chip.classList.toggle("matched", matched.has(stop));
+    return coloured(chip, stop, stops);
+  });
+  const firstOther = stops.findIndex(([, source]) => source !== "field");
+  const sources = [...new Set(others.map(([, source]) => source))].join(" and ");
+  return firstOther < 0
+    ? chips
+    : chips.toSpliced(firstOther, 0, make("li", { className: "note" }, `From the ${sources}:`));
+}
+
+/** @param {MarkedText} text @param {string} title @param {Stop[]} stops */
+function makeFigure({ pieces, winner }, title, stops) {
+  const nodes = pieces.map(({ text, stops: covering, kept }) => {
+    if (!covering.length) return make("span", { className: kept ? "" : "lost" }, text);
+    const mark = make(
+      "mark",
+      { title: covering.map(quoted).join(", ") },
+      ...visible(text),
+      text.endsWith("\n") ? "\n" : "",
+    );
+    return coloured(mark, covering.find((stop) => stop === winner) ?? covering[0], stops);
   });
   nodes[pieces.findIndex((piece) => !piece.kept)]?.classList.add("cut");
-  const caption = make("figcaption", { className: "note", textContent: `${title}: ${winner === null ? "no stop would cut it now" : `would end at ${quoted(winner)}`}` });
-  return withChildren("figure", {}, [caption, withChildren("pre", { tabIndex: 0, ariaLabel: title }, nodes)]);
+  const verdict = winner === null ? "no stop would cut it now" : `would end at ${quoted(winner)}`;
+  const caption = make("figcaption", { className: "note" }, `${title}: ${verdict}`);
+  return make("figure", {}, caption, make("pre", { tabIndex: 0, ariaLabel: title }, ...nodes));
 }
 
-function scrollToCuts() {
-  for (const cut of findAll("pre .cut")) cut.parentNode.scrollTop = cut.offsetTop - 48;
-}
-
-const inspect = oneAtATime(async () => {
-  const field = settings().custom_stopping_strings ?? "";
-  const conversation = find("details").open ? openConversation() : null;
-  const { mistake, stops = [], texts = [], ended_at, error } = await call("inspect", { field, others, conversation });
-  const hues = new Map(stops.map(([stop], index) => [stop, HUES[index % HUES.length]]));
-  const matched = new Set([ended_at, ...texts.flatMap(({ pieces }) => pieces.flatMap((piece) => piece.stops))]);
-  const chips = stops.map((stop) => drawChip(stop, hues.get(stop[0]), matched.has(stop[0])));
-  const firstOther = stops.findIndex(([, source]) => source !== "field");
-  if (firstOther >= 0) chips.splice(firstOther, 0, make("li", { className: "note", textContent: `From the ${[...new Set(others.map(([, source]) => source))].join(" and ")}:` }));
-  find(".chips").replaceChildren(...chips);
-  find(".mistake").hidden = !mistake;
-  if (mistake) find(".mistake").replaceChildren(mistake[0], withChildren("mark", {}, visible(mistake[1])), mistake[2]);
+/** @param {Widget<unknown>} widget @param {Inspection & {error?: string}} inspection @param {Stop[]} others */
+function draw({ find, findAll }, inspection, others) {
+  const { mistake, stops = [], texts = [], ended_at, error } = inspection;
   const titles = texts.length > 1 ? ["Raw text", "After extensions"] : ["Reply"];
-  find(".texts").replaceChildren(...texts.map((text, index) => drawText(text, titles[index], hues)));
   const lacking = mistake ? "Correct the field first." : "There is no reply here yet.";
-  say(find(".verdict"), error ?? (texts.length ? ended_at && `It ended at ${quoted(ended_at)}, which was left out.` : lacking));
-  scrollToCuts();
-});
+  const ending = ended_at && `It ended at ${quoted(ended_at)}, which was left out.`;
+  find(".chips").replaceChildren(...makeChips(inspection, others));
+  find(".mistake").hidden = !mistake;
+  if (mistake) find(".mistake").replaceChildren(mistake[0], make("mark", {}, ...visible(mistake[1])), mistake[2]);
+  find(".texts").replaceChildren(...texts.map((text, index) => makeFigure(text, titles[index], stops)));
+  say(find(".verdict"), error ?? (texts.length ? ending : lacking));
+  for (const cut of findAll("pre .cut")) cut.parentElement?.scrollTo({ top: cut.offsetTop - 48 });
+}
 
-const refresh = oneAtATime(async () => {
-  const chat = openKind() === "chat" ? openChat() : null;
-  ({ others = [] } = await call("other_stops", { preset: settings().preset ?? null, chat }));
-  await inspect();
-});
+/** @param {Widget<StopBenchServer>} widget */
+export function start(widget) {
+  const { page, server } = widget;
+  const fold = widget.find("details");
+  /** The stops that come from the template and the preset. @type {Stop[]} */
+  let others = [];
+  let isStale = false;
 
-// Not while a reply begins: writing the prompt again would delay its first token.
-const refreshSoon = debounced(() => (isStale = Boolean(document.querySelector(".mode.busy"))) || refresh(), 250);
-hear("settings", (names) => (names.includes("preset") ? refreshSoon() : names.includes("custom_stopping_strings") && inspect()));
-for (const change of ["conversation", "model", "options", "files"]) hear(change, refreshSoon);
-hear("busy", () => document.querySelector(".mode.busy") || (isStale ? refreshSoon() : find("details").open && inspect()));
-hear("saved", () => find("details").open && inspect());
-find("details").addEventListener("toggle", inspect);
-refreshSoon();
+  const inspect = coalesced(async () => {
+    const field = page.settings.custom_stopping_strings ?? "";
+    const conversation = fold.open ? page.conversation : null;
+    draw(widget, await server.inspect({ field, others, conversation }), others);
+  });
+  const refresh = coalesced(async () => {
+    const chat = page.kind === "chat" ? page.chat : null;
+    others = (await server.other_stops({ preset: page.settings.preset ?? null, chat })).others ?? [];
+    await inspect();
+  });
+  // A refresh builds the whole prompt, so it waits for a reply to end: it would delay the first token.
+  const refreshSoon = debounced(() => {
+    isStale = page.isBusy;
+    if (!isStale) refresh();
+  }, 250);
+
+  page.on("settings", (names) => {
+    if (names.includes("preset")) refreshSoon();
+    else if (names.includes("custom_stopping_strings")) inspect();
+  });
+  page.on(["conversation", "model", "options", "files"], refreshSoon);
+  page.on("busy", () => {
+    if (page.isBusy) return;
+    if (isStale) refreshSoon();
+    else if (fold.open) inspect();
+  });
+  page.on("saved", () => fold.open && inspect());
+  listen(fold, "toggle", inspect);
+  refreshSoon();
+}

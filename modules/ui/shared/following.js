@@ -1,156 +1,112 @@
-// Shared by the chat and the documents, and put before their own scripts. Each of those defines `draw(frame)`, and
-// `place()`, which says what it is looking at.
-const root = find(".mode");
-const problem = find(".mode > .problem");
+/** @import { Mode } from "./mode.js" */
+/** @import { FollowingServer, Progress } from "./types.d.ts" */
+/** @import { Widget } from "./widget.js" */
+import { Latest, sleep } from "./scheduling.js";
+import { NO_ANSWER, newRequestId } from "./widget.js";
+
 const NOT_RECEIVED = "That did not reach the server. Your text is still here: try again.";
-let busy = false;
-let requesting = null;
-let lost = null; // the request for a reply that got no answer
-let asked = null; // the newest request: answers to older ones are stale
-let awaited = null; // the request whose reply may yet fail
-let follower = null;
 
-function setBusy(value) {
-  if (busy === value) return;
-  busy = root.classList.toggle("busy", value);
-  announce("busy");
-}
+/**
+ * @template Frame
+ * @typedef {object} View The chat or document that a follower serves.
+ * @property {number | null} id
+ * @property {() => object} place What the browser has of it, which the server needs to make the next frame.
+ * @property {(frame: Frame) => void} draw
+ */
 
-function showProblem(message) {
-  say(problem, message);
-}
+/**
+ * Requests a reply, and polls for its frames until it ends. See following.py.
+ * @template {Progress} Frame
+ */
+export class ReplyFollower {
+  /** The id of the request whose reply may yet fail. @type {string | null} */
+  awaited = null;
+  /** Settles when the last request for a reply has its answer. @type {Promise<void> | null} */
+  requesting = null;
+  /** The requests that are answered with a frame. Only the newest one's is drawn. */
+  requests = new Latest();
+  #polls = new Latest();
+  /** The request for a reply that got no answer. @type {{json: string, requestId: string} | null} */
+  #lost = null;
+  #widget;
+  #mode;
+  #view;
 
-// Returns the request's ticket. Sent again with the same one, it begins no second reply.
-function requestReply(intent, ticket) {
-  const json = JSON.stringify(intent);
-  ticket ??= lost?.json === json ? lost.ticket : newTicket();
-  setBusy(true);
-  showProblem(null);
-  follower = null;
-  const mine = (asked = {});
-  awaited = ticket;
-  requesting = (async () => {
-    const frame = (await optionsSaved()) ? await call("generate", { ...intent, ticket, settings: settings() }) : { error: NO_ANSWER };
-    if (frame.error === NO_ANSWER) lost = { json, ticket };
-    if (asked === mine) receive(frame);
-  })();
-  return ticket;
-}
-
-async function stop() {
-  const target = place();
-  await requesting; // or else it could overtake the request
-  call("stop", target);
-}
-
-function receive(frame) {
-  setBusy(Boolean(frame.busy));
-  if (frame.error) showProblem(frame.error);
-  if (frame.error === NO_ANSWER) return follow({}); // to learn whether it happened
-  lost = null;
-  unanswered.clear(); // what the user does next is an answer to this frame
-  if (awaited && frame.ticket === awaited && !frame.busy) {
-    showProblem(frame.failure);
-    awaited = null;
+  /**
+   * @param {Widget<FollowingServer<Frame | Progress>>} widget @param {Mode} mode @param {View<Frame | Progress>} view
+   */
+  constructor(widget, mode, view) {
+    this.#widget = widget;
+    this.#mode = mode;
+    this.#view = view;
   }
-  if ("is_deleted" in frame) drawDeleted(frame.is_deleted);
-  draw(frame);
-  follower = null;
-  if (frame.busy) follow(frame);
-}
 
-async function follow({ version, live }) {
-  const mine = (follower = {});
-  while (follower === mine && conversation()) {
-    const frame = await call("follow", { ...place(), version, live });
-    if (follower !== mine) return;
-    if (frame.error !== NO_ANSWER) {
-      if (problem.textContent === NO_ANSWER) showProblem(lost && frame.ticket !== lost.ticket && !frame.stored ? NOT_RECEIVED : null);
-      return receive(frame);
+  /**
+   * Request a reply, and return the request's id. A request that is sent again with the same id begins no second reply.
+   * @param {object} intent @param {string} [earlierId]
+   */
+  request(intent, earlierId) {
+    const json = JSON.stringify(intent);
+    const requestId = earlierId ?? (this.#lost?.json === json ? this.#lost.requestId : newRequestId());
+    this.#mode.setBusy(true);
+    this.#mode.showProblem(null);
+    this.stopPolling();
+    this.awaited = requestId;
+    this.requesting = this.#generate(intent, json, requestId);
+    return requestId;
+  }
+
+  /** @param {object} intent @param {string} json @param {string} requestId */
+  async #generate(intent, json, requestId) {
+    const { page, server } = this.#widget;
+    const isLatest = this.requests.begin();
+    const frame = (await page.saveOptions())
+      ? await server.generate({ ...intent, ticket: requestId, settings: page.settings })
+      : { error: NO_ANSWER };
+    if (frame.error === NO_ANSWER) this.#lost = { json, requestId };
+    if (isLatest()) this.receive(frame);
+  }
+
+  async stopReply() {
+    const place = this.#view.place();
+    await this.requesting; // or else the stop could overtake the request
+    this.#widget.server.stop(place);
+  }
+
+  /** Draw a frame, and poll for the next if the reply goes on. @param {Frame | Progress} frame */
+  receive(frame) {
+    this.#mode.setBusy(Boolean(frame.busy));
+    if (frame.error) this.#mode.showProblem(frame.error);
+    if (frame.error === NO_ANSWER) return void this.poll(); // to learn whether the request arrived
+    this.#lost = null;
+    this.#widget.forgetUnanswered(); // the user has seen this frame, so a repeated action is meant as a new one
+    if (this.awaited && frame.ticket === this.awaited && !frame.busy) {
+      this.#mode.showProblem(frame.failure);
+      this.awaited = null;
     }
-    showProblem(NO_ANSWER);
-    await new Promise((resolve) => setTimeout(resolve, 1000));
+    if (frame.is_deleted !== undefined) this.#mode.drawDeleted(frame.is_deleted);
+    this.#view.draw(frame);
+    this.stopPolling();
+    if (frame.busy) this.poll(frame);
+  }
+
+  /** Fetch the frame after the given one, and keep trying while the server does not answer. @param {Progress} seen */
+  async poll({ version, live } = {}) {
+    const isLatest = this.#polls.begin();
+    while (isLatest() && this.#view.id) {
+      const frame = await this.#widget.server.follow({ ...this.#view.place(), version, live });
+      if (!isLatest()) return;
+      if (frame.error !== NO_ANSWER) {
+        const neverArrived = this.#lost && frame.ticket !== this.#lost.requestId && !frame.stored;
+        if (this.#mode.problem === NO_ANSWER) this.#mode.showProblem(neverArrived ? NOT_RECEIVED : null);
+        return this.receive(frame);
+      }
+      this.#mode.showProblem(NO_ANSWER);
+      await sleep(1000);
+    }
+  }
+
+  stopPolling() {
+    this.#polls.cancel();
   }
 }
-
-function drawDeleted(isDeleted) {
-  const note = find(".mode > .deleted");
-  if (note.hidden === isDeleted) announce("chats");
-  note.hidden = !isDeleted;
-}
-
-// One button takes the other's place, so the second half of a double click must not count.
-function onClick(selector, handle) {
-  find(selector).addEventListener("click", (event) => event.detail > 1 || handle());
-}
-
-// A shortcut belongs to the editor that has the focus. Esc stops a reply from any of them.
-function onShortcut(handle) {
-  document.addEventListener("keydown", (event) => {
-    const isEditor = event.target.isContentEditable || event.target.matches("textarea, input:not([type=checkbox], [type=range])");
-    const isOthers = isEditor && event.key !== "Escape" && (!root.contains(event.target) || event.target.closest("form"));
-    const elsewhere = isOthers || event.target.closest("dialog, [popover], .sidebar [role]");
-    if (root.offsetParent && !event.isComposing && !event.defaultPrevented && !elsewhere && handle(event)) event.preventDefault();
-  });
-}
-
-const isNearBottom = (scroller, slack = 0) => scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < 48 + slack;
-
-// Follow new text only while the reader is at the bottom.
-function keepingBottom(scroller, change) {
-  const atBottom = isNearBottom(scroller);
-  change();
-  if (atBottom) scroller.scrollTop = scroller.scrollHeight;
-}
-
-// Change only what differs, so that streaming leaves a selection where it is.
-function patch(old, fresh) {
-  const wanted = [...fresh.childNodes];
-  [...old.childNodes].slice(wanted.length).forEach((node) => node.remove());
-  wanted.forEach((node, index) => {
-    const current = old.childNodes[index];
-    if (!current) old.append(node);
-    else if (current.isEqualNode(node)) return;
-    else if (current instanceof Text && node instanceof Text && node.data.startsWith(current.data)) {
-      current.appendData(node.data.slice(current.length));
-    } else if (current.cloneNode().isEqualNode(node.cloneNode())) patch(current, node);
-    else current.replaceWith(node);
-  });
-}
-
-function drawHtml(place, html) {
-  const { content } = make("template", { innerHTML: html });
-  for (const link of findAll("a", content)) Object.assign(link, { target: "_blank", rel: "noreferrer" });
-  patch(place, content);
-}
-
-// The clipboard object is missing on a page that another machine serves without HTTPS.
-async function copy(text) {
-  if (navigator.clipboard) await navigator.clipboard.writeText(text);
-  else {
-    const fill = (event) => {
-      event.clipboardData.setData("text/plain", text);
-      event.preventDefault();
-    };
-    document.addEventListener("copy", fill, { once: true });
-    document.execCommand("copy");
-  }
-  notify("Copied.");
-}
-
-// The arrows of a `.versions` control lead to the neighbours of a message.
-function drawVersions(control, versions, message) {
-  const index = versions.indexOf(message);
-  control.hidden = versions.length < 2;
-  find(".place", control).textContent = `${index + 1}/${versions.length}`;
-  for (const arrow of findAll("[data-step]", control)) {
-    arrow.value = versions[index + Number(arrow.dataset.step)] ?? "";
-    arrow.disabled = !arrow.value;
-  }
-}
-
-// A mistake is no longer shown once something that may have caused it has changed.
-const clearMistake = () => /^Not saved|^The server/.test(problem.textContent) || showProblem(null);
-for (const change of ["settings", "options", "model"]) hear(change, clearMistake);
-root.addEventListener("input", clearMistake);
-root.addEventListener("click", ({ target }) => target.matches(".copy-code") && copy(find("pre", target.closest("figure")).textContent));
