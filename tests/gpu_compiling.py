@@ -9,11 +9,11 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from modules.kernels.draw import Draw
 from modules.kernels.gpu.ops import GpuOps
 from modules.kernels.gpu.transfers import upload
 from modules.kernels.ops import Extent, Rotary, Run
 from modules.kernels.plans import plan_runs
+from modules.kernels.sampling_params import Draw
 
 SHARED_BYTES = 99 * 1024  # of the GeForce cards, which have the least
 

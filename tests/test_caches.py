@@ -17,7 +17,7 @@ from tests.small_models import random_rwkv, random_transformer
 from tests.test_quantising import logits
 
 KERNEL = """
-from modules.kernels.compiling import compiled
+from modules.kernels.cpu.compiling import compiled
 
 @compiled()
 def affine(x):

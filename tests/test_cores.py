@@ -10,7 +10,7 @@ import pytest
 
 from modules.engine import cores, engine
 from modules.engine.cores import WATCH_SECONDS, Cores
-from modules.kernels import compiling
+from modules.kernels.cpu import compiling
 from modules.loader import load_model
 from modules.text_generation import generate_reply
 from tests.scripted import eventually, scripted

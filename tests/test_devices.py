@@ -12,7 +12,7 @@ from modules.backends.transformers_loading import load_transformers
 from modules.core.load_options import LoadOptions, load_options
 from modules.core.memory import parse_amount
 from modules.errors import InputError, ModelError
-from modules.kernels.cpu import CpuOps
+from modules.kernels.cpu.ops import CpuOps
 from modules.loader import load_model
 from modules.text_generation import generate_reply
 from tests.small_models import random_transformer

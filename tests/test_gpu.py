@@ -21,10 +21,10 @@ from modules.core.load_options import LoadOptions
 from modules.core.settings import Settings
 from modules.engine.sampling.sampler import Sampler
 from modules.errors import ModelError
-from modules.kernels.cpu import CpuOps
-from modules.kernels.draw import FAILED
+from modules.kernels.cpu.ops import CpuOps
 from modules.kernels.ops import Batch, Extent, Rotary, Run
 from modules.kernels.plans import plan_runs
+from modules.kernels.sampling_params import FAILED
 from modules.loader import load_model
 from modules.text_generation import generate_reply
 from modules.weights.tokenizers.hugging_face import TransformersTokenizer

@@ -9,14 +9,14 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from modules.kernels import compiling
-from modules.kernels.arena import aligned_empty
-from modules.kernels.cpu import CpuOps
-from modules.kernels.matmul import Matrix
-from modules.kernels.rows import exp
-from modules.kernels.shortlist import SHORTLISTED
-from modules.kernels.sparse import SparseMatrix
-from modules.kernels.vectors import LANES, PANEL
+from modules.kernels.cpu import compiling
+from modules.kernels.cpu.arena import aligned_empty
+from modules.kernels.cpu.matmul import Matrix
+from modules.kernels.cpu.ops import CpuOps
+from modules.kernels.cpu.rows import exp
+from modules.kernels.cpu.shortlist import SHORTLISTED
+from modules.kernels.cpu.sparse import SparseMatrix
+from modules.kernels.cpu.vectors import LANES, PANEL
 from tests.servers import ROOT
 from tests.small_models import random_rwkv, random_transformer
 from tests.test_quantising import logits
@@ -110,7 +110,7 @@ def test_other_processors_kernels_are_right_too(tmp_path):
     """The vector width that this one lacks, and no instructions but the portable ones, as on ARM."""
     code = """
 import sys, pathlib, torch
-from modules.kernels import vectors
+from modules.kernels.cpu import vectors
 vectors.LANES, vectors.PANEL = int(sys.argv[2]), 2 * int(sys.argv[2])
 from tests import test_kernels, test_quantising
 from tests.test_transformers import LoadOptions, assert_logits_match, load_transformers

@@ -12,7 +12,7 @@ from modules.backends.transformers_loading import load_transformers
 from modules.core.load_options import LoadOptions
 from modules.engine.logprobs import log_softmax
 from modules.errors import InputError, ModelError
-from modules.kernels.matmul import Matrix
+from modules.kernels.cpu.matmul import Matrix
 from modules.loader import load_model
 from modules.weights.download.hub import fetch_model
 from modules.weights.safetensors_reader import Weights

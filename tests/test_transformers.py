@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from modules.backends.contract import Feed
-from modules.backends.packed import PackedLinear, PackedWeight
+from modules.backends.general.packed import PackedLinear, PackedWeight
 from modules.backends.transformers_loading import load_transformers
 from modules.core.load_options import LoadOptions
 from modules.loader import load_model

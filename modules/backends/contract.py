@@ -7,7 +7,7 @@ from typing import Any, Final, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from modules.kernels.draw import Draw
+from modules.kernels.sampling_params import Draw
 
 Logits = NDArray[np.float32]
 

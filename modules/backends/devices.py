@@ -8,7 +8,7 @@ import torch
 
 from modules.core.load_options import LoadOptions
 from modules.core.memory import free_memory
-from modules.kernels.cpu import CpuOps
+from modules.kernels.cpu.ops import CpuOps
 from modules.kernels.ops import Ops
 
 CPU: Final = torch.device("cpu")

@@ -141,6 +141,6 @@ def _open(path: Path, options: LoadOptions, adapters: Sequence[Adapter]) -> tupl
 def _use_threads(count: int | None) -> None:
     import torch
 
-    from modules.kernels.compiling import use_threads
+    from modules.kernels.cpu.compiling import use_threads
 
     torch.set_num_threads(use_threads(count or torch.get_num_threads()))

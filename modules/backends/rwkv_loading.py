@@ -9,9 +9,9 @@ import torch
 from modules.backends import devices
 from modules.backends.architectures.rwkv import VERSIONS, Rwkv
 from modules.backends.contract import Backend
+from modules.backends.general.rwkv_package import PackageBackend
+from modules.backends.kv_cache.slotted import SlottedBackend
 from modules.backends.packer import Packer, fingerprint
-from modules.backends.rwkv_package import PackageBackend
-from modules.backends.slotted import SlottedBackend
 from modules.core.load_options import LoadOptions
 from modules.errors import ModelError
 from modules.weights.checkpoints.sizes import Footprint, footprint

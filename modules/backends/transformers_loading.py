@@ -13,11 +13,11 @@ from transformers.utils import logging as transformers_logging
 from modules.backends import devices
 from modules.backends.architectures import llama
 from modules.backends.contract import Backend
+from modules.backends.kv_cache.paged import PagedBackend
 from modules.backends.packer import Packer
-from modules.backends.paged import PagedBackend
 from modules.core.load_options import LoadOptions
 from modules.errors import ModelError
-from modules.kernels.cpu import CpuOps
+from modules.kernels.cpu.ops import CpuOps
 from modules.weights.checkpoints.adapters import Adapter
 from modules.weights.checkpoints.local import weight_files
 from modules.weights.checkpoints.sizes import footprint
@@ -38,7 +38,7 @@ def load_transformers(
     ops = CpuOps() if reason else devices.tuned_ops(options, weights.dtype)
     packer = Packer(ops, options.weights, weight_files(folder), [file for each in adapters for file in each.files])
     if reason:
-        from modules.backends.transformers_backend import load_general  # its imports take seconds
+        from modules.backends.general.transformers_backend import load_general  # its imports take seconds
 
         return load_general(folder, config, weights, packer, options, reason), tokenizer
     network = llama.Llama(config, AdaptedWeights(weights, config.tie_word_embeddings), packer)
@@ -47,8 +47,8 @@ def load_transformers(
 
 def load_gguf(path: Path, options: LoadOptions) -> tuple[Backend, Tokenizer]:
     """Without llama.cpp: transformers unpacks the weights to floats."""
-    from modules.backends.transformers_backend import TransformersBackend
-    from modules.backends.transformers_network import load_gguf_network
+    from modules.backends.general.transformers_backend import TransformersBackend
+    from modules.backends.general.transformers_network import load_gguf_network
 
     _quieten()
     config = AutoConfig.from_pretrained(path.parent, gguf_file=path.name, trust_remote_code=False)

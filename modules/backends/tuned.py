@@ -14,7 +14,7 @@ from modules.backends.architectures.network import Network
 from modules.backends.contract import Backend, Feed, Logits
 from modules.backends.devices import cache_budget, free_on
 from modules.core.load_options import LoadOptions
-from modules.kernels.compiling import use_threads
+from modules.kernels.cpu.compiling import use_threads
 from modules.kernels.ops import Batch
 
 logger = logging.getLogger(__name__)

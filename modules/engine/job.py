@@ -14,7 +14,7 @@ from modules.engine.logprobs import TokenLogprob
 from modules.engine.sampling.sampler import Guesser
 from modules.engine.sequence import Lane
 from modules.errors import ModelError, TokenloomError, describe, is_out_of_memory
-from modules.kernels.draw import Draw
+from modules.kernels.sampling_params import Draw
 
 
 class Piece(NamedTuple):

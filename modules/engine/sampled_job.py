@@ -13,7 +13,7 @@ from modules.engine.logprobs import TokenLogprob, describe_token, log_softmax
 from modules.engine.sampling.sampler import Guesser
 from modules.engine.sequence import Lane
 from modules.errors import TokenloomError
-from modules.kernels.draw import FAILED, Draw
+from modules.kernels.sampling_params import FAILED, Draw
 
 
 class SampledJob(Job):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from modules.kernels.draw import Draw
+from modules.kernels.sampling_params import Draw
 
 
 class Extent(NamedTuple):

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from modules.engine.sampling.candidates import Candidates
 from modules.engine.sampling.logits_processors import LogitsProcessor, Step
 from modules.engine.sampling.noise import position_key
-from modules.kernels.draw import Draw
+from modules.kernels.sampling_params import Draw
 
 _SUBTRACTING: Final = ("presence_penalty", "frequency_penalty", "dry_multiplier")
 _ORDER: Final = ("repetition_penalty", *_SUBTRACTING, "temperature", "top_k", "top_p", "min_p")

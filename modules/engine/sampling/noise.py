@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from modules.engine.sampling.candidates import Candidates
-from modules.kernels.compiling import compiled
+from modules.kernels.cpu.compiling import compiled
 
 _U: Final = np.uint64
 _F: Final = np.float32

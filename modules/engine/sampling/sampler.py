@@ -16,7 +16,7 @@ from modules.engine.sampling.logits_processors import LOGITS_PROCESSORS, LogitsP
 from modules.engine.sampling.ngrams import Ngrams
 from modules.engine.sampling.noise import contenders, gumbel_max, stream_key
 from modules.errors import InputError, ModelError
-from modules.kernels.draw import Draw
+from modules.kernels.sampling_params import Draw
 from modules.weights.tokenizers.contract import Tokenizer
 
 _TEMPERATURES: Final = ("temperature", "dynamic_temperature", "quadratic_sampling")

@@ -8,10 +8,10 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
+from modules.kernels.cpu.matmul import Matrix
+from modules.kernels.cpu.vectors import LANES, PANEL
+from modules.kernels.formats.quantised import GROUP
 from modules.kernels.gpu.rows import load
-from modules.kernels.matmul import Matrix
-from modules.kernels.quantising import GROUP
-from modules.kernels.vectors import LANES, PANEL
 
 
 @dataclass(frozen=True)

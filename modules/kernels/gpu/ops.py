@@ -9,11 +9,11 @@ import torch
 import triton
 
 from modules.kernels.checksums import load_arrays, save_arrays
+from modules.kernels.cpu.matmul import Matrix
 from modules.kernels.gpu import attention, recurrence, rows, sampling
 from modules.kernels.gpu.attention import BLOCK, SPAN
 from modules.kernels.gpu.graphs import CudaRecorder, Graphs
 from modules.kernels.gpu.matmul import Dense, QuantisedMatrix
-from modules.kernels.matmul import Matrix
 from modules.kernels.ops import Extent, Rotary
 from modules.kernels.plans import AttentionPlan, plan_attention
 

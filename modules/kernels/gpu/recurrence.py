@@ -10,9 +10,9 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
+from modules.kernels.cpu.recurrence import HEAD_EPSILON, SLOWEST_DECAY
 from modules.kernels.gpu.rows import load, standardised
 from modules.kernels.plans import RunPlan
-from modules.kernels.recurrence import HEAD_EPSILON, SLOWEST_DECAY
 
 _STRETCH: Final = 128
 _HEAD_EPSILON: Final = constexpr(HEAD_EPSILON)

@@ -10,8 +10,8 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from modules.kernels.draw import FAILED, Draw
 from modules.kernels.gpu.transfers import upload
+from modules.kernels.sampling_params import FAILED, Draw
 
 _STRETCH: Final = 1024
 _GOLDEN: Final = constexpr(0x9E3779B97F4A7C15)

@@ -7,7 +7,7 @@ import torch
 
 from modules.backends.architectures.rwkv import Rwkv
 from modules.backends.contract import MOST_GUESSES, Feed, Logits
-from modules.backends.recurrent import MOST_STATES, RecurrentBackend
+from modules.backends.kv_cache.recurrent import MOST_STATES, RecurrentBackend
 from modules.backends.tuned import CACHE_FULL, TunedBackend
 from modules.errors import ModelError
 from modules.kernels.ops import Run

@@ -7,7 +7,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from modules.kernels.compiling import VECTOR_MATH, compiled
+from modules.kernels.cpu.compiling import VECTOR_MATH, compiled
 
 _F: Final = np.float32
 _LN2_HIGH, _LN2_LOW = _F(0.693359375), _F(-2.12194440e-4)  # the first times a small integer is exact

@@ -15,7 +15,7 @@ import torch
 
 from modules.backends.contract import Feed, Logits
 from modules.backends.devices import cache_budget
-from modules.backends.recurrent import RecurrentBackend
+from modules.backends.kv_cache.recurrent import RecurrentBackend
 from modules.core.load_options import LoadOptions
 from modules.errors import ModelError
 from modules.weights.rwkv_checkpoint import RwkvCheckpoint

@@ -16,8 +16,8 @@ import numpy as np
 from numba import prange
 from numba.extending import register_jitable
 
-from modules.kernels.compiling import VECTOR_MATH, compiled
-from modules.kernels.vectors import HAS_VNNI, LANES, PANEL, largest, narrowed, widened
+from modules.kernels.cpu.compiling import VECTOR_MATH, compiled
+from modules.kernels.cpu.vectors import HAS_VNNI, LANES, PANEL, largest, narrowed, widened
 
 GROUP: Final = 32
 _F: Final = np.float32

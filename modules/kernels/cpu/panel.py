@@ -11,9 +11,9 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from modules.kernels.compiling import compiled
-from modules.kernels.quantising import GROUP, group_bytes, group_words
-from modules.kernels.vectors import HAS_VNNI, I64, LANES, PANEL, Vectors
+from modules.kernels.cpu.compiling import compiled
+from modules.kernels.cpu.vectors import HAS_VNNI, I64, LANES, PANEL, Vectors
+from modules.kernels.formats.quantised import GROUP, group_bytes, group_words
 
 TILE: Final = 6  # rows at once: twelve sums, two weight vectors and one input fill AVX2's sixteen registers
 

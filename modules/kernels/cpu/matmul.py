@@ -8,11 +8,11 @@ import torch
 from numba import prange
 from numpy.typing import DTypeLike, NDArray
 
-from modules.kernels.arena import aligned_empty
-from modules.kernels.compiling import THREAD_POOL, compiled
-from modules.kernels.panel import TILE, multiply_panel
-from modules.kernels.quantising import GROUP, column_sizes, group_bytes, quantise, quantise_inputs, restore_rows
-from modules.kernels.vectors import HAS_FLOAT16, LANES, PANEL, widened
+from modules.kernels.cpu.arena import aligned_empty
+from modules.kernels.cpu.compiling import THREAD_POOL, compiled
+from modules.kernels.cpu.panel import TILE, multiply_panel
+from modules.kernels.cpu.vectors import HAS_FLOAT16, LANES, PANEL, widened
+from modules.kernels.formats.quantised import GROUP, column_sizes, group_bytes, quantise, quantise_inputs, restore_rows
 
 Floats = NDArray[np.float32]
 Allocate = Callable[[tuple[int, ...], DTypeLike], NDArray[Any]]

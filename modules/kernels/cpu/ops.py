@@ -9,17 +9,17 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from modules.kernels import attention, recurrence, rows
-from modules.kernels.arena import Arena, aligned_empty
-from modules.kernels.attention import BLOCK, SPAN, pool_shape
 from modules.kernels.checksums import load_arrays, save_arrays
-from modules.kernels.compiling import THREAD_POOL
-from modules.kernels.matmul import Floats, Matrix
+from modules.kernels.cpu import attention, recurrence, rows
+from modules.kernels.cpu.arena import Arena, aligned_empty
+from modules.kernels.cpu.attention import BLOCK, SPAN, pool_shape
+from modules.kernels.cpu.compiling import THREAD_POOL
+from modules.kernels.cpu.matmul import Floats, Matrix
+from modules.kernels.cpu.shortlist import ShortlistMatrix
+from modules.kernels.cpu.sparse import SparseMatrix
+from modules.kernels.cpu.vectors import HAS_FLOAT16, LANES, PANEL
 from modules.kernels.ops import Extent, Rotary
 from modules.kernels.plans import AttentionPlan, plan_attention
-from modules.kernels.shortlist import ShortlistMatrix
-from modules.kernels.sparse import SparseMatrix
-from modules.kernels.vectors import HAS_FLOAT16, LANES, PANEL
 
 _CHUNK_WORK: Final = 1.2e11 if LANES == 16 else 3e10  # weights times tokens: about a second on two cores
 

@@ -10,7 +10,7 @@ from typing import Any, Final
 
 import numba
 
-from modules.kernels.kernel_cache import KernelCache
+from modules.kernels.cpu.kernel_cache import KernelCache
 
 # Sums may be reordered, so that they vectorise. Infinities and NaN keep their meaning.
 VECTOR_MATH: Final = frozenset({"contract", "reassoc", "nsz"})
@@ -48,4 +48,6 @@ def use_threads(count: int) -> int:
 
 @cache
 def _sources_digest() -> str:
-    return sha256(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))).hexdigest()[:8]
+    """Return a digest of all source files under `kernels/`."""
+    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
+    return sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:8]

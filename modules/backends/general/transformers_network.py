@@ -13,12 +13,12 @@ from platformdirs import user_cache_path
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, GgufConfig
 
 from modules.backends.devices import is_on_cpu
-from modules.backends.packed import pack_model
+from modules.backends.general.packed import pack_model
 from modules.backends.packer import Packer
 from modules.core.load_options import LoadOptions
 from modules.core.memory import free_memory, parse_amount
 from modules.errors import ModelError
-from modules.kernels.matmul import CARRIERS
+from modules.kernels.cpu.matmul import CARRIERS
 from modules.weights.lora import merge_lora
 from modules.weights.safetensors_reader import Weights, type_name
 

@@ -9,8 +9,8 @@ from typing import Any, Final
 import numpy as np
 from numba import prange
 
-from modules.kernels.compiling import VECTOR_MATH, compiled
-from modules.kernels.rows import exp, sigmoid, standardise
+from modules.kernels.cpu.compiling import VECTOR_MATH, compiled
+from modules.kernels.cpu.rows import exp, sigmoid, standardise
 
 _F: Final = np.float32
 HEAD_EPSILON: Final = 64e-5

@@ -11,10 +11,10 @@ from typing import Any, Final
 import numpy as np
 from numba import prange
 
-from modules.kernels.compiling import VECTOR_MATH, compiled
-from modules.kernels.panel import multiply_panel
-from modules.kernels.rows import exp, normalise
-from modules.kernels.vectors import PANEL, largest, narrowed
+from modules.kernels.cpu.compiling import VECTOR_MATH, compiled
+from modules.kernels.cpu.panel import multiply_panel
+from modules.kernels.cpu.rows import exp, normalise
+from modules.kernels.cpu.vectors import PANEL, largest, narrowed
 
 BLOCK: Final = 64
 SPAN: Final = 24  # tokens whose queries share one pass over the cache

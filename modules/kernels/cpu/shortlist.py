@@ -8,10 +8,10 @@ from typing import Any, Final
 import numpy as np
 from numba import prange
 
-from modules.kernels.compiling import THREAD_POOL, compiled
-from modules.kernels.matmul import PREFETCH_BYTES, Floats, Matrix
-from modules.kernels.panel import multiply_panel
-from modules.kernels.vectors import PANEL, largest
+from modules.kernels.cpu.compiling import THREAD_POOL, compiled
+from modules.kernels.cpu.matmul import PREFETCH_BYTES, Floats, Matrix
+from modules.kernels.cpu.panel import multiply_panel
+from modules.kernels.cpu.vectors import PANEL, largest
 
 SHORTLISTED: Final = 16  # panels
 

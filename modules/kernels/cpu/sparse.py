@@ -9,9 +9,9 @@ from numba import from_dtype, prange, types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from modules.kernels.compiling import THREAD_POOL, compiled
-from modules.kernels.matmul import Allocate, Floats, carried
-from modules.kernels.vectors import I64, LANES, PANEL, Vectors, halves
+from modules.kernels.cpu.compiling import THREAD_POOL, compiled
+from modules.kernels.cpu.matmul import Allocate, Floats, carried
+from modules.kernels.cpu.vectors import I64, LANES, PANEL, Vectors, halves
 
 _AT_ONCE: Final = 4  # inputs whose weights are read side by side
 _STRANDS: Final = 8  # ranges of inputs that are summed apart. With one a thread, the threads would change the result

@@ -13,8 +13,8 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from modules.backends.contract import Backend, Feed, Logits
 from modules.backends.devices import CPU, cache_budget
+from modules.backends.general.transformers_network import load_network
 from modules.backends.packer import Packer
-from modules.backends.transformers_network import load_network
 from modules.core.load_options import LoadOptions
 from modules.weights.safetensors_reader import Weights
 

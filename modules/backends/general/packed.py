@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 
 from modules.backends.packer import Packer
-from modules.kernels.matmul import CARRIERS, Matrix
+from modules.kernels.cpu.matmul import CARRIERS, Matrix
 
 
 def _linear(matrix: Matrix, inputs: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
