@@ -19,7 +19,7 @@ from modules.importing.importer import Importer
 from modules.importing.transcript import export_json, export_markdown
 from modules.presets import load_preset
 from modules.replies.receipts import Receipt, load_receipt, load_tokens, save_receipt
-from modules.replies.tokens import Choice, Token
+from modules.replies.tokens import ScoredToken, Token
 from modules.storage.content import Content
 from modules.storage.database import StorageError, open_store
 from modules.storage.database.search import search
@@ -496,8 +496,8 @@ def test_an_import_that_fails_midway_shows_nothing_and_can_be_repeated(store, im
 
 RECEIPT = Receipt("small", "abc", "float32", [1, 2], "Hi", {"seed": 2**63, "stop": ["\n"]}, [], [], (8, True), "a\r\nb")
 TOKENS = [
-    Token(0, 3, Choice(7, "a\r\n", -0.25, "text"), [Choice(8, "\\xe3", -1.5, "bytes")]),
-    Token(3, 4, Choice(9, "b", math.nan, "text"), [Choice(0, "", -math.inf, "end")]),
+    Token(0, 3, ScoredToken(7, "a\r\n", -0.25, "text"), [ScoredToken(8, "\\xe3", -1.5, "bytes")]),
+    Token(3, 4, ScoredToken(9, "b", math.nan, "text"), [ScoredToken(0, "", -math.inf, "end")]),
 ]
 
 

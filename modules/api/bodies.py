@@ -13,14 +13,14 @@ _Body = TypeVar("_Body", bound=BaseModel)
 
 
 class Body(BaseModel):
-    """Other keys are kept, as they may be settings."""
+    """A request's body. Other keys are kept, as they may be settings."""
 
     model_config = ConfigDict(extra="allow", use_attribute_docstrings=True)
 
     @model_validator(mode="before")
     @classmethod
     def _without_nulls(cls, value: Any) -> Any:
-        """Clients write null for what they leave unset."""
+        """Drop the nulls, which clients write for what they leave unset."""
         return {name: item for name, item in value.items() if item is not None} if isinstance(value, dict) else value
 
 
@@ -53,7 +53,7 @@ def parse_body(value: Any, shape: type[_Body]) -> _Body:
 
 
 def _place(value: Any, location: tuple[int | str, ...], missing: bool) -> str:
-    """Pydantic also puts the names of a union's members in the path."""
+    """Return a mistake's path, less the names of union members that pydantic puts in it."""
     place = ""
     for index, step in enumerate(location):
         if isinstance(step, int) and isinstance(value, list):
@@ -64,7 +64,7 @@ def _place(value: Any, location: tuple[int | str, ...], missing: bool) -> str:
 
 
 def documented(shape: type[BaseModel], *others: type[BaseModel]) -> dict[str, Any]:
-    """For a route's `openapi_extra`: the body's schema, with the fields of the others too."""
+    """Return a route's `openapi_extra`: the body's schema, with the fields of the others too."""
 
     def inlined(part: Any, definitions: dict[str, Any]) -> Any:
         if isinstance(part, list):

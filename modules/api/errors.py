@@ -15,7 +15,7 @@ def error_body(message: str, kind: str, param: str | None = None, code: str | No
 
 
 def explain(error: Exception) -> tuple[int, dict[str, Any]]:
-    """The status and the body. A message about a field begins with that field."""
+    """Return the status and the body. A message about a field begins with that field."""
     message = describe(error)
     if isinstance(error, InputError):
         field = re.match(r"[a-z][\w.\[\]]*+(?=[: ])", message)

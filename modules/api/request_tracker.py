@@ -17,14 +17,14 @@ from modules.generation.loop import Generation
 from modules.generation.reply import Reply
 from modules.model_manager.host import ModelHost
 from modules.models.model import Model
-from modules.replies.background import Run
+from modules.replies.background import BackgroundReply
 
 _PACE_SECONDS: Final = 0.05  # each write takes a core from the model, so a fast model's tokens go a few at a time
 _LONGEST_BACKLOG: Final = 128  # replies. Each holds all the text and log-probabilities so far
 
 
-class ApiStream(Run):
-    """Unlike the page, a client gets every reply."""
+class ApiStream(BackgroundReply):
+    """One API request's replies, for the event loop. Unlike the page, a client gets every reply."""
 
     def __init__(self, host: ModelHost, begin: Callable[[Model], Generation], metrics: Metrics) -> None:
         self._loop, self._metrics, self._arrived_at = asyncio.get_running_loop(), metrics, time.perf_counter()
@@ -48,7 +48,7 @@ class ApiStream(Run):
             self._loop.call_soon_threadsafe(self._wake, finished)
 
     async def replies(self) -> AsyncIterator[list[Reply]]:
-        """In batches: all that came since the last. A failure is raised after the final replies."""
+        """Yield the replies in batches of all that came since the last. A failure is raised after the final replies."""
         while True:
             is_last = self.ended.is_set()
             self._has_news.clear()
@@ -89,7 +89,7 @@ class ApiStream(Run):
 
 
 class RequestTracker:
-    """Only the event loop's thread uses this."""
+    """Admits, counts and cancels API requests. Only the event loop's thread uses this."""
 
     def __init__(self, host: ModelHost) -> None:
         self._host = host
@@ -107,20 +107,20 @@ class RequestTracker:
         jobs: int = 1,
         departure: Callable[[], Awaitable[object]] | None = None,
     ) -> ApiStream:
-        """Returns with the first reply, as only then has a remote server agreed. Else it raises."""
+        """Start a request, and return at its first reply or raise. Only then has a remote server accepted it."""
         require_at_most("The request", jobs, MOST_REPLIES, "replies")
         waiting = sum(min(count, JOBS_OF_A_REQUEST) for count, _, _ in self._active.values())
         if waiting + min(jobs, JOBS_OF_A_REQUEST) > MOST_JOBS:
             raise BusyError(f"The queue is full: it holds {MOST_JOBS} jobs. Try again soon.")
-        exchange = ApiStream(self._host, begin, self.metrics)
+        stream = ApiStream(self._host, begin, self.metrics)
         leaves = departure() if departure else _disconnect(connection)
-        self._active[exchange] = (jobs, _address(connection), asyncio.create_task(self._watch(exchange, leaves)))
-        await exchange.begun.wait()
-        if not exchange.began_well:
-            exchange.cancel()
-            await exchange.ended.wait()
-            raise exchange.failure or ModelError("The request was cancelled before the model was ready.")
-        return exchange
+        self._active[stream] = (jobs, _address(connection), asyncio.create_task(self._watch(stream, leaves)))
+        await stream.begun.wait()
+        if not stream.began_well:
+            stream.cancel()
+            await stream.ended.wait()
+            raise stream.failure or ModelError("The request was cancelled before the model was ready.")
+        return stream
 
     async def wait_for_model(self, request: Request) -> Model:
         """Wait for a load for as long as the client stays, and with no thread, of which there are few."""
@@ -131,17 +131,17 @@ class RequestTracker:
         return model
 
     def cancel_from(self, connection: HTTPConnection) -> None:
-        for exchange, (_, address, _) in self._active.items():
+        for stream, (_, address, _) in self._active.items():
             if address == _address(connection):
-                exchange.cancel()
+                stream.cancel()
 
-    async def _watch(self, exchange: ApiStream, leaves: Awaitable[object]) -> None:
-        waits = [asyncio.ensure_future(leaves), asyncio.ensure_future(exchange.ended.wait())]
+    async def _watch(self, stream: ApiStream, leaves: Awaitable[object]) -> None:
+        waits = [asyncio.ensure_future(leaves), asyncio.ensure_future(stream.ended.wait())]
         try:
             await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
         finally:
-            exchange.cancel()
-            del self._active[exchange]
+            stream.cancel()
+            del self._active[stream]
             for wait in waits:
                 wait.cancel()
 

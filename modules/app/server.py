@@ -12,11 +12,8 @@ from fastapi_offline import FastAPIOffline
 
 from modules.api.errors import add_error_handlers
 from modules.api.guards.guard import Guard, is_loopback
-from modules.api.openai.routes import main_routes
+from modules.api.registry import ROUTES
 from modules.api.request_tracker import RequestTracker
-from modules.api.textgen.gradio3 import april_routes
-from modules.api.textgen.internal import internal_routes
-from modules.api.textgen.switching import switching_routes
 from modules.workspace.workspace import Workspace
 
 _SHUTDOWN_SECONDS: Final = 1  # open streams never end by themselves
@@ -46,9 +43,8 @@ def build_app(workspace: Workspace, tab: str | None, access: Access) -> FastAPI:
     """Without a `tab`, there is no page."""
     app: FastAPI = FastAPIOffline(title="Tokenloom", redoc_url=None, swagger_ui_parameters={"validatorUrl": None})
     tracker = RequestTracker(workspace.host)
-    for routes in (main_routes, internal_routes, april_routes):
+    for routes in ROUTES:
         app.include_router(routes(workspace, tracker))
-    app.include_router(switching_routes(workspace))
     add_error_handlers(app)
 
     @app.api_route("/v1/{path:path}", methods=["GET", "POST"], include_in_schema=False)

@@ -72,7 +72,7 @@ def _pdf_pages(file: File) -> Iterator[str]:
 
 
 def _word_blocks(file: File) -> Iterator[str]:
-    """From the XML, because python-docx's own text leaves out tracked insertions, form fields and inner tables."""
+    """Read the blocks from the XML, because python-docx omits tracked insertions, form fields and inner tables."""
     from docx import Document
     from docx.oxml import parse_xml
 
@@ -92,4 +92,5 @@ def _word_text(element: Any) -> str:
             " | ".join(_word_text(cell).strip() for cell in element if not str(cell.tag).endswith(("Pr", "PrEx")))
             + "\n"
         )
-    return (element.text or "") if name == "t" else "".join(map(_word_text, element)) + "\n" * (name == "p")
+    text = (element.text or "") if name == "t" else "".join(map(_word_text, element))
+    return f"{text}\n" if name == "p" else text

@@ -27,7 +27,10 @@ _AddReply = Callable[[Sequence[Part]], int]
 
 
 class Chats:
-    """An `opening` is the raw text that a reply is to start with. A `ticket` is as in `Writer.start`."""
+    """Starts replies in stored chats.
+
+    An `opening` is the raw text that a reply is to start with. A `ticket` is as in `Writer.start`.
+    """
 
     def __init__(self, store: Store, writer: Writer, setups: ChatSetups) -> None:
         self._store, self._writer, self._setups = store, writer, setups
@@ -206,7 +209,7 @@ class Chats:
         return lambda begun: self._store.add(chat, parent, "assistant", speaker, begun, details=UNFINISHED)
 
     def _asking(self, chat: int, message: int | None) -> list[StoredMessage]:
-        """The branch up to a user's message, or up to the one that a reply answers."""
+        """Return the branch up to a user's message, or up to the one that a reply answers."""
         path = self._path(chat, message)
         return path[:-1] if path and path[-1].role == "assistant" else path
 
@@ -222,7 +225,7 @@ class Chats:
         self._store.set_head(chat, min(added, default=None))
 
     def _greet_again(self, chat: int) -> None:
-        """Until the chat has begun, its greetings follow the user's name."""
+        """Rewrite the greetings of a chat that has not begun, so that they follow the user's name."""
         if not self._store.newest(chat, "user"):
             greetings = dict(enumerate(self._setups.of(chat).context.character.greetings))
             for message in self._store.below(chat, None):
@@ -243,7 +246,7 @@ def title_from(text: str) -> str:
 
 
 def _plan(model: Model, turn: ChatTurn, add: _AddReply, shown: str | None = None) -> Plan:
-    """`shown` is the reply so far, as the page shows it."""
+    """Start a turn's generation, and say how to store it. `shown` is the reply so far, as the page shows it."""
     prompt = turn.build_prompt()
     prompt = replace(prompt, settings=prompt.settings.model_copy(update={"logprobs": alternatives_for(model)}))
     if model.capabilities.disk_cache:

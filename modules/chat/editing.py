@@ -26,11 +26,11 @@ class Editor:
         self._store.show_version(chat, self._idle(chat, message).id)
 
     def reveal(self, chat: int, message: int) -> int | None:
-        """How many messages come before this one. None while a reply is written, whose branch is not left."""
+        """Show a message's branch, and return its index there. None while a reply is written, whose branch stays."""
         return None if self._writer.writing(chat) else splicing.reveal(self._store, chat, message)
 
     def edit(self, chat: int, message: int, text: str) -> None:
-        """`text` is raw: a reply's has its reasoning in it."""
+        """Add a version of a message. `text` is raw: a reply's has its reasoning in it."""
         original = self._idle(chat, message)
         if not require_text(text).strip() and not original.attachments:
             raise InputError("A message cannot be empty. Delete it instead.")

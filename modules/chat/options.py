@@ -17,7 +17,7 @@ INHERITED: Final = frozenset(
 
 
 class Options(BaseModel):
-    """A conversation's own."""
+    """The options that each conversation has for itself."""
 
     model_config = ConfigDict(frozen=True)
 

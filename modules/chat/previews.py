@@ -100,7 +100,7 @@ class Previews:
             return self._reading
 
     def stop_reading(self) -> None:
-        """Dropping a generation cancels it. What it has read stays warm."""
+        """Cancel the prefill, by dropping its generation. What it has computed stays in the prefix cache."""
         with self._lock:
             self._reading = None
 

@@ -35,7 +35,7 @@ class ChatSetups:
         self._store, self._content, self._host, self.extensions = store, content, host, extensions
 
     def of(self, chat: int, turn: int = 0) -> ChatSetup:
-        """Another `turn` gives other random macros."""
+        """Return a chat's options and context. Another `turn` gives other random macros."""
         conversation = self._store.conversation(chat)
         options, warnings = ChatOptions.parse(conversation.options), list[str]()
         card = self._card_or_copy(conversation.character, warnings)
@@ -59,7 +59,7 @@ class ChatSetups:
         return ChatSetup(options=options, card=card, context=context, warnings=warnings)
 
     def card(self, character: str) -> Card:
-        """The database keeps a copy, with which its chats go on if the file is lost."""
+        """Return a character's card. The database keeps a copy, with which its chats go on if the file is lost."""
         card = load_card(self._content.find("character", character))
         with suppress(StorageError):
             if self._store.preference(key := f"card.{character}") != card.document:
@@ -70,7 +70,7 @@ class ChatSetups:
 
     @property
     def template_name(self) -> str:
-        """What the user picked for the present model. Empty for its own."""
+        """Return the template that the user picked for the present model. Empty for the model's own."""
         return str(self._store.preference(f"template.{self._host.shown_name}", ""))
 
     def pick_template(self, name: str) -> None:

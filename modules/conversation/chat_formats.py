@@ -30,10 +30,10 @@ class ChatFormat(Protocol):
     def can_think(self) -> bool: ...
 
     def render(self, messages: Sequence[Message], opening: str, options: Mapping[str, Any]) -> Rendered:
-        """The prompt for the next reply, which begins with `opening`. `options` are a template's variables."""
+        """Return the prompt for the next reply, which begins with `opening`. `options` are a template's variables."""
 
     def stops(self) -> list[str]:
-        """What the model writes when it goes past its own turn."""
+        """Return what the model writes when it goes past its own turn."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,8 @@ class SpeakerFormat:
     def render(self, messages: Sequence[Message], opening: str, options: Mapping[str, Any]) -> str:
         if self.can_think and options.get("enable_thinking") is False and THINK not in opening:
             opening = f"{THINK}\n{END_THINK}{opening}"
-        last = f"{self.next_speaker or self.assistant}:{' ' * bool(opening[:1].strip())}{opening}"
+        space = " " if opening[:1].strip() else ""
+        last = f"{self.next_speaker or self.assistant}:{space}{opening}"
         return self.separator.join([*map(self.line, messages), last])
 
     def stops(self) -> list[str]:
@@ -94,12 +95,15 @@ class Layout:
 
     @property
     def name_stops(self) -> tuple[str, ...]:
-        """A speaker's line ends a character's turn, or one in a transcript. The plain assistant may write dialogues."""
+        """Return the stops for a speaker's line, which ends a character's turn.
+
+        The plain assistant may write dialogues.
+        """
         is_plain = self.style == "instruct" and self.character == DEFAULT_CHARACTER
         return () if is_plain else (f"\n{self.user}:", f"\n{self.character}:")
 
     def arrange(self, turns: list[Message]) -> list[Message]:
-        """The chat-instruct style makes one request of the whole chat."""
+        """Return the messages for the style. The chat-instruct style makes one request of the whole chat."""
         if self.style != "chat-instruct":
             return turns
         transcript = "\n".join(map(SpeakerFormat(self.user, self.character, uses_speakers=True).line, turns))
@@ -182,7 +186,7 @@ class TemplateFormat:
 
 
 def chat_format(model: Model, layout: Layout) -> ChatFormat | None:
-    """None leaves the writing to a remote model's server."""
+    """Return the format for a model and a layout. None leaves the writing to a remote model's server."""
     chosen = None if layout.style == "chat" else layout.template or own_format(model)
     for_user = layout.for_user and layout.style != "chat-instruct"
     if isinstance(chosen, str):
@@ -196,7 +200,7 @@ def chat_format(model: Model, layout: Layout) -> ChatFormat | None:
 
 
 def own_format(model: Model) -> str | SpeakerFormat | None:
-    """The template that a local model came with, or the format that an RWKV model was tuned on."""
+    """Return the template that a local model came with, or the format that an RWKV model was tuned on."""
     if not model.vocabulary:
         return None
     tokenizer, name = model.vocabulary.tokenizer, re.split(r"[/\\]", model.name)[-1].lower()
@@ -210,7 +214,7 @@ def own_format(model: Model) -> str | SpeakerFormat | None:
 
 
 def _for_template(message: Message) -> _Turn:
-    """Templates take the content as a text, and a call's arguments as an object."""
+    """Convert a message for a template, which takes the content as a text, and a call's arguments as an object."""
     turn = to_openai(message)
     for call in turn.get("tool_calls", ()):
         with suppress(ValueError):
@@ -219,7 +223,7 @@ def _for_template(message: Message) -> _Turn:
 
 
 def _turn_opening(closing: str, between: str) -> str:
-    """What begins the next turn. A label such as `Q:` counts only where the template has it: not in `FAQ:`."""
+    """Return what begins the next turn. A label such as `Q:` counts only where the template has it: not in `FAQ:`."""
     opening = between.removeprefix(closing)
     if opening[:1].isspace() or opening.startswith(("<", "[")):
         return opening

@@ -21,7 +21,9 @@ def fit_chat(
     settings: Settings,
     weigh: Callable[[str], int] | None = None,
 ) -> tuple[list[Message], int]:
-    """What stays, and its size. The reply's budget shrinks before a system message or the newest exchange is lost.
+    """Return the messages that fit, and their size.
+
+    The reply's budget shrinks before system or newest ones go.
 
     `weigh` quickly counts the tokens of a text. With it, a long prompt is usually written once, and not once a guess.
     """
@@ -63,7 +65,7 @@ def fit_chat(
 
 
 def _most_that_fit(total: int, fits: Callable[[int], bool]) -> int:
-    """At least 1. Searches up from the newest, so that the cost follows the context and not the whole chat."""
+    """Return how many fit, at least 1. It searches from the newest, so the cost follows the context, not the chat."""
     low = 1
     while low < total and fits(high := min(4 * low, total)):
         low = high

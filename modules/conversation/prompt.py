@@ -39,7 +39,10 @@ class ChatPrompt:
 
 
 def build_prompt(model: Model, chat: Chat, settings: Settings, layout: Layout, drop: bool = False) -> ChatPrompt:
-    """Old turns are dropped only with `drop` or a `truncation_length`."""
+    """Build the prompt, the settings and the filters for a chat's next reply.
+
+    Old turns are dropped only with `drop` or a `truncation_length`.
+    """
     limit = context_limit(model, settings) if drop or settings.truncation_length else None
     staying = [*(each for each in chat.messages[:-1] if each.role == "system" or not limit), *chat.messages[-1:]]
     said = (each.prompt_text.rpartition(END_THINK)[2] for each in staying)  # templates leave old reasoning out
@@ -60,12 +63,12 @@ def build_prompt(model: Model, chat: Chat, settings: Settings, layout: Layout, d
 
 
 def _for_server(model: Model, chat: Chat, settings: Settings, layout: Layout, limit: int | None) -> ChatPrompt:
-    """The prompt for a model whose server applies the template."""
+    """Return the prompt for a model whose server applies the template."""
     turns, can = list(chat.messages), model.capabilities
     opening = turns.pop().raw_text if chat.continues else ""
     asks_as_user = layout.for_user and layout.style == "instruct"
     last = [Message.of("user", _AS_USER.format(user=layout.user))] if asks_as_user else []
-    last += [Message.of("assistant", opening)] if opening else []  # an empty one is a new turn
+    last += [Message.of("assistant", opening)] if opening else []  # an empty opening means a new turn
     kept, changes = _fit(model, turns, lambda some: Chat([*layout.arrange(some), *last]), limit, settings)
     sent = replace(chat, messages=[*layout.arrange(kept), *last], continues=bool(opening))
     changes["reply_format"] = "hermes" if chat.offered_tools else "chat"
@@ -93,7 +96,10 @@ def _as_text(
     limit: int | None,
     native: str | None,
 ) -> ChatPrompt:
-    """`native` names the format of calls that the template teaches. Without one, we teach Hermes's."""
+    """Render the prompt here.
+
+    `native` names the format of calls that the template teaches. Without one, we teach Hermes's.
+    """
     turns, tools = list(chat.messages), chat.offered_tools
     opening = turns.pop().raw_text if chat.continues else ""
     options = dict(chat.template_options) | (

@@ -54,7 +54,10 @@ class ChatReader:
         )
 
     def _checked(self, call: ParsedCall) -> ToolCall:
-        """A forced call of a strict tool must fit also the part of its schema that a grammar cannot enforce."""
+        """Give a call its id.
+
+        A forced call of a strict tool must fit also the part of its schema that a grammar cannot enforce.
+        """
         function = next(tool["function"] for tool in self._chat.tools if tool["function"]["name"] == call.name)
         if (
             self._chat.forces_call

@@ -97,7 +97,7 @@ class ChatTurn:
         settings = self._settings.adding_stops(*layout.name_stops)
         if self._so_far is not None:
             settings = settings.going_on(opening)
-        if for_user:  # they are about the model's own replies
+        if for_user:  # a prefix and constraints are meant for the model's own replies
             settings = settings.without("forced_prefix", *settings.constraints)
         elif self._is_on_page:
             asked = question.prompt_text if question else ""
@@ -121,7 +121,7 @@ class ChatTurn:
             return build_prompt(self._model, chat, settings, layout, drop=self._is_on_page)
 
         system_text = str(self.hooks.state["context"]).strip()
-        if self.context.character.examples:  # they are the first to go
+        if self.context.character.examples:  # examples are dropped before any message is
             if not (self._is_on_page or settings.truncation_length):
                 return attempt(with_examples=True)
             with suppress(ContextError):

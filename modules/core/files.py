@@ -34,7 +34,7 @@ _QUOTE_ADVICE: Final = "If that value is text, put it all in single quotes."
 
 
 class TextLoader(yaml.SafeLoader):
-    """Every value is text, also a name such as `No` or `007`."""
+    """A YAML loader for which every value is text, also a name such as `No` or `007`."""
 
     yaml_implicit_resolvers = {  # noqa: RUF012
         start: [(tag, pattern) for tag, pattern in resolvers if tag.endswith(":null")]
@@ -64,7 +64,7 @@ class File:
         return PurePath(self.name).suffix.lower()
 
     def text(self) -> str:
-        """Its text, from UTF-8 or the encoding that a BOM names, with every line break as `\\n`."""
+        """Return its text, from UTF-8 or the encoding that a BOM names, with every line break as `\\n`."""
         try:
             text, _ = webencodings.decode(self.data, "utf-8", errors="strict")
         except UnicodeError:
@@ -72,13 +72,13 @@ class File:
         return StringIO(text, newline=None).read()
 
     def plain_text(self) -> str:
-        """Its text, for use as it is. A NUL shows that it is binary, or UTF-16 without a BOM."""
+        """Return its text, for use as it is. A NUL shows that it is binary, or UTF-16 without a BOM."""
         if "\0" in (text := self.text()):
             raise InputError(f"{self.name} is not UTF-8 text: it has NUL characters. Save it again as UTF-8.")
         return text
 
     def mapping(self, loader: type[yaml.SafeLoader] = yaml.SafeLoader) -> dict[str, Any]:
-        """The `key: value` pairs of a JSON or YAML file."""
+        """Return the `key: value` pairs of a JSON or YAML file."""
         require_at_most(self.name, json_values(self.data), MOST_FILE_VALUES, "values")
         text = self.text()
         try:
@@ -122,13 +122,13 @@ def lower_keys(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def as_text(value: object) -> str:
-    """A field that should be text. JavaScript tools leave half of an emoji where they cut one."""
+    """Read A field that should be text. JavaScript tools leave half of an emoji where they cut one."""
     text = str(value) if isinstance(value, str | int | float) else ""
     return text.encode(errors="replace").decode().replace("\r\n", "\n")
 
 
 def as_whole(value: object) -> int | None:
-    """A field that should be a whole number, also as `2.0` or `"2"`."""
+    """Read A field that should be a whole number, also as `2.0` or `"2"`."""
     found = re.fullmatch(r"(-?[0-9]{1,18})(\.0*)?", as_text(value).strip())
     return int(found[1]) if found else None
 
@@ -154,7 +154,7 @@ def yaml_bytes(value: object) -> bytes:
 
 
 def _verify(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> None:
-    """zipfile unpacks a member whole, and only then cuts it to the size that it claims."""
+    """Check a member's real size, because zipfile unpacks it whole before it cuts it to the size that it claims."""
     if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
         raise zipfile.BadZipFile(f"{member.filename} is not packed with Deflate")
     longer = copy(member)
@@ -176,5 +176,5 @@ def _load_yaml(name: str, text: str, loader: type[yaml.SafeLoader]) -> Any:
 
 
 def as_pasted(text: str) -> str:
-    """A field's text without the BOM and CRLF of the file that it came from."""
+    """Return A field's text without the BOM and CRLF of the file that it came from."""
     return text.removeprefix("\ufeff").replace("\r\n", "\n")

@@ -11,7 +11,7 @@ LARGEST_REQUEST: Final = 64 * MB  # images for a remote model come inline
 MOST_REQUEST_VALUES: Final = 2_000_000  # parsed, each takes twenty times its bytes
 DEEPEST_NESTING: Final = 100
 MOST_JOBS: Final = 256
-JOBS_OF_A_REQUEST: Final = 32  # the most that it counts for, as the others wait their turn
+JOBS_OF_A_REQUEST: Final = 32  # the most that one request counts for in the queue
 MOST_REPLIES: Final = 2048
 MOST_MESSAGES: Final = 50_000
 MOST_TOOLS: Final = 1024
@@ -62,12 +62,12 @@ def require_at_most(name: str, count: int, limit: int, things: str) -> None:
 
 
 def json_values(data: bytes) -> int:
-    """At least as many as the JSON has, without parsing it."""
+    """Return an upper bound on the number of values in JSON, without parsing it."""
     return sum(map(data.count, b",[{"))
 
 
 def require_shallow(name: str, value: object) -> None:
-    """What reads nested values recurses, and some of it is native code."""
+    """Refuse deep nesting, because the code that reads it recurses, and some of that is native."""
     level = [value]
     for _ in range(DEEPEST_NESTING + 1):
         nested = [each for each in level if isinstance(each, (dict, list, tuple))]

@@ -16,7 +16,7 @@ _CONTAINER_LIMIT: Final = Path("/sys/fs/cgroup/memory.max")
 
 
 class Usage(NamedTuple):
-    """In bytes."""
+    """Amounts of memory, in bytes."""
 
     ours: int
     free: int
@@ -40,7 +40,7 @@ def gpu_is_in_use() -> bool:
 
 
 def gpu_memory() -> Usage | None:
-    """Of all CUDA devices together. None unless torch is already there and sees one."""
+    """Return the memory of all CUDA devices together. None unless torch is already imported and sees one."""
     if (cuda := _cuda()) is None or not cuda.is_available():
         return None
     devices = [(cuda.memory_reserved(index), *cuda.mem_get_info(index)) for index in range(cuda.device_count())]
@@ -48,13 +48,16 @@ def gpu_memory() -> Usage | None:
 
 
 def room_for_weights(on_cpu: bool) -> int:
-    """What does not fit a GPU is kept in main memory. macOS makes room by compressing, so there all of it counts."""
+    """Return the bytes that weights may take.
+
+    What does not fit a GPU is kept in main memory. macOS makes room by compressing, so there all of it counts.
+    """
     main, gpu = main_memory(), None if on_cpu else gpu_memory()
     return (main.total if sys.platform == "darwin" else main.free) + (gpu.free if gpu else 0)
 
 
 def give_back() -> None:
-    """After a model is closed. The allocators would keep its memory, in pieces that the next model cannot use."""
+    """Return freed memory to the system. The allocators would keep it in pieces that the next model cannot use."""
     gc.collect()
     if gpu_is_in_use():
         _cuda().empty_cache()
@@ -69,7 +72,7 @@ def amount(size: float) -> str:
 
 
 def parse_amount(text: str | float) -> int:
-    """Bytes. A bare number counts GiB."""
+    """Parse an amount of memory into bytes. A bare number counts GiB."""
     found = re.fullmatch(r"\s*(\d+\.?\d*)\s*([KMG]I?B)?\s*", str(text).upper())
     if not found:
         raise InputError(f"{text!r} is not an amount of memory, such as 10 (GiB) or 3500MiB.")

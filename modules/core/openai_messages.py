@@ -12,7 +12,10 @@ _OWN_FIELDS: Final = frozenset({"role", "content", "reasoning_content", "tool_ca
 
 
 def from_openai(messages: Iterable[Mapping[str, Any] | Message]) -> list[Message]:
-    """Raise InputError, with its place, for a malformed message. Those that are typed already pass as they are."""
+    """Convert messages.
+
+    Raise InputError, with its place, for a malformed message. Those that are typed already pass as they are.
+    """
     converted = []
     for index, given in enumerate(messages):
         try:

@@ -66,7 +66,7 @@ def _schema(value: Any) -> object:
 
 
 def _closed(schema: Any) -> Any:
-    """A pydantic model allows keys that it will ignore, and a small model would invent them without end."""
+    """Forbid other keys in a schema. A pydantic model allows them, and a small model would invent them without end."""
     if isinstance(schema, list):
         return [_closed(item) for item in schema]
     if not isinstance(schema, dict):

@@ -83,7 +83,10 @@ UNLIMITED: Final = 2**31 - 1  # the reply length that a negative one stands for
 
 
 class Settings(BaseModel):
-    """The defaults are neutral: no penalty, no truncating sampler, and nothing from the checkpoint."""
+    """The generation settings.
+
+    The defaults are neutral: no penalty, no truncating sampler, and nothing from the checkpoint.
+    """
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
 
@@ -234,7 +237,7 @@ class Settings(BaseModel):
         return self.model_copy(update={"stop": (*self.stop, *stops)})
 
     def going_on(self, text: str) -> Self:
-        """For the rest of a reply that has this text."""
+        """Return the settings for the rest of a reply that begins with this text."""
         return self.model_copy(update={"reply_so_far": text})
 
     def changed(self, changes: Mapping[str, Any]) -> Self:
@@ -246,7 +249,10 @@ class Settings(BaseModel):
 
     @property
     def unwritten_prefix(self) -> str:
-        written, prefixes = self.reply_so_far, (self.forced_prefix, self.forced_prefix.lstrip())  # a chat trims it
+        written, prefixes = (
+            self.reply_so_far,
+            (self.forced_prefix, self.forced_prefix.lstrip()),
+        )  # a chat trims its reply
         return next((prefix.removeprefix(written) for prefix in prefixes if prefix.startswith(written)), "")
 
     def is_on(self, name: str) -> bool:
@@ -254,12 +260,12 @@ class Settings(BaseModel):
         return bool(getattr(self, name) != Settings.model_fields[name].default)
 
     def draw_seed(self) -> int:
-        """A drawn seed is small enough to pass through JavaScript and be typed back in."""
+        """Return the seed, or draw one that is small enough to pass through JavaScript and be typed back in."""
         return secrets.randbits(31) if self.seed == -1 else self.seed
 
     @property
     def constraints(self) -> dict[str, Any]:
-        """Those that are set, by name. An empty schema is one: it allows any JSON."""
+        """The constraints that are set, by name. An empty schema is one: it allows any JSON."""
         return {name: value for name in CONSTRAINT_NAMES if (value := getattr(self, name)) not in (None, "")}
 
     @property
@@ -299,7 +305,7 @@ class Settings(BaseModel):
         return settings
 
     def as_fields(self) -> dict[str, Any]:
-        """The values as a user would type them, which is also how extensions expect them."""
+        """Return the values as a user would type them, which is also how extensions expect them."""
         quoted = {name: format_stop_field(getattr(self, name)) for name in _QUOTED}
         listed = {name: ", ".join(map(str, getattr(self, name))) for name in ("sampler_priority", "custom_token_bans")}
         exact = {"seed": str(self.seed)} if self.seed > 2**53 else {}  # JavaScript would round it
@@ -307,7 +313,7 @@ class Settings(BaseModel):
 
 
 def controls() -> dict[str, Control]:
-    """The settings that the page shows."""
+    """Return the settings that the page shows."""
     fields = Settings.model_fields.items()
     return {name: item for name, field in fields for item in field.metadata if isinstance(item, Control)}
 
@@ -317,14 +323,14 @@ def is_setting(name: object) -> bool:
 
 
 def known_settings(values: Mapping[str, Any], source: str) -> dict[str, Any]:
-    """Files carry keys meant for other tools. Warn of those and leave them out."""
+    """Drop the keys that are no settings of ours, with a warning. Files carry keys meant for other tools."""
     if unknown := [str(name) for name in values if not is_setting(name)]:
         logger.warning("%s: ignoring unknown settings %r", source, unknown)
     return {name: value for name, value in values.items() if is_setting(name)}
 
 
 def _switched_off(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Our own values for those that mean "off" in other tools."""
+    """Return our own values for those that mean "off" in other tools."""
     neutral = {name: field.default for name, field in Settings.model_fields.items()} | dict(UNSUPPORTED)
     numbers = {name: _as_number(value) for name, value in given.items()}
     idle = [name for name in _ZERO_WHILE_OFF if not any(numbers.get(switch) for switch in SWITCHES[name])]

@@ -22,7 +22,7 @@ _SEPARATORS: Final = re.compile(r"[\s,]*")
 
 
 class StopFieldError(InputError):
-    """`place` is the index of the mistake in the field, once that has no BOM and no CRLF."""
+    """A mistake in a stop field. `place` is the index of the mistake in the field, once that has no BOM and no CRLF."""
 
     def __init__(self, message: str, place: int) -> None:
         super().__init__(message.replace("{place}", f"character {place + 1}", 1))
@@ -30,7 +30,7 @@ class StopFieldError(InputError):
 
 
 def parse_stop_field(field: str) -> list[str]:
-    """The stops in a field. Raises StopFieldError with the place of a mistake."""
+    """Return the stops in a field. Raises StopFieldError with the place of a mistake."""
     field = as_pasted(field)
     start, end = _skip(_SPACE, field, 0), len(field.rstrip())
     closer = _BRACKETS.get(field[start : start + 1])
@@ -49,7 +49,7 @@ def parse_stop_field(field: str) -> list[str]:
 
 
 def format_stop_field(stops: Iterable[str]) -> str:
-    """The field that parses to these stops."""
+    """Return the field that parses to these stops."""
     return ", ".join(json.dumps(stop, ensure_ascii=False) for stop in stops)
 
 

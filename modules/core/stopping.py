@@ -10,7 +10,10 @@ from modules.core.settings import Settings
 
 
 class Cut(NamedTuple):
-    """Text before `length` is part of the reply for certain. If `stop` is set, the reply ends there."""
+    """The result of matching stops.
+
+    Text before `length` is part of the reply for certain. If `stop` is set, the reply ends there.
+    """
 
     length: int
     stop: str | None = None
@@ -52,7 +55,7 @@ class StopRules:
     """Where a reply's stops count: in its answer, past its minimum length, and from its earlier text on."""
 
     def __init__(self, settings: Settings, so_far: str, judge: Callable[[str, bool], Judge]) -> None:
-        """`judge` takes the reply's text and whether it is finished, and tells which matches its format lets count."""
+        """`judge` takes the reply's text and whether it is finished, and says which matches count in its format."""
         self.stops, self.min_length = Stops(settings.stops), settings.min_length
         self.hides_specials, self.so_far, self._judge = settings.skip_special_tokens, so_far, judge
 
@@ -119,13 +122,13 @@ class StopMatcher:
         return Cut(len(self._text) - len(self._tail) + hidden, cut.stop)
 
     def _settle(self, cut: Cut, rest: str) -> None:
-        """A stop may have begun in the reply so far, which stays as it is."""
+        """Take a cut into effect. A stop may have begun in the reply so far, which stays as it is."""
         self.stop, self._certain = cut.stop, max(cut.length, self._released)
         self.withheld = "" if cut.stop is None else rest[self._certain - cut.length :]
 
 
 def _matches(text: str, stop: str, at: int) -> Iterator[tuple[int, int, str]]:
-    """The end, the start and the stop of each match, from the one at `at` on."""
+    """Yield the end, the start and the stop of each match, from the one at `at` on."""
     while at >= 0:
         yield at + len(stop), at, stop
         at = text.find(stop, at + 1)

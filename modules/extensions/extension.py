@@ -27,7 +27,7 @@ _UNSUPPORTED_HOOKS: Final = (
 
 
 class Extension:
-    """`script` is a module, or any object with hooks as its attributes."""
+    """A loaded extension. `script` is a module, or any object with hooks as its attributes."""
 
     def __init__(self, script: object, name: str | None = None) -> None:
         self.script = script
@@ -80,7 +80,10 @@ def load_extension(name: str, content: Content | None = None, params: Mapping[st
 
 
 def _like(default: object, value: object, name: str) -> object:
-    """In a settings file, `"5"` may stand for a number, and `"false"` for a switch."""
+    """Convert a value to the type of its default.
+
+    In a settings file, `"5"` may stand for a number, and `"false"` for a switch.
+    """
     if type(value) not in _KINDS or type(default) not in _KINDS:
         return value
     kind: Any = type(default)
@@ -93,7 +96,7 @@ def _like(default: object, value: object, name: str) -> object:
 
 
 def _import_script(folder: Path) -> ModuleType:
-    """As `extensions.NAME.script` wherever the folder is, because that is how scripts import their other files."""
+    """Import a script as `extensions.NAME.script` wherever it is, because that is how it imports its other files."""
     package = f"extensions.{folder.name}"
     for stale in [name for name in sys.modules if f"{name}.".startswith(f"{package}.")]:
         del sys.modules[stale]

@@ -17,7 +17,10 @@ _PROTOCOL: Final = ("params", "setup", "ui", "custom_generate_chat_prompt", *(f"
 
 
 class Hooks:
-    """`state` is the dictionary that hooks receive: every setting, and in a chat its names, context and history."""
+    """The hooks of some extensions.
+
+    `state` is the dictionary that hooks receive: every setting, and in a chat its names, context and history.
+    """
 
     def __init__(self, extensions: Iterable[Extension], state: dict[str, Any], is_chat: bool = False) -> None:
         self._extensions = list(extensions)
@@ -57,7 +60,7 @@ class Hooks:
         return history
 
     def modify_chat_input(self, text: str) -> tuple[str, str]:
-        """The text for the model, and the text to show."""
+        """Return the text for the model, and the text to show."""
         visible = text
         for extension in self._extensions:
             hijack = getattr(extension.script, "input_hijack", None)
@@ -72,7 +75,10 @@ class Hooks:
         return self.chain("input_modifier", text, self.having("input_modifier"))
 
     def modify_bot_prefix(self, label: str) -> str:
-        """The start of the character's line. Older hooks get it with its `Name:` label, and newer ones without."""
+        """Return the start of the character's line.
+
+        Older hooks get it with its `Name:` label, and newer ones without.
+        """
         line = label
         for extension in self.having("bot_prefix_modifier"):
             kept = label if extension.takes_state("bot_prefix_modifier") and line.startswith(label) else ""
@@ -80,7 +86,7 @@ class Hooks:
         return line
 
     def custom_chat_prompt(self, text: str, continues: bool) -> str | None:
-        """The first extension with this hook decides, unless it returns None."""
+        """Return an extension's own prompt. The first extension with this hook decides, unless it returns None."""
         for extension in self.having("custom_generate_chat_prompt")[:1]:
             optional = {"_continue": continues, "history": self.state["history"]}
             prompt: str | None = extension.call(
@@ -102,7 +108,7 @@ class Hooks:
 
 
 def as_extensions(extensions: Iterable[object]) -> list[Extension]:
-    """Each extension is a name, an Extension, or an object with hooks."""
+    """Load extensions. Each extension is a name, an Extension, or an object with hooks."""
     given = [extensions] if isinstance(extensions, str | Filter) else list(extensions)
     for item in given:
         if isinstance(item, Filter):

@@ -10,7 +10,10 @@ _HOOK: Final = "output_modifier"
 
 
 class ModifiedText:
-    """`raw` feeds later prompts, and `text` is what the user gets. Modifiers only see raw text that is already cut."""
+    """A reply's text through the output modifiers.
+
+    `raw` feeds later prompts, and `text` is what the user gets. Modifiers only see raw text that is already cut.
+    """
 
     def __init__(self, hooks: Hooks, rules: StopRules) -> None:
         self.raw = ""

@@ -29,7 +29,7 @@ class _Processor(Filter):
 
 
 def filters_from(extensions: Sequence[Extension], prompt: Sequence[int]) -> list[Filter]:
-    """Each hook changes the list, or returns a new one."""
+    """Wrap the extensions' logits processors as filters. Each hook changes the list, or returns a new one."""
     if not (hooked := [extension for extension in extensions if extension.has(_HOOK)]):
         return []
     import torch

@@ -28,7 +28,7 @@ def start_filters(
     settings: Settings, filters: Sequence[Filter], vocabulary: Vocabulary, leading_space: bool
 ) -> list[FilterState]:
     """With `leading_space`, the reply's first token starts with a space that is not shown."""
-    text = " " * leading_space + settings.unwritten_prefix
+    text = f" {settings.unwritten_prefix}" if leading_space else settings.unwritten_prefix
     prefix = vocabulary.spell(text, specials=True) if settings.unwritten_prefix else []
     if not vocabulary.ends.isdisjoint(prefix):
         raise InputError("forced_prefix holds the token that ends a reply.")

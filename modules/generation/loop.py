@@ -126,7 +126,7 @@ def weave_replies(
 def _filters_for_jobs(
     own: Sequence[Filter], count: int, hooks: Hooks, claim: Callable[[Filter], Filter], tokens: Sequence[int]
 ) -> list[list[Filter]]:
-    """A filter has state, so each job but the first gets copies."""
+    """Return each job's filters. A filter has state, so each job but the first gets copies."""
     copies = [[filter.copy() for filter in own] for _ in range(count - 1)]
     return [list(map(claim, (*mine, *hooks.filters(tokens)))) for mine in (own, *copies)]
 

@@ -52,7 +52,7 @@ class Reply:
 
     @property
     def tokens_per_second(self) -> float:
-        """The first token belongs to reading the prompt."""
+        """The decode speed. The first token belongs to the prefill."""
         timed = self.completion_tokens > 1 and self.completion_seconds
         return (self.completion_tokens - 1) / self.completion_seconds if timed else 0.0
 

@@ -32,7 +32,9 @@ def is_history(values: dict[str, Any]) -> bool:
 
 
 def read_history(file: File, notes: list[str], character: str = "", otherwise: str = DEFAULT_CHARACTER) -> Transcript:
-    """The chat is the `character`'s, or else the one that the file names, or `otherwise`'s.
+    """Read a chat file.
+
+    The chat is the `character`'s, or else the one that the file names, or `otherwise`'s.
 
     What had to be left out is added to `notes`.
     """
@@ -104,7 +106,7 @@ def _read_tavern(file: File, character: str, notes: list[str]) -> Transcript:
     records = [record for record in records if "mes" in record]
 
     def name(is_user: bool, key: str) -> str:
-        """Newer files say "unused" in the header."""
+        """Return a speaker's name. Newer files say "unused" in the header."""
         spoken = (record.get("name") for record in records if as_flag(record.get("is_user")) == is_user)
         return next((text for each in (header.get(key), *spoken) if (text := as_text(each)) not in ("", "unused")), "")
 
@@ -141,7 +143,7 @@ def _read_tavern(file: File, character: str, notes: list[str]) -> Transcript:
 
 
 def tavern_options(about: dict[str, Any]) -> dict[str, Any]:
-    """The chat options that SillyTavern's `chat_metadata` sets."""
+    """Return the chat options that SillyTavern's `chat_metadata` sets."""
     depth, world = as_whole(about.get("note_depth")), as_text(about.get("world_info"))
     options = {
         "note": as_text(about.get("note_prompt")) or None,
@@ -152,12 +154,12 @@ def tavern_options(about: dict[str, Any]) -> dict[str, Any]:
 
 
 def _picture_name(urls: list[str]) -> str:
-    """The file that the last of them names, as `User Avatars/a.png` or `/thumbnail?type=persona&file=a.png`."""
+    """Return the file that the last of them names, as `User Avatars/a.png` or `/thumbnail?type=persona&file=a.png`."""
     return unquote(re.split(r"/|[?&]file=", urls[-1])[-1]).partition("&t=")[0] if urls else ""
 
 
 def _records(file: File, notes: list[str]) -> list[dict[str, Any]]:
-    """A crash can cut a line short, which must not cost the others."""
+    """Yield the records of a JSONL file. A crash can cut a line short, which must not cost the others."""
     require_at_most(file.name, json_values(file.data), MOST_FILE_VALUES, "values")
     records, broken = [], []
     for number, line in enumerate(file.text().split("\n"), 1):
@@ -172,21 +174,21 @@ def _records(file: File, notes: list[str]) -> list[dict[str, Any]]:
 
 
 def _place(texts: list[Any], current: str, claimed: object) -> int:
-    """Where the current text is among its versions. If it was edited since, it comes after them."""
+    """Return the index of the current text among its versions. If it was edited since, it comes after them."""
     if (place := as_whole(claimed)) is not None and 0 <= place < len(texts) and texts[place] == current:
         return place
     return texts.index(current) if current in texts else len(texts)
 
 
 def _with_reasoning(version: dict[str, Any], macros: Macros | None) -> str:
-    """A greeting is stored with its placeholders."""
+    """Return a message's raw text. A greeting is stored with its placeholders."""
     text, reasoning = as_text(version["mes"]), as_text(as_mapping(version.get("extra")).get("reasoning"))
     text = macros.fill_names(text) if macros else text
     return f"{THINK}\n{reasoning}\n{END_THINK}\n\n{text}" if reasoning else text
 
 
 def _visible(value: object, is_escaped: bool) -> str | None:
-    """What an extension made of the text, such as a translation. Its markup would be shown as text, so not that."""
+    """Return what an extension made of the text, such as a translation, unless that is HTML."""
     text = as_text(value)
     return None if not text or _MARKUP.search(text) else html.unescape(text) if is_escaped else text
 

@@ -137,7 +137,10 @@ class Importer:
         return replace(added, note=f"this is left out: {left_out}" if left_out else "")
 
     def chat(self, file: File, character: str = "", changed: float | None = None, is_plain: bool = False) -> Imported:
-        """`is_plain` marks a chat with no character and no persona, as in text-generation-webui's instruct mode."""
+        """Import a chat.
+
+        `is_plain` marks a chat with no character and no persona, as in text-generation-webui's instruct mode.
+        """
         notes: list[str] = []
         transcript = read_history(file, notes, character, self._character)
         key = f"imported.chat.{transcript.fingerprint()}"
@@ -194,7 +197,7 @@ class Importer:
         adapted: bytes | None = None,
         identities: Mapping[Key, str] | None = None,
     ) -> Imported:
-        """A file is recognised by its `data`, and stored as `adapted` if that is given."""
+        """Store a file once. A file is recognised by its `data`, and stored as `adapted` if that is given."""
         key = _key(kind, name, data)
         with self._content.lock:
             earlier = self._store.preference(key)

@@ -37,7 +37,7 @@ _Step = tuple[Path, Callable[[File], Imported]]
 
 
 def import_installation(folder: Path, importer: Importer) -> Iterator[Outcome]:
-    """What became of each file. One that is broken does not stop the rest."""
+    """Import another tool's folder, and yield what became of each file. One that is broken does not stop the rest."""
     for root in data_folders(folder):
         # text-generation-webui has had both, and now reads the YAML file.
         settings = root / ("settings.yaml" if (root / "settings.yaml").is_file() else "settings.json")
@@ -57,7 +57,7 @@ def import_installation(folder: Path, importer: Importer) -> Iterator[Outcome]:
 
 
 def data_folders(folder: Path) -> list[Path]:
-    """Each tool has moved its data once, and SillyTavern has a folder for each user."""
+    """Find the data folders. Each tool has moved its data once, and SillyTavern has a folder for each user."""
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder.")
     places = [folder, folder / "user_data", folder / "public", *sorted(folder.glob("data/*"))]
@@ -68,7 +68,7 @@ def data_folders(folder: Path) -> list[Path]:
 
 
 def _steps(root: Path, importer: Importer) -> Iterator[_Step]:
-    """Each comes after the files that it may refer to."""
+    """Yield a step for each file, after those for the files that it may refer to."""
 
     def files(*patterns: str) -> list[Path]:
         found = (path for pattern in patterns for path in sorted(root.glob(pattern)))

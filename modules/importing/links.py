@@ -18,7 +18,10 @@ Key = Literal["character", "character name", "lorebook", "persona", "persona nam
 
 
 class Links:
-    """With a `source`, only the files of that folder count. Single files also find earlier imports, and namesakes."""
+    """Resolves references between imported files.
+
+    With a `source`, only the files of that folder count. Single files also find earlier imports, and namesakes.
+    """
 
     def __init__(self, store: Store, content: Content, source: Source | None) -> None:
         self._store, self._content, self._source = store, content, source
@@ -30,7 +33,7 @@ class Links:
             self._store.prefer(preference, ours)
 
     def link_card(self, card: Card, notes: list[str]) -> Card:
-        """The card, linked to its own world or to none. What the user should know is added to `notes`."""
+        """Return the card, linked to its own world or to none. What the user should know is added to `notes`."""
         if not (link := linked_world(card)):
             return card
         candidates = [*self._imported("lorebook", link), *self._namesake("lorebook", link)]

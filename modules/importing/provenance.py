@@ -15,7 +15,7 @@ from modules.core.openai_messages import chat_from_json
 from modules.core.settings import Settings
 from modules.errors import InputError
 from modules.replies.receipts import Receipt, load_receipt, load_tokens
-from modules.replies.tokens import Choice, Token
+from modules.replies.tokens import ScoredToken, Token
 from modules.storage.database import Store
 
 _RECEIPT, _TOKENS, _CHAT = TypeAdapter(Receipt), TypeAdapter(list[Token]), TypeAdapter(Chat)
@@ -34,13 +34,16 @@ class Provenance(NamedTuple):
             return None
 
     def as_json(self) -> dict[str, Any]:
-        """A token is `[start, end, chosen, alternatives]`, and a choice `[id, text, logprob, kind]`."""
+        """Return it for an export.
+
+        A token is `[start, end, chosen, alternatives]`, and a choice `[id, text, logprob, kind]`.
+        """
         tokens = [(start, end, _written(chosen), list(map(_written, top))) for start, end, chosen, top in self.tokens]
         return {"receipt": vars(self.receipt), "tokens": tokens}
 
     @classmethod
     def parse(cls, given: dict[str, Any] | str) -> Self:
-        """From what `as_json` or `packed` gave. A mistake is a ValueError."""
+        """Read what `as_json` or `packed` gave. A mistake is a ValueError."""
         try:
             values = _unpacked(given) if isinstance(given, str) else given
             json.dumps(values, ensure_ascii=False).encode()  # fails on half of a surrogate pair
@@ -57,7 +60,7 @@ class Provenance(NamedTuple):
 
 
 def packed(data: bytes) -> str:
-    """JSON as one short text."""
+    """Compress JSON as one short text."""
     return base64.b64encode(zlib.compress(data, 1)).decode()
 
 
@@ -68,8 +71,8 @@ def _unpacked(text: str) -> Any:
     return values
 
 
-def _written(choice: Choice) -> list[object]:
-    """A log-probability that the model did not tell is NaN here, and null in JSON."""
+def _written(choice: ScoredToken) -> list[object]:
+    """Return it for JSON. A log-probability that the model did not tell is NaN here, and null in JSON."""
     logprob = None if math.isnan(choice.logprob) else max(choice.logprob, _LEAST_LOGPROB)
     return [choice.id, choice.text, logprob, choice.kind]
 

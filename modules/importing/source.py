@@ -25,7 +25,7 @@ class Source:
 
     @property
     def personas(self) -> dict[str, Persona]:
-        """By identity: the name of its picture in SillyTavern, or THE_USER in text-generation-webui."""
+        """The personas by identity: the name of the picture in SillyTavern, or THE_USER in text-generation-webui."""
         if self.user:
             return {THE_USER: self.user}
         user = as_mapping(self.settings.get("power_user"))
@@ -43,30 +43,30 @@ class Source:
 
     @property
     def user(self) -> Persona | None:
-        """text-generation-webui's, who is the user of all its chats. Its settings leave out what is at its default."""
+        """The user of all of text-generation-webui's chats. Its settings leave out what is at its default."""
         name, bio = (as_text(self.settings.get(key)).strip() for key in ("name1", "user_bio"))
         return Persona(name or DEFAULT_USER, bio) if bio or name not in ("", DEFAULT_USER) else None
 
     @property
     def lore_defaults(self) -> dict[str, Any]:
-        """As `with_defaults` takes them."""
+        """The global lore settings, as `with_defaults` takes them."""
         lore = self._lore_settings
         switches = {ours: as_flag(lore[theirs]) for theirs, ours in _LORE_SWITCHES.items() if theirs in lore}
         depth = as_whole(lore.get("world_info_depth"))
         return {"whole_words": True} | switches | ({} if depth is None else {"scan_depth": depth})
 
     def global_worlds(self) -> list[str]:
-        """Those that are on in every chat. Early versions kept their names directly under `world_info`."""
+        """The worlds that are on in every chat. Early versions kept their names directly under `world_info`."""
         chosen = self._lore_settings.get("world_info")
         return _names(chosen.get("globalSelect") if isinstance(chosen, dict) else chosen)
 
     def extra_worlds(self) -> dict[str, list[str]]:
-        """Those that a character has besides the one that its card names, by the name of its file."""
+        """The worlds that a character has besides the one that its card names, by the name of its file."""
         links = map(as_mapping, as_list(as_mapping(self._lore_settings.get("world_info")).get("charLore")))
         return {as_text(link.get("name")): _names(link.get("extraBooks")) for link in links}
 
     def chat_worlds(self) -> set[str]:
-        """Those that come to chats through the settings."""
+        """The worlds that come to chats through the settings."""
         return set(self.global_worlds()).union(*self.extra_worlds().values())
 
     def group_metadata(self, chat: str) -> dict[str, Any]:

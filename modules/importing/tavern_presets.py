@@ -35,7 +35,7 @@ def is_tavern_preset(values: dict[str, Any]) -> bool:
 
 
 def translate_preset(values: dict[str, Any]) -> dict[str, Any]:
-    """Only the samplers and the reply's length. The rest is about SillyTavern's connections."""
+    """Translate only the samplers and the reply's length. The rest is about SillyTavern's connections."""
     samplers = {name for name, control in controls().items() if control.topic in PRESET_TOPICS}
     wanted = {*samplers, *UNSUPPORTED, "max_new_tokens"} - {"negative_prompt"}
     names = _OUR_NAMES
@@ -45,5 +45,5 @@ def translate_preset(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def untranslated(values: dict[str, Any]) -> list[str]:
-    """The names of the samplers that are on in it, and that `translate_preset` leaves out."""
+    """Return the names of the samplers that are on in it, and that `translate_preset` leaves out."""
     return [name for name in _UNTRANSLATED if values.get(name) and values[name] not in ("off", "0")]

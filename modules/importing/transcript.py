@@ -71,7 +71,7 @@ class Line(BaseModel):
 
 
 class _Details(BaseModel):
-    """What the page reads of them."""
+    """The details of a message that the page reads."""
 
     model_config = ConfigDict(extra="allow", allow_inf_nan=False)
 
@@ -99,7 +99,7 @@ class Transcript(BaseModel):
 
     @property
     def origin(self) -> Origin | None:
-        """None for our own export, whose names are ours already."""
+        """Where it came from. None for our own export, whose names are ours already."""
         return self._origin
 
     def coming_from(self, origin: Origin) -> Self:
@@ -114,14 +114,14 @@ class Transcript(BaseModel):
         return self
 
     def append(self, versions: list[Line], chosen: int) -> None:
-        """Versions of the next message. What comes later follows the chosen one."""
+        """Add versions of the next message. What comes later follows the chosen one."""
         if versions:
             first = len(self.messages)
             self.messages += [line.model_copy(update={"parent": self.head}) for line in versions]
             self.head = first + chosen
 
     def fingerprint(self) -> str:
-        """Of all that a user wrote or chose in it. Defaults are left out, so that a new option changes none."""
+        """Return a hash of all that a user wrote or chose. Defaults are left out, so that a new option changes none."""
         said = self.model_dump(include={"character", "options", "messages"}, exclude_defaults=True)
         return hashlib.sha256(json_bytes(said, None)).hexdigest()
 
@@ -160,7 +160,7 @@ class Transcript(BaseModel):
 
 
 def export_json(store: Store, chat: int) -> bytes:
-    """Every branch, with a line for each message.
+    """Export every branch, with a line for each message.
 
     Each receipt holds a whole prompt. So that a long chat can be imported again, its later ones are packed.
     """
@@ -188,11 +188,11 @@ def export_json(store: Store, chat: int) -> bytes:
 
 
 def export_markdown(store: Store, chat: int) -> bytes:
-    """The branch that is shown."""
+    """Export the branch that is shown."""
     blocks = [f"# {store.conversation(chat).title or 'Chat'}"]
     for message in store.branch(chat):
         thinking, answer = message.displayed.reasoning, message.shown
-        blocks.append(f"## {message.speaker}{' (hidden from the model)' * message.hidden}")
+        blocks.append(f"## {message.speaker} (hidden from the model)" if message.hidden else f"## {message.speaker}")
         blocks += [f"*Attached: {attachment.name}*" for attachment in message.attachments]
         blocks += ["\n".join(f"> {line}".rstrip() for line in thinking.splitlines()), answer]
     return ("\n\n".join(filter(None, blocks)) + "\n").encode()

@@ -44,7 +44,10 @@ class _Site:
 
 
 class Continuations:
-    """A `ticket` is the asker's mark, as in `Writer.start`. A `cursor` of None is the end of the text."""
+    """Starts replies in documents.
+
+    A `ticket` is the asker's mark, as in `Writer.start`. A `cursor` of None is the end of the text.
+    """
 
     def __init__(
         self, documents: Documents, store: Store, writer: Writer, content: Content, extensions: Sequence[Extension]
@@ -53,11 +56,11 @@ class Continuations:
         self._content, self._extensions = content, extensions
 
     def generate(self, document: int, cursor: Edit | None, settings: Settings, ticket: object = None) -> Writing:
-        """In Default, this is a new output."""
+        """Write at the cursor. In Default, this is a new output."""
         return self._start(document, lambda state: self._fresh(document, state, cursor, settings), settings, ticket)
 
     def continue_reply(self, document: int, settings: Settings, ticket: object = None) -> Writing:
-        """From the end of the text, or of the output."""
+        """Write on from the end of the text, or of the output."""
 
         def site(state: State) -> _Site:
             end, last = _at(state, state.passage.length), state.passage.spans[-1:]
@@ -68,7 +71,7 @@ class Continuations:
         return self._start(document, site, settings, ticket)
 
     def weave(self, document: int, cursor: Edit | None, settings: Settings, ticket: object = None) -> Writing:
-        """Several versions of what `generate` writes, at once."""
+        """Write several versions of what `generate` writes, at once."""
         if settings.greedy or settings.num_beams > 1:
             raise InputError(
                 "These settings always take the likeliest text, so every continuation would be the same. "
@@ -80,7 +83,7 @@ class Continuations:
         return self._start(document, site, brief, ticket, options.weave_count)
 
     def regenerate(self, document: int, settings: Settings, ticket: object = None) -> Writing:
-        """Another version of the newest reply that is in the text."""
+        """Write another version of the newest reply that is in the text."""
 
         def site(state: State) -> _Site:
             is_reply = state.head and state.head.role == "assistant"
@@ -122,7 +125,7 @@ class Continuations:
         return self._start(document, site, settings, ticket)
 
     def story(self, model: Model, document: int, cursor: Edit | None, settings: Settings) -> StoryPrompt:
-        """What Generate would send."""
+        """Return what Generate would send."""
         with self._documents.holding(document):
             site = self._fresh(document, self._documents.state(document), cursor, settings)
         return self._build_prompt(model, document, site, settings)
@@ -131,7 +134,7 @@ class Continuations:
         return open_lorebooks(self._content, self._documents.options(document).lorebooks, "text", warnings)
 
     def _past_stop(self, document: int, site: _Site, settings: Settings) -> _Site:
-        """Straight after a reply that one of the user's stops ended, the new one begins with what that withheld."""
+        """Begin a site with what a stop withheld, if it comes straight after a reply that a user's stop ended."""
         if not (reply := self._reply_before(site)):
             return site
         return replace(site, begun=withheld_text(self._store, self._store.message(document, reply), settings))
@@ -156,7 +159,10 @@ class Continuations:
         return self._instead(state, first, output, 0) if first else _at(state, output.start)
 
     def _instead(self, state: State, reply: int, place: Place, offset: int) -> _Site:
-        """In place of a reply from its `offset` on: as its sibling, unless that would take back later changes."""
+        """Return a site that replaces a reply from `offset` on.
+
+        It is a sibling, unless that would undo later changes.
+        """
         change, text = self._revisions.change(reply), state.passage.text
         before = self._revisions.before(change)
         start, kept = change.start_in(before), change.span.text[:offset]
@@ -169,7 +175,7 @@ class Continuations:
         )
 
     def _answer_to(self, reply: int, offset: int) -> str:
-        """A reply up to a place in it, after the replies that it continues."""
+        """Return A reply up to a place in it, after the replies that it continues."""
         select = "SELECT coalesce(json_extract(details, '$.follows'), ''), text FROM messages WHERE id = ?"
         [(follows, raw)], shown = self._store.query(select, reply), self._revisions.change(reply).span.text
         return str(follows + (raw if offset and offset == len(shown) else shown[:offset]))  # extensions may change it

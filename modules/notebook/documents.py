@@ -24,7 +24,10 @@ Kind = Literal["notebook", "default"]
 
 @dataclass(frozen=True)
 class State:
-    """In Default, the typed part of the passage is the input, and the generated part, which follows it, the output."""
+    """A document as it is now.
+
+    In Default, the typed part of the passage is the input, and the generated part, which follows it, the output.
+    """
 
     kind: str
     head: Change | None
@@ -44,7 +47,7 @@ class Documents:
         self._lock = threading.RLock()
 
     def create(self, kind: Kind) -> int:
-        """One that was never written in will do, so that the list does not fill with empty pages."""
+        """Return an empty document. An untouched one is reused, so that the list does not fill with empty pages."""
         with self._lock:
             for each in self._store.conversations(kind):
                 if not (each.head or each.title or each.options or self._store.children(each.id, None)):
@@ -52,7 +55,7 @@ class Documents:
             return self._store.create(kind)
 
     def open(self, kind: Kind, document: int | None = None) -> int:
-        """That one, or else the one that was open last."""
+        """Return the document to show: that one, or else the one that was open last."""
         with self._lock:
             wanted, kept = document or self._store.preference(kind), self._store.conversations(kind)
             if wanted not in {each.id for each in kept}:
@@ -72,14 +75,14 @@ class Documents:
 
     @contextmanager
     def holding(self, document: int) -> Iterator[Writing | None]:
-        """Meanwhile nothing changes but the text of a reply that is being written."""
+        """Lock a document, so that nothing changes but the text of a reply that is being written."""
         with self._lock:
             writing = self._writer.writing(document)
             with writing.beginning if writing else nullcontext():
                 yield writing
 
     def state(self, document: int) -> State:
-        """With a growing reply saved first. On a full disk, that is ahead of what is stored."""
+        """Return the state, with a growing reply saved first. On a full disk, that is ahead of what is stored."""
         conversation = self._store.conversation(document)
         if conversation.kind == "chat":
             raise InputError("That is a chat, and not a document.")
@@ -100,7 +103,7 @@ class Documents:
             return self.state(document).passage.text
 
     def edit(self, document: int, edit: Edit) -> bool:
-        """False if the text to be replaced had been changed elsewhere. Then both are kept."""
+        """Apply an edit. Return False if the text to be replaced was changed elsewhere, in which case both are kept."""
         with self.holding(document) as writing:
             if is_done(self._store, edit.ticket):
                 return True
@@ -124,7 +127,7 @@ class Documents:
             return once(self._store, edit.ticket, change)
 
     def retitle(self, document: int, text: str) -> None:
-        """A document is named after its first line until the user gives it another name."""
+        """Name a document after its first line, unless the user has given it another name."""
         conversation, title = self._store.conversation(document), _title(text)
         follows = conversation.follows_text or conversation.title in ("", title)
         if follows and (title, True) != (conversation.title, conversation.follows_text):
@@ -140,7 +143,10 @@ class Documents:
             self.history.step(document, is_redo=True)
 
     def go_to(self, document: int, message: int | None) -> None:
-        """The text as it was after a change. While a weave is written, that can only be one of its continuations."""
+        """Show the text as it was after a change.
+
+        While a weave is written, that can only be one of its continuations.
+        """
         with self.holding(document) as writing, self._noting(document):
             if not (writing and message in writing.messages):
                 self._writer.require_idle(document)
@@ -152,7 +158,7 @@ class Documents:
 
     @contextmanager
     def _noting(self, document: int) -> Iterator[None]:
-        """If the head moves meanwhile, Undo moves it back."""
+        """Record an undo step, if the head moves inside the block."""
         with self._store.transaction():
             head = self._store.conversation(document).head
             yield
@@ -166,7 +172,7 @@ class Documents:
             yield
 
     def _add_beside(self, document: int, writing: Writing, state: State, place: Place, text: str) -> None:
-        """The edit goes in before the reply, which stays a leaf that can grow."""
+        """Put an edit into the tree before the growing reply, which has to stay a leaf."""
         assert state.head
         start, length = state.head.start_in(state.before), len(state.head.span.text)
         if place.start >= start + length and state.kind == "notebook":
@@ -181,7 +187,7 @@ class Documents:
         self._store.set_head(document, state.head.id)
 
     def _settle(self, document: int) -> None:
-        """A reply has to be over and stored before anything can follow it."""
+        """End and store a running reply, because nothing can follow it before then."""
         if (writing := self._writer.latest(document)) and writing.accepted:
             writing.cancel()
             writing.join()

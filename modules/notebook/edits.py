@@ -3,11 +3,11 @@
 from typing import Final, NamedTuple
 
 CONTEXT: Final = 32  # characters on each side. Fewer stand for the text's start or end
-_EDGE: Final = "\ud800"  # no text has it
+_EDGE: Final = "\ud800"  # a mark that no text contains
 
 
 class Edit(NamedTuple):
-    """One that removes and adds nothing is a cursor."""
+    """A replacement of text, with the text around it. One that removes and adds nothing is a cursor."""
 
     start: int
     before: str
@@ -24,11 +24,16 @@ class Place(NamedTuple):
 
 
 def find_place(edit: Edit, text: str) -> Place:
-    """Only what the typist saw is ever removed. Where both added text in one place, the edit's comes second."""
+    """Find an edit's place.
+
+    Only what the typist saw is ever removed. Where both added text in one place, the edit's comes second.
+    """
     marked = f"{_EDGE}{text}{_EDGE}"
     before = _EDGE * (len(edit.before) < CONTEXT) + edit.before
     after = edit.after + _EDGE * (len(edit.after) < CONTEXT)
-    surroundings = [(before, after), ("", after), (before, ""), *[("", "")] * (len(edit.removed) >= CONTEXT)]
+    surroundings = [(before, after), ("", after), (before, "")]
+    if len(edit.removed) >= CONTEXT:
+        surroundings.append(("", ""))
     attempts = [(left, edit.removed, right) for left, right in surroundings] + [("", "", after), (before, "", "")]
     for left, removed, right in attempts:
         wanted, expected = left + removed + right, max(edit.start + 1 - len(left), 0)

@@ -4,13 +4,13 @@ from modules.storage.database import Store
 
 
 class History:
-    """Call its methods inside a transaction."""
+    """The undo and redo stacks. Call its methods inside a transaction."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
 
     def note(self, document: int, head: int | None) -> None:
-        """An action is leaving this head, which the next Undo is to bring back."""
+        """Record the head that an action is leaving, for the next Undo to bring back."""
         self._store.query("DELETE FROM steps WHERE conversation = ? AND is_redo", document)
         self._push(document, head, is_redo=False)
 

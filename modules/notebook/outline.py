@@ -23,7 +23,7 @@ class Row(NamedTuple):
 
 
 def outline(changes: Sequence[Change], head: int | None) -> list[Row]:
-    """A run of typing is one row."""
+    """Return the rows of the tree view. A run of typing is one row."""
     children: defaultdict[int | None, list[Change]] = defaultdict(list)
     for change in changes:
         children[change.parent].append(change)
@@ -33,7 +33,7 @@ def outline(changes: Sequence[Change], head: int | None) -> list[Row]:
         step = parents[step]
 
     def below(parent: int | None, depth: int) -> list[tuple[Change, int, bool]]:
-        """In the order of a stack."""
+        """Return the children, in the order of a stack."""
         main = max(children[parent], key=lambda child: (child.id in shown, child.id), default=None)
         others = [(child, depth + 1, True) for child in reversed(children[parent]) if child is not main]
         return [(main, depth, False), *others] if main else []
@@ -53,7 +53,7 @@ def outline(changes: Sequence[Change], head: int | None) -> list[Row]:
 
 
 def _typed(run: Sequence[Change]) -> str:
-    """What a run of edits left of its own typing. An edit elsewhere begins another part."""
+    """Return what a run of edits left of its own typing. An edit elsewhere begins another part."""
     parts, anchor = [""], run[0].start or 0  # where the last part begins in the document
     for change in run:
         start = len(parts[-1]) if change.start is None else change.start - anchor
@@ -67,8 +67,8 @@ def _typed(run: Sequence[Change]) -> str:
 
 
 def _excerpt(change: Change, siblings: Sequence[Change]) -> str:
-    """Versions that begin alike are told apart by where they part."""
+    """Return a row's excerpt. Versions that begin alike are shown from where they differ."""
     others = (each.text for each in siblings if each is not change and each.role == change.role == "assistant")
     shared = max((len(commonprefix([change.text, other])) for other in others), default=0)
     start = change.text.rfind(" ", 0, shared - 4) + 1 if 16 < shared < len(change.text) else 0
-    return "…" * bool(start) + change.text[start : start + _EXCERPT]
+    return ("…" if start else "") + change.text[start : start + _EXCERPT]

@@ -48,7 +48,7 @@ class Passage:
         return stretches
 
     def places(self, reply: int) -> list[tuple[int, Span]]:
-        """What is left of a reply, each part with its start."""
+        """Return what is left of a reply, each part with its start."""
         found, position = [], 0
         for span in self.spans:
             if span.reply == reply:
@@ -57,7 +57,7 @@ class Passage:
         return found
 
     def _split(self, position: int) -> int:
-        """The index of the span that now begins there. Most changes are near the end, so it looks from there."""
+        """Split the spans at a place, and return the index of the one that begins there. It searches from the end."""
         index, edge = len(self.spans), self.length
         while index and edge > position:
             index -= 1

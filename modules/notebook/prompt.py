@@ -54,7 +54,7 @@ def build_prompt(
     notes = [(options.note_depth, options.note.strip()), *at_depths(lore)]
 
     def prompt_from(cut: int) -> str:
-        return f"{opening}\n\n" * bool(opening) + _with_notes(text[cut:], notes)
+        return (f"{opening}\n\n" if opening else "") + _with_notes(text[cut:], notes)
 
     settings, cut, dropped = settings.model_copy(update={"truncation_length": 0}), 0, 0
     if not limit:
@@ -80,7 +80,7 @@ def build_prompt(
 
 
 def _with_notes(text: str, notes: Sequence[tuple[int, str]]) -> str:
-    """Each is a line of its own, before that many of the last lines. The line that is being written is never split."""
+    """Insert each note as a line before that many of the last lines. The line that is being written is never split."""
     if not any(note for _, note in notes):
         return text
     starts = [line.start() for line in re.finditer(r"^(?=.*\S)|^.*\Z", text, re.MULTILINE)]
@@ -92,7 +92,7 @@ def _with_notes(text: str, notes: Sequence[tuple[int, str]]) -> str:
 
 
 def _stretches(model: Model, text: str, size: int) -> list[tuple[int, int]]:
-    """The characters and the tokens of each. A book's are remembered, a block at a time."""
+    """Count the characters and tokens of each stretch of the text. Counts are cached, a block at a time."""
     if model.vocabulary:
         tokenizer = model.vocabulary.tokenizer
         counting = partial(_measure, lambda stretch: len(tokenizer.encode(stretch)))
@@ -113,7 +113,10 @@ def _split(text: str, size: int) -> list[str]:
 
 
 def _cuts(model: Model, text: str, room: int) -> Iterator[tuple[int, int]]:
-    """Places to begin at, with the tokens before each, from the first that may fit. More text does not move them."""
+    """Yield places to begin at, with the tokens before each, from the first that may fit.
+
+    More text does not move them.
+    """
     stretches = _stretches(model, text, min(max(room // 8, _SHORTEST_STRETCH), _LONGEST_STRETCH))
     starts = [0, *accumulate(characters for characters, _ in stretches[:-1])]
     before = [0, *accumulate(tokens for _, tokens in stretches)]

@@ -21,7 +21,7 @@ class Change(NamedTuple):
 
     @property
     def span(self) -> Span:
-        """A text box holds every line break as LF."""
+        """Its text as a span, with every line break as LF, as a text box holds it."""
         return Span(self.text.replace("\r\n", "\n").replace("\r", "\n"), self.id * (self.role == "assistant"))
 
     def start_in(self, before: Passage) -> int:

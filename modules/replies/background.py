@@ -18,7 +18,7 @@ _POLL_SECONDS: Final = 0.01
 _EAGER_SECONDS, _EAGER_POLL_SECONDS = 0.1, 0.003  # for a first token, which is often there at once
 
 
-class Run:
+class BackgroundReply:
     """Waits for the model, calls `begin`, and keeps the latest reply. Watchers see the newest, and skip the rest."""
 
     def __init__(self, host: ModelHost, begin: Callable[[Model], Generation]) -> None:

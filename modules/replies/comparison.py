@@ -11,7 +11,7 @@ from modules.core.settings import Settings
 from modules.generation.loop import Generation
 from modules.model_manager.host import ModelHost
 from modules.models.model import Model
-from modules.replies.background import Run
+from modules.replies.background import BackgroundReply
 from modules.text_generation import generate_reply
 
 Write = Callable[[Model, Settings], tuple[Prompt, dict[str, Any]]]
@@ -30,7 +30,7 @@ class Comparison:
 
         ordered = secrets.SystemRandom().sample(sides, len(sides)) if blind else sides
         self.is_blind, self.presets = blind, [name for name, _ in ordered]
-        self.runs = [Run(host, partial(begin, settings)) for _, settings in ordered]
+        self.runs = [BackgroundReply(host, partial(begin, settings)) for _, settings in ordered]
 
     def cancel(self) -> None:
         for run in self.runs:
@@ -38,7 +38,7 @@ class Comparison:
 
 
 def own_prompt(model: Model, text: str, as_message: bool, settings: Settings) -> tuple[Prompt, dict[str, Any]]:
-    """A text to continue, or a user's message in the model's chat template."""
+    """Return A text to continue, or a user's message in the model's chat template."""
     if not as_message:
         return text, settings.model_dump()
     built = ChatTurn(model, Chat([Message.of("user", text)]), settings).build_prompt()

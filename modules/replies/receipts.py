@@ -13,7 +13,7 @@ from modules.errors import InputError
 from modules.generation.loop import Generation
 from modules.generation.reply import Reply
 from modules.models.model import Model
-from modules.replies.tokens import Choice, Token, retyped_tokens
+from modules.replies.tokens import ScoredToken, Token, retyped_tokens
 from modules.storage.database import Store
 
 PROMPT_PURGED: Final = (
@@ -76,7 +76,7 @@ class Receipt:
             raise InputError(PROMPT_PURGED)
 
     def prompt_for(self, model: Model) -> Prompt:
-        """Token ids mean something else to another model."""
+        """Return the prompt for a model. Another model gets the text, as token ids mean something else to it."""
         if isinstance(self.prompt, dict):
             return chat_from_json(self.prompt)
         return self.prompt if model.name == self.model else self.prompt_text
@@ -109,7 +109,7 @@ def load_receipt(store: Store, message: int) -> Receipt:
 def load_tokens(store: Store, message: int) -> list[Token]:
     rows = store.query("SELECT tokens FROM receipts WHERE message = ?", message)
     return [
-        Token(start, end, Choice(*chosen), [Choice(*each) for each in top])
+        Token(start, end, ScoredToken(*chosen), [ScoredToken(*each) for each in top])
         for (packed,) in rows
         for start, end, chosen, top in json.loads(zlib.decompress(packed))
     ]

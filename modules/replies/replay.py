@@ -11,7 +11,7 @@ from modules.extensions import Extension
 from modules.generation.loop import Generation
 from modules.model_manager.host import ModelHost
 from modules.models.model import Model
-from modules.replies.background import Run
+from modules.replies.background import BackgroundReply
 from modules.replies.receipts import Receipt
 from modules.text_generation import generate_reply
 
@@ -27,8 +27,11 @@ class Comparison(NamedTuple):
     now: str
 
 
-class Replay(Run):
-    """Output modifiers are left out: they cannot change the raw text, and some of them speak it."""
+class Replay(BackgroundReply):
+    """A reply written again from its receipt.
+
+    Output modifiers are left out: they cannot change the raw text, and some of them speak it.
+    """
 
     def __init__(self, host: ModelHost, receipt: Receipt, extensions: Sequence[Extension]) -> None:
         receipt.require_prompt()
@@ -50,7 +53,7 @@ class Replay(Run):
         super().__init__(host, begin)
 
     def compare(self) -> Comparison:
-        """A reply that was cut short is compared as far as it goes."""
+        """Compare it with the receipt. A reply that was cut short is compared as far as it goes."""
         is_over, then = self.done, self._receipt.text
         now = self.reply.raw_text if self.reply else ""
         same = commonprefix([then, now])

@@ -26,7 +26,7 @@ with urlopen(Request({url!r}, json.dumps(body).encode(), headers)) as response:
 
 
 def snippets(receipt: Receipt, model: Model | None, origin: str) -> dict[str, str]:
-    """By language. `origin` is the server as the user reaches it."""
+    """Return code that repeats a request, by language. `origin` is the server as the user reaches it."""
     receipt.require_prompt()
     body = _prompt_fields(receipt, model) | receipt.settings
     if not receipt.is_whole and receipt.completion_tokens is not None:  # the settings alone would not end it there

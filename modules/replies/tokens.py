@@ -13,7 +13,7 @@ _ALTERNATIVES: Final = 10
 _SLACK: Final = 10  # characters without a token, such as the tags around a remote model's thinking
 
 
-class Choice(NamedTuple):
+class ScoredToken(NamedTuple):
     id: int
     text: str
     logprob: float
@@ -25,8 +25,8 @@ class Token(NamedTuple):
     start: int
     end: int
     """The same as `start` for the token that ended the reply."""
-    chosen: Choice
-    top: Sequence[Choice]
+    chosen: ScoredToken
+    top: Sequence[ScoredToken]
 
     def moved(self, distance: int) -> "Token":
         return self._replace(start=self.start + distance, end=self.end + distance)
@@ -48,7 +48,7 @@ def alternatives_for(model: Model) -> int | None:
 
 
 def place_tokens(reply: Reply, ends: Set[int]) -> Iterator[Token]:
-    """By their places in the raw text. A stop may have cut the last one short, or hidden several."""
+    """Place a reply's tokens in its raw text. A stop may have cut the last one short, or hidden several."""
     text, position, typed = reply.raw_text, 0, reply.healed.encode()
     decoder = codecs.getincrementaldecoder("utf-8")("replace")
     for entry in reply.logprobs:
@@ -74,7 +74,7 @@ def place_tokens(reply: Reply, ends: Set[int]) -> Iterator[Token]:
 
 
 def retyped_tokens(reply: Reply) -> int:
-    """Those that healing took from the prompt, and the model wrote again as they were."""
+    """Count the tokens that healing took from the prompt, and the model wrote again as they were."""
     typed, count = reply.healed.encode(), 0
     for entry in reply.logprobs:
         if not typed or not typed.startswith(entry.piece):
@@ -84,7 +84,7 @@ def retyped_tokens(reply: Reply) -> int:
 
 
 def within(tokens: Iterable[Token], start: int, end: int) -> list[Token]:
-    """Those of a part of the text, by their places in that part."""
+    """Return the tokens of a part of the text, placed in that part."""
 
     def held(place: int) -> int:
         return min(max(place, start), end) - start
@@ -111,10 +111,10 @@ def fork(tokens: Sequence[Token], index: int, rank: int | None) -> Fork:
     return Fork(token.start, lead, [*tokens[:index], picked], is_over=choice.kind == "end")
 
 
-def _choice(entry: TokenLogprob, typed: bytes, begun: bytes, ends: Set[int]) -> Choice:
-    """`begun` is what earlier tokens wrote of the character that this one is in."""
+def _choice(entry: TokenLogprob, typed: bytes, begun: bytes, ends: Set[int]) -> ScoredToken:
+    """Convert a log-probability entry. `begun` is what earlier tokens wrote of the character that this one is in."""
     piece = begun + entry.piece.removeprefix(typed)
     try:
-        return Choice(entry.id, piece.decode(), entry.logprob, "end" if entry.id in ends or not piece else "text")
+        return ScoredToken(entry.id, piece.decode(), entry.logprob, "end" if entry.id in ends or not piece else "text")
     except UnicodeError:
-        return Choice(entry.id, piece.decode(errors="backslashreplace"), entry.logprob, "bytes")
+        return ScoredToken(entry.id, piece.decode(errors="backslashreplace"), entry.logprob, "bytes")

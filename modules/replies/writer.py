@@ -14,7 +14,7 @@ from modules.generation.loop import Generation
 from modules.generation.reply import Reply
 from modules.model_manager.host import ModelHost
 from modules.models.model import Model
-from modules.replies.background import Run
+from modules.replies.background import BackgroundReply
 from modules.replies.receipts import Receipt, load_receipt, save_receipt
 from modules.replies.tokens import Token, place_tokens, retyped_tokens, within
 from modules.storage.database import StorageError, Store, StoredMessage
@@ -61,8 +61,8 @@ def withheld_text(store: Store, reply: StoredMessage, settings: Settings) -> str
     return str(reply.details.get("withheld", stop))
 
 
-class Writing(Run):
-    """Its texts and tokens are those of the last `save`, so nothing can be shown that a kill would lose."""
+class Writing(BackgroundReply):
+    """A reply that is saved as it grows. It shows only what is saved, so a kill loses nothing that was seen."""
 
     def __init__(self, host: ModelHost, store: Store, begin: Callable[[Model], Plan], ticket: object) -> None:
         self.ticket = ticket
@@ -104,7 +104,7 @@ class Writing(Run):
         return self._contents(self._saved.get(index))[1]
 
     def tokens(self, index: int) -> list[Token]:
-        """By their places in the message's raw text."""
+        """Return a reply's tokens, placed in the message's raw text."""
         return self._tokens(self._saved.get(index))
 
     def catch_up(self) -> None:
@@ -163,7 +163,7 @@ class Writing(Run):
 
 
 class Writer:
-    """At most one reply at a time in each conversation."""
+    """Runs at most one reply at a time in each conversation."""
 
     def __init__(self, host: ModelHost, store: Store) -> None:
         self._host, self._store = host, store
@@ -171,7 +171,10 @@ class Writer:
         self._lock = threading.Lock()
 
     def start(self, conversation: int, begin: Callable[[Model], Plan], ticket: object = None) -> Writing:
-        """The `ticket` is the asker's own mark, by which it can know its reply later. Asking again begins no other."""
+        """Start a reply.
+
+        The `ticket` is the asker's own mark, by which it can know its reply later. Asking again begins no other.
+        """
         with self._lock:
             latest = self.latest(conversation)
             if ticket and latest and latest.ticket == ticket and (latest.accepted or not latest.done):

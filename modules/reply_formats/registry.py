@@ -40,7 +40,7 @@ class ReplyFormat(NamedTuple):
 
 def taught_by(template: str) -> str | None:
     """Return the name of the format of calls that a chat template teaches, if we can read it."""
-    if "tools" not in template or "tool_calls" not in template or "<arg_key>" in template:  # the last is GLM's own
+    if "tools" not in template or "tool_calls" not in template or "<arg_key>" in template:  # <arg_key> is GLM's format
         return None
     signs = ((name, each.template_sign) for name, each in CALL_FORMATS.items())
     return next((name for name, sign in signs if sign and sign in template), None)

@@ -161,7 +161,7 @@ def _read_block(text: str, opening: regex.Match[str], finished: bool) -> tuple[C
 
 
 def _json_end(text: str, start: int) -> int | None:
-    """Where the brackets balance, or where a tag shows that they never will."""
+    """Return where the brackets balance, or where a tag shows that they never will."""
     value, depth = _JSON_START.search(text, start), 0
     assert value
     for mark in _JSON_MARK.finditer(text, value.start()):
@@ -183,5 +183,5 @@ def _trimmed(text: str, start: int, end: int) -> range:
 
 
 def _partial_length(text: str, marker: str) -> int:
-    """How much of the marker's start the text ends with."""
+    """Return how much of the marker's start the text ends with."""
     return next((length for length in range(len(marker) - 1, 0, -1) if text.endswith(marker[:length])), 0)

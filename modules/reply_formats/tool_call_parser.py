@@ -50,19 +50,22 @@ def _read(text: str, schemas: Mapping[str, Any], has_marker: bool) -> Iterator[P
 
 
 def _json(text: str) -> Any:
-    """Models write raw line breaks in strings. None if it is not JSON even so."""
+    """Parse JSON, allowing the raw line breaks that models write in strings. None if it is not JSON even so."""
     with suppress(ValueError, RecursionError):
         return _portable(json.loads(text, strict=False))
     return None
 
 
 def _portable(value: Any) -> Any:
-    """Raise ValueError for what a client could not be sent, such as NaN or half of a surrogate pair."""
+    """Return the value as plain JSON data.
+
+    Raise ValueError for what a client could not be sent, such as NaN or half of a surrogate pair.
+    """
     return json.loads(json.dumps(value, ensure_ascii=False, allow_nan=False).encode())
 
 
 def _convert(text: str, types: set[str]) -> Any:
-    """A tagged argument is bare text. Where it may be a string, it becomes something else only if nothing is lost."""
+    """Give a tagged argument its type. One that may be a string becomes something else only if nothing is lost."""
     for value in _readings(text.strip()):
         kind = _TYPE_NAMES[type(value)]
         is_allowed = not types or kind in types or (kind == "integer" and "number" in types)
@@ -73,7 +76,7 @@ def _convert(text: str, types: set[str]) -> Any:
 
 
 def _readings(text: str) -> Iterator[Any]:
-    """As JSON, and as Python, which is how the templates show the model its earlier calls."""
+    """Yield the text's values as JSON and as Python, which is how templates show a model its earlier calls."""
     if text.lower() in _CONSTANTS:
         yield _CONSTANTS[text.lower()]
     elif (value := _json(text)) is not None:
@@ -86,7 +89,7 @@ def _readings(text: str) -> Iterator[Any]:
 
 
 def _argument_types(schema: Mapping[str, Any], key: str) -> set[str]:
-    """Every type that the schema allows for an argument. Empty if it does not say."""
+    """Return every type that the schema allows for an argument. Empty if it does not say."""
     waiting = [as_mapping(schema.get("properties")).get(key, schema.get("additionalProperties"))]
     types, followed = set[str](), set[str]()
     while waiting:

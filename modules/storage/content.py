@@ -38,32 +38,38 @@ def default_data_dir() -> Path:
 
 
 def file_name(name: str) -> str:
-    """One that every system accepts, and that stays in its folder."""
+    """Return a file name that every system accepts, and that stays in its folder."""
     cleaned = sanitize_filename(name.encode(errors="replace").decode(), " ", max_len=_LONGEST_NAME)
     return " ".join(cleaned.split()).strip(". ") or "Unnamed"
 
 
 def name_number(stem: str, name: str) -> str | None:
-    """The ` (2)` that a file added under this name got, or an empty text. None if it has another name."""
+    """Return the ` (2)` that a file added under this name got, or an empty text. None if it has another name."""
     found = re.fullmatch(rf"{re.escape(file_name(name))}( \(\d+\)|)", stem)
     return found[1] if found else None
 
 
 def shown_name(stem: str, own_name: str) -> str:
-    """What a list calls a character or persona: its own name, with the number that its file got if that was taken."""
+    """Return a character's or persona's name for a list, with the number that its file got if that was taken."""
     return own_name + (name_number(stem, own_name) or "")
 
 
 @dataclass(frozen=True)
 class Content:
-    """A name is looked up in a listing, or cleaned before it is saved under, so none can point outside its folder."""
+    """The user's files and the shipped ones.
+
+    A name is looked up in a listing, or cleaned before it is saved under, so none can point outside its folder.
+    """
 
     data_dir: Path = field(default_factory=default_data_dir)
     lock: AbstractContextManager[object] = field(default_factory=threading.RLock, compare=False, repr=False)
     """Held from reading a file to saving it, so that two requests cannot undo each other."""
 
     def listing(self, kind: str) -> dict[str, Path]:
-        """Everything of a kind (one in SUFFIXES, or "extension") by name. The user's own replace shipped ones."""
+        """Return everything of a kind (one in SUFFIXES, or "extension") by name.
+
+        The user's own replace shipped ones.
+        """
         found = self._index(kind)
         return {name: folder / file for name, folder, file in map(found.__getitem__, sorted(found))}
 
@@ -102,7 +108,7 @@ class Content:
         return path
 
     def rename(self, kind: str, name: str, new_name: str) -> str:
-        """Returns the new name, as a file can have it."""
+        """Rename a file, and return the new name as a file can have it."""
         stem, new_name = self.find(kind, name).stem, file_name(new_name)
         if not (files := self._own_files(kind, stem)):
             raise InputError(f"{name} comes with Tokenloom, and cannot be renamed.")
@@ -165,7 +171,7 @@ def write_atomically(path: Path, data: bytes) -> Path:
 
 
 def _entries(folder: Path, kind: str) -> list[tuple[str, str]]:
-    """Each name with its file's, in rising rank. Plain text is quick enough for a folder of thousands of cards."""
+    """List each name with its file's, in rising rank. Plain strings keep it quick for thousands of cards."""
     names = [name for name in sorted(os.listdir(folder)) if not name.startswith(".")] if folder.is_dir() else []  # noqa: PTH208
     if kind == "extension":
         return [(name, name) for name in names if (folder / name / "script.py").is_file()]

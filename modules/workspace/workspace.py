@@ -54,11 +54,11 @@ class Workspace:
         self.continuations = Continuations(self.documents, store, self.writer, content, extensions)
 
     def last_reply(self, conversation: int) -> StoredMessage | None:
-        """On the branch that a chat or a document shows."""
+        """Return the last reply on the branch that a chat or a document shows."""
         return next((each for each in reversed(self.store.branch(conversation)) if each.role == "assistant"), None)
 
     def next_prompt(self, conversation: int, model: Model, settings: Settings) -> tuple[Prompt, dict[str, Any]]:
-        """What Regenerate would send in a chat, or Generate at the end of a document, and with which settings."""
+        """Return what Regenerate would send in a chat, or Generate at the end of a document, and its settings."""
         if self.store.conversation(conversation).kind == "chat":
             written = self.chats.last_prompt(model, conversation, settings)
             return written.prompt, written.settings.model_dump()

@@ -23,7 +23,10 @@ def is_loopback(host: str) -> bool:
 
 
 class Guard:
-    """`names` are the host names to answer to besides loopback. With `any_address`, bare IP addresses pass too."""
+    """Middleware that checks a request's host, origin, size and login.
+
+    `names` are the host names to answer to besides loopback. With `any_address`, bare IP addresses pass too.
+    """
 
     def __init__(
         self,
@@ -34,7 +37,7 @@ class Guard:
         logins: Sequence[tuple[str, str]],
         key: str | None,
     ) -> None:
-        # From the inside out. A browser's preflight carries no login, and a stranger's body is never read.
+        # Innermost first. CORS precedes login, as a preflight has none, and login precedes reading a body.
         app = SizeLimit(app)
         if logins or key:
             app = Login(app, logins, key)

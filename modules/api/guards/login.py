@@ -22,7 +22,10 @@ _LONGEST_FORM: Final = 4096
 
 
 class Login:
-    """A program sends the key or a password as a bearer token. A browser asks its user for either."""
+    """Middleware that asks for the API key or a password.
+
+    A program sends the key or a password as a bearer token. A browser asks its user for either.
+    """
 
     def __init__(self, app: ASGIApp, logins: Sequence[tuple[str, str]], key: str | None) -> None:
         self._app, self._logins, self._key = app, logins, key
@@ -40,7 +43,7 @@ class Login:
         await app(scope, receive, send)
 
     async def _log_in(self, request: Request) -> Response:
-        """This is how `gradio_client` logs in."""
+        """Answer a login form, which is how `gradio_client` logs in."""
         form = parse_qs((await anext(request.stream()))[:_LONGEST_FORM].decode(errors="replace"))
         if refusal := await self._verify(request, form.get("username", [""])[0], form.get("password", [""])[0]):
             return refusal
@@ -49,7 +52,7 @@ class Login:
         return response
 
     async def _verify(self, connection: HTTPConnection, user: str | None, password: str) -> Response | None:
-        """The refusal, or None for a right password."""
+        """Return the refusal, or None for a right password."""
         if not password:  # not a guess: a browser's first request has none
             return _refusal()
         known = [secret for name, secret in self._logins if user in (None, name)]
@@ -62,7 +65,7 @@ class Login:
 
 
 def _credentials(connection: HTTPConnection) -> tuple[str | None, str]:
-    """The user, if one is named, and the password or key."""
+    """Return the user, if one is named, and the password or key."""
     scheme, _, credentials = connection.headers.get("authorization", "").partition(" ")
     if scheme.lower() == "basic":
         with suppress(ValueError):

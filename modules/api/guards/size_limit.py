@@ -43,7 +43,7 @@ class SizeLimit:
 
 
 async def _read_ahead(receive: Receive) -> Receive:
-    """Every such route would read all of its body anyway."""
+    """Read the body before the route does, which would read all of it anyway."""
     messages: deque[Message] = deque()
     size = values = 0
     while not messages or messages[-1].get("more_body"):

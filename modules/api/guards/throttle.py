@@ -15,16 +15,18 @@ _LOOPBACK: Final = "loopback"
 
 
 class Throttle:
-    """A right password waits as long as a wrong one would, or else a quick answer would tell a guesser which is right.
+    """Slows down guesses at a password.
 
-    Only failures fill a bucket. When it is full, a stranger's address is refused, while one that a user may share
-    with the guesser is only delayed: this machine's, where tunnels end, and any that has logged in before.
+    A right password waits as long as a wrong one would, or else a quick answer would tell a guesser which is right.
+
+    Only failures fill a bucket. When it is full, a stranger's address is refused, while one that a user may share with
+    the guesser is only delayed: this machine's, where tunnels end, and any that has logged in before.
     """
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
         self._empty_at: OrderedDict[str, float] = OrderedDict()
-        self._logged_in: OrderedDict[str, float] = OrderedDict()  # apart, so that failures cannot evict it
+        self._logged_in: OrderedDict[str, float] = OrderedDict()  # kept apart, so that failures cannot evict it
 
     def attempt(self, host: str, is_right: bool) -> float | None:
         """Count an attempt, and return the seconds to hold its answer back. None to refuse it, right or wrong."""
@@ -43,7 +45,7 @@ class Throttle:
 
 
 def _address(host: str) -> str:
-    """One name for all the addresses that one client can choose among."""
+    """Return one name for all the addresses that one client can choose among."""
     try:
         address = ipaddress.ip_address(host)
     except ValueError:  # a proxy may name anything

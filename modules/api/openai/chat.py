@@ -55,8 +55,8 @@ async def complete_chat(request: Request, workspace: Workspace, tracker: Request
         answers.append(Answer(body, "chat.completion", model.name, choice, settings.n, extras))
         return generation
 
-    exchange = await tracker.start(request, begin, settings.n)
-    return await answers[0].send(exchange)
+    stream = await tracker.start(request, begin, settings.n)
+    return await answers[0].send(stream)
 
 
 def _settings(body: ChatRequest, workspace: Workspace, context_size: int | None = None) -> Settings:

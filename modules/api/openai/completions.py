@@ -42,8 +42,8 @@ async def complete(request: Request, workspace: Workspace, tracker: RequestTrack
         answers.append(Answer(body, "text_completion", model.name, choice, settings.n))
         return generation
 
-    exchange = await tracker.start(request, begin, len(prompts) * settings.n)
-    return await answers[0].send(exchange)
+    stream = await tracker.start(request, begin, len(prompts) * settings.n)
+    return await answers[0].send(stream)
 
 
 class _Choice:

@@ -51,7 +51,7 @@ class Common(Body):
     """The settings to start from."""
 
     def settings(self, content: Content, length: int, **derived: Any) -> Settings:
-        """`length` is the default for the reply's."""
+        """Return the request's settings. `length` is the default length of the reply."""
         given = {name: value for name, value in (self.model_extra or {}).items() if name not in _WITHOUT_EFFECT}
         renamed = {ours: theirs for theirs, ours in _OTHER_NAMES.items() if theirs in given}
         values = _other_dialects(given) | {ours: given[theirs] for ours, theirs in renamed.items()}
@@ -71,7 +71,7 @@ class Common(Body):
 
 
 def _other_dialects(given: Mapping[str, Any]) -> dict[str, Any]:
-    """What clients of vLLM and llama.cpp send for "off", and for a bias."""
+    """Translate what clients of vLLM and llama.cpp send for "off", and for a bias."""
     values = {name: value for name, value in given.items() if (name, value) != ("json_schema", {})}
     if values.get("logprobs") is False:
         del values["logprobs"]
@@ -97,7 +97,7 @@ class CompletionRequest(Common):
     @field_validator("prompt", mode="before")
     @classmethod
     def _within_limit(cls, prompt: object) -> object:
-        """Before the union, which would blame the list for not being one of token ids."""
+        """Check the number of prompts before the union does, which would blame the list for not being token ids."""
         if isinstance(prompt, list) and not any(isinstance(item, int) for item in prompt[:1]):
             require_at_most("it", len(prompt), MOST_REPLIES, "prompts")
         return prompt

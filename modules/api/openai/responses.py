@@ -23,10 +23,10 @@ _REASONS: Final[Mapping[str | None, str | None]] = {"cancelled": "length", "erro
 
 class Choice(Protocol):
     def delta(self, reply: Reply) -> Json | None:
-        """The choice's next chunk, if there is anything to say."""
+        """Return the choice's next chunk, if there is anything to say."""
 
     def whole(self, final: Json) -> Json:
-        """From the only chunk, when nothing is streamed."""
+        """Return the choice of an answer that is not streamed, from its only chunk."""
 
 
 @dataclass
@@ -45,15 +45,15 @@ class Answer:
         self._open: dict[int, Choice] = {}
         self._latest: dict[int, Reply] = {}
 
-    async def send(self, exchange: ApiStream) -> Response:
+    async def send(self, stream: ApiStream) -> Response:
         if self.request.stream:
             headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-            return StreamingResponse(self._events(exchange), headers=headers, media_type="text/event-stream")
-        chunks = [chunk async for batch in exchange.replies() for chunk in self._chunks(batch)]
+            return StreamingResponse(self._events(stream), headers=headers, media_type="text/event-stream")
+        chunks = [chunk async for batch in stream.replies() for chunk in self._chunks(batch)]
         choices = sorted((self._open[chunk["index"]].whole(chunk) for chunk in chunks), key=lambda each: each["index"])
         return JSONResponse(self._envelope(self.kind, choices) | {"usage": self._usage()})
 
-    async def _events(self, exchange: ApiStream) -> AsyncIterator[str]:
+    async def _events(self, stream: ApiStream) -> AsyncIterator[str]:
         kind = f"{self.kind}.chunk" if "chat" in self.kind else self.kind
         options = self.request.stream_options
 
@@ -62,7 +62,7 @@ class Answer:
             return _event(self._envelope(kind, [chunk]) | ({"usage": usage} if options.include_usage else {}))
 
         try:
-            async for batch in exchange.replies():
+            async for batch in stream.replies():
                 if text := "".join(map(event, self._chunks(batch))):
                     yield text
             if options.include_usage:
@@ -92,7 +92,7 @@ class Answer:
         } | self.extras
 
     def _usage(self) -> Json:
-        """A prompt counts once, however many replies it has."""
+        """Count the tokens. A prompt counts once, however many replies it has."""
         firsts = [reply for reply in self._latest.values() if reply.index % self.per_prompt == 0]
         read, written = sum(r.prompt_tokens for r in firsts), sum(r.completion_tokens for r in self._latest.values())
         details = {name: sum(getattr(reply, name) for reply in firsts) for name in ("cached_tokens", "dropped_tokens")}
@@ -123,7 +123,7 @@ class ReturnedTokens:
 
 
 def finite(logprob: float) -> float:
-    """JSON has no infinity, and this is what OpenAI sends in its place."""
+    """Replace minus infinity, which JSON lacks, as OpenAI does."""
     return max(logprob, -9999.0)
 
 

@@ -14,7 +14,7 @@ from modules.core.settings import Settings
 from modules.workspace.workspace import Workspace
 
 
-def main_routes(workspace: Workspace, tracker: RequestTracker) -> APIRouter:
+def openai_routes(workspace: Workspace, tracker: RequestTracker) -> APIRouter:
     router, host = APIRouter(), workspace.host
 
     @router.post("/v1/completions", tags=["OpenAI"], openapi_extra=documented(CompletionRequest, Settings))

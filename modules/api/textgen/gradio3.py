@@ -16,36 +16,36 @@ from modules.text_generation import generate_reply
 from modules.workspace.workspace import Workspace
 
 
-class Call(Body):
+class PredictRequest(Body):
     data: tuple[str]
     """One string: the JSON of [prompt, params]."""
 
 
-def april_routes(workspace: Workspace, tracker: RequestTracker) -> APIRouter:
+def gradio3_routes(workspace: Workspace, tracker: RequestTracker) -> APIRouter:
     router = APIRouter(tags=["April 2023"])
 
     async def outputs(
-        connection: HTTPConnection, call: Call, departure: Callable[[], Awaitable[object]] | None = None
+        connection: HTTPConnection, call: PredictRequest, departure: Callable[[], Awaitable[object]] | None = None
     ) -> AsyncIterator[dict[str, Any]]:
         match load_json(call.data[0], "data[0]"):
             case [str(prompt), dict(params)]:
                 settings = request_settings(params | {"n": 1}, workspace.content).model_dump()
             case _:
                 raise InputError("data[0] should be the JSON of [prompt, params].")
-        exchange = await tracker.start(
+        stream = await tracker.start(
             connection,
             lambda model: generate_reply(model, prompt, extensions=workspace.extensions, **settings),
             1,
             departure,
         )
-        async for batch in exchange.replies():
+        async for batch in stream.replies():
             for reply in batch[-1:]:
                 yield {"data": [text := prompt + reply.text, text, escape(text)]}
 
-    @router.post("/run/textgen", openapi_extra=documented(Call))
+    @router.post("/run/textgen", openapi_extra=documented(PredictRequest))
     async def textgen(request: Request) -> dict[str, Any]:
         output = {}
-        async for output in outputs(request, await read_body(request, Call)):  # noqa: B007
+        async for output in outputs(request, await read_body(request, PredictRequest)):  # noqa: B007
             pass
         return output | {"is_generating": False}
 
@@ -59,7 +59,7 @@ def april_routes(workspace: Workspace, tracker: RequestTracker) -> APIRouter:
             await socket.send_json({"msg": "estimation", "rank": 0, "queue_size": 1})
             await socket.send_json({"msg": "send_data"})
             try:
-                call = parse_body(load_json((await socket.receive()).get("text") or "", "The message"), Call)
+                call = parse_body(load_json((await socket.receive()).get("text") or "", "The message"), PredictRequest)
                 await socket.send_json({"msg": "process_starts"})
                 async for output in outputs(socket, call, socket.receive):
                     await socket.send_json({"msg": "process_generating", "output": output, "success": True})

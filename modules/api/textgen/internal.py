@@ -22,11 +22,11 @@ from modules.text_generation import generate_reply
 from modules.workspace.workspace import Workspace
 
 
-class Text(Body):
+class EncodeRequest(Body):
     text: str
 
 
-class Tokens(Body):
+class DecodeRequest(Body):
     tokens: list[StrictInt] = Field(fail_fast=True)
 
 
@@ -38,28 +38,28 @@ class LogitsRequest(Body):
 
 def internal_routes(workspace: Workspace, tracker: RequestTracker) -> APIRouter:
     router = APIRouter(prefix="/v1/internal", tags=["Internal"])
-    one_long_text = asyncio.Lock()  # one with no place to split it takes a hundred bytes a character
+    one_long_text = asyncio.Lock()  # tokenizing a text that cannot be split takes 100 bytes a character
 
     async def tokenize(request: Request) -> list[int]:
-        text, model = (await read_body(request, Text)).text, await tracker.wait_for_model(request)
+        text, model = (await read_body(request, EncodeRequest)).text, await tracker.wait_for_model(request)
         async with one_long_text if len(text) > STRETCH else nullcontext():
             tokens = await asyncio.to_thread(model.encode, text)
         if tokens is None:
             raise InputError("This needs the model's tokenizer, and a remote model's is on its own server.")
         return tokens
 
-    @router.post("/encode", openapi_extra=documented(Text))
+    @router.post("/encode", openapi_extra=documented(EncodeRequest))
     async def encode(request: Request) -> Response:
         tokens = await tokenize(request)
         return JSONResponse({"tokens": tokens, "length": len(tokens)})
 
-    @router.post("/token-count", openapi_extra=documented(Text))
+    @router.post("/token-count", openapi_extra=documented(EncodeRequest))
     async def token_count(request: Request) -> dict[str, int]:
         return {"length": len(await tokenize(request))}
 
-    @router.post("/decode", openapi_extra=documented(Tokens))
+    @router.post("/decode", openapi_extra=documented(DecodeRequest))
     async def decode_tokens(request: Request) -> dict[str, str]:
-        tokens, model = (await read_body(request, Tokens)).tokens, await tracker.wait_for_model(request)
+        tokens, model = (await read_body(request, DecodeRequest)).tokens, await tracker.wait_for_model(request)
         return {"text": model.decode(encode_prompt(model.require_vocabulary().tokenizer, tokens, Settings()))}
 
     @router.post("/logits", openapi_extra=documented(LogitsRequest))
@@ -67,8 +67,8 @@ def internal_routes(workspace: Workspace, tracker: RequestTracker) -> APIRouter:
         """The probabilities of the likeliest next tokens."""
         body = await read_body(request, LogitsRequest)
         settings: dict[str, Any] = {"max_new_tokens": 1, "logprobs": body.top_logits}
-        exchange = await tracker.start(request, lambda model: generate_reply(model, body.prompt, **settings))
-        entries = [entry async for batch in exchange.replies() for reply in batch for entry in reply.logprobs]
+        stream = await tracker.start(request, lambda model: generate_reply(model, body.prompt, **settings))
+        entries = [entry async for batch in stream.replies() for reply in batch for entry in reply.logprobs]
         probabilities: defaultdict[str, float] = defaultdict(float)
         for token in entries[0].top if entries else ():
             probabilities[token.spelling] += math.exp(token.logprob)  # two tokens may have the same text

@@ -11,6 +11,7 @@ from typing import Any
 from fastapi import APIRouter, Request
 
 from modules.api.bodies import Body, documented, read_body
+from modules.api.request_tracker import RequestTracker
 from modules.errors import InputError, ModelError, UnavailableError
 from modules.model_manager.catalogue import Entry
 from modules.workspace.workspace import Workspace
@@ -24,11 +25,11 @@ class LoraChoice(Body):
     lora_names: list[str]
 
 
-def switching_routes(workspace: Workspace) -> APIRouter:
+def switching_routes(workspace: Workspace, _tracker: RequestTracker) -> APIRouter:
     router, host, launcher = APIRouter(prefix="/v1/internal", tags=["Internal"]), workspace.host, workspace.launcher
 
     def load(name: str) -> str:
-        """A model that cannot run leaves the loaded one in place."""
+        """Load a model. A model that cannot run leaves the loaded one in place."""
         _require_listed([name], launcher.catalogue.models, "model_name", "model")
         launcher.check(name)
         if failure := host.switch(name, or_back=True):
@@ -36,12 +37,12 @@ def switching_routes(workspace: Workspace) -> APIRouter:
         return "OK"
 
     def apply(names: list[str]) -> str:
-        """An adapter that does not fit leaves the model as it was."""
+        """Apply LoRA adapters. An adapter that does not fit leaves the model as it was."""
         _require_listed(names, launcher.catalogue.adapters, "lora_names", "lora")
         if not (loaded := host.model):
             raise UnavailableError(host.error or "A model is being loaded. Try again when it is ready.")
         name, has_changed = host.name, tuple(names) != loaded.lora
-        del loaded  # or it could not be freed
+        del loaded  # a reference here would keep the old model in memory
         adapted = partial(launcher.load, changes={"lora": names})
         if has_changed and (failure := host.switch(name, adapted, or_back=True)):
             raise InputError(f"lora_names: {failure}")

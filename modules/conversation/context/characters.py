@@ -33,7 +33,10 @@ def card_macros(card: Card, user: str, chat: int = 0, turn: int = 0) -> Macros:
 
 
 def resolve_character(card: Card, macros: Macros, system_prompt: str = "") -> Character:
-    """A card's own system prompt replaces the user's, which it can bring in as `{{original}}`."""
+    """Fill in a card's macros.
+
+    A card's own system prompt replaces the user's, which it can bring in as `{{original}}`.
+    """
     labels = {"description": "", "personality": "{{char}}'s personality: ", "scenario": "Scenario: "}
     description = paragraphs(*(label + text for key, label in labels.items() if (text := card.text(key))))
     examples = paragraphs(*re.split(r"(?i)<start>", card.text("mes_example")))
@@ -50,7 +53,7 @@ def resolve_character(card: Card, macros: Macros, system_prompt: str = "") -> Ch
 
 
 def card_notes(card: Card, macros: Macros) -> list[tuple[int, str]]:
-    """A card's system texts inside a chat, filled in, each with the number of messages that follow it.
+    """Return A card's system texts inside a chat, filled in, each with the number of messages that follow it.
 
     They are its `depth_prompt` and then its `post_history_instructions`. An empty one is left out.
     """

@@ -14,7 +14,10 @@ from modules.storage.library.lorebooks import Entry, Lorebook
 
 @dataclass(frozen=True, kw_only=True)
 class ChatContext:
-    """The default is the plain assistant, which adds nothing to the messages."""
+    """The inputs to a chat's prompt besides its messages.
+
+    The default is the plain assistant, which adds nothing to the messages.
+    """
 
     character: Character = field(default_factory=lambda: Character(DEFAULT_CHARACTER, "User"))
     macros: Macros = field(default_factory=lambda: Macros(DEFAULT_CHARACTER, "User"))
@@ -45,7 +48,7 @@ class ChatContext:
         return paragraphs(system_text, f"Examples of how {self.character.name} talks:\n{self.character.examples}")
 
     def layout(self, user: str, character: str, for_user: bool) -> Layout:
-        """The names are given, because an extension may have changed them."""
+        """Return the layout. The names are given, because an extension may have changed them."""
         macros = replace(self.macros, character=user, user=character) if for_user else self.macros
         instruction = macros.fill(self.instruction)
         return Layout(

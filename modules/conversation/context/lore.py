@@ -55,7 +55,7 @@ def recall(
 
 
 def surround(text: str, lore: Sequence[Entry]) -> str:
-    """With the entries that stand before and after it. Those with a depth are left for the messages."""
+    """Put the lore entries before and after a text. Those with a depth are left for the messages."""
     before = (entry.content for entry in lore if entry.position == BEFORE)
     return paragraphs(*before, text, *(entry.content for entry in lore if entry.position not in (BEFORE, AT_DEPTH)))
 

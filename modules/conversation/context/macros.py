@@ -17,7 +17,7 @@ _CLOCK: Final = {"time": "%H:%M", "date": "%d %B %Y", "weekday": "%A", "isotime"
 
 @dataclass(frozen=True)
 class Macros:
-    """Chance is seeded, so that a prompt is the same when it is shown, read ahead and sent."""
+    """Fills in `{{char}}` and the like. Random ones are seeded, so a prompt is the same in a preview and when sent."""
 
     character: str
     user: str
@@ -27,7 +27,7 @@ class Macros:
     """`{{random}}` and `{{roll}}` change with each turn."""
 
     def fill(self, text: str, original: str = "") -> str:
-        """Names go in last, so that nothing in a name is taken for a macro."""
+        """Replace the macros. Names go in last, so that nothing in a name is taken for a macro."""
         return self.fill_names(self._expand(text, original)).strip()
 
     def fill_names(self, text: str) -> str:
@@ -58,7 +58,7 @@ class Macros:
 
 
 def _substitute(pattern: re.Pattern[str], value: Callable[[re.Match[str]], str], text: str) -> str:
-    """Many placeholders, each for a long text, could fill the memory."""
+    """Replace placeholders up to a size limit, because many long values could fill the memory."""
     added = 0
 
     def counted(found: re.Match[str]) -> str:

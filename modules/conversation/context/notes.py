@@ -7,7 +7,10 @@ from modules.core.messages import Message
 
 
 def with_notes(turns: Sequence[Message], context: str, notes: Iterable[tuple[int, str]]) -> list[Message]:
-    """The `context` goes first, and each note before that many of the last turns. Texts in one place are joined."""
+    """Add system texts to a chat.
+
+    The `context` goes first, and each note before that many of the last turns. Texts in one place are joined.
+    """
     texts = {0: context}
     for depth, text in notes:
         place = max(len(turns) - max(depth, 0), 0)

@@ -37,7 +37,7 @@ class RunawayError(TemplateError):
 
 
 def render_template(source: str, messages: Sequence[Mapping[str, Any]], /, **variables: Any) -> str:
-    """The text that transformers would make of the messages. Thread-safe."""
+    """Return the text that transformers would make of the messages. Thread-safe."""
     request = json.dumps({"source": source, "messages": messages, "variables": variables}).encode()
     idle = _idle_workers(os.getpid())
     worker = idle.get()
@@ -57,7 +57,7 @@ def render_template(source: str, messages: Sequence[Mapping[str, Any]], /, **var
 
 
 class _Worker:
-    """One process of `template_worker`. It exits when its input closes, and so with this one."""
+    """One process of `worker.py`. It exits when its input closes, and so when this process does."""
 
     def __init__(self) -> None:
         command, pipe = [sys.executable, "-m", "modules.core.templates.worker"], subprocess.PIPE
@@ -73,7 +73,7 @@ class _Worker:
         return self._child.poll() is None
 
     def ask(self, request: bytes) -> dict[str, Any]:
-        """The worker's answer. Only its own processor time counts, so a busy machine refuses nothing."""
+        """Return the worker's answer. Only its own processor time counts, so a busy machine refuses nothing."""
         is_reusable = False
         try:
             deadline = self._seconds() + TEMPLATE_SECONDS
@@ -115,7 +115,7 @@ class _Worker:
 
 @cache
 def _idle_workers(process: int) -> LifoQueue[_Worker | None]:
-    """The pool of one process, which a fork must not share. None stands for a worker that is yet to start."""
+    """Return the pool of one process, which a fork must not share. None stands for a worker that is yet to start."""
     idle = LifoQueue[_Worker | None]()
     for _ in range(_MOST_WORKERS):
         idle.put(None)

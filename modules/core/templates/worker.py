@@ -57,14 +57,14 @@ def _raise_exception(message: str) -> NoReturn:
 def _to_json(
     value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
 ) -> str:
-    """Jinja's own filter would sort the keys and escape HTML."""
+    """The `tojson` filter. Jinja's own would sort the keys and escape HTML."""
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 
 @lru_cache(maxsize=16)
 def _compile(source: str) -> jinja2.Template:
     def plain_dict(*pairs: Any, **values: Any) -> dict[Any, Any]:
-        """The class itself would let `dict.update(a, b)` past the sandbox."""
+        """The templates' `dict`. The class itself would let `dict.update(a, b)` past the sandbox."""
         return dict(*pairs, **values)
 
     vars(plain_dict)["fromkeys"] = dict.fromkeys
@@ -76,7 +76,7 @@ def _compile(source: str) -> jinja2.Template:
 
 
 def _normalised(message: dict[str, Any]) -> dict[str, Any]:
-    """A message without its nulls, and with its reasoning under each name that templates read."""
+    """Return A message without its nulls, and with its reasoning under each name that templates read."""
     message = {key: value for key, value in message.items() if value is not None}
     reasoning = next((message[key] for key in _REASONING_KEYS if key in message), None)
     return message if reasoning is None else {"thinking": reasoning} | message | {"reasoning_content": reasoning}

@@ -30,7 +30,7 @@ def snapshot(database: Path, target: Path, is_cancelled: Callable[[], bool] = la
 
 
 def backup_path(database: Path, label: str = "") -> Path:
-    """Where today's backup goes."""
+    """Return where today's backup goes."""
     return database.parent / BACKUPS / f"tokenloom-{date.today()}{label}.sqlite3"
 
 
@@ -57,7 +57,7 @@ def back_up(database: Path, target: Path, is_cancelled: Callable[[], bool] = lam
 
 
 def damage_report(database: Path, cause: Exception) -> str:
-    """The error message for a damaged database, which offers the newest backup."""
+    """Return the error message for a damaged database, which offers the newest backup."""
     advice = "Restore a backup with `tokenloom restore FILE`"
     if backups := _backups(database):
         newest = max(backups, key=lambda path: (path.name[_DAY], path.stat().st_mtime_ns))

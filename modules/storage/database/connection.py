@@ -25,7 +25,7 @@ _IN_MEMORY: Final = Path(":memory:")
 
 
 class Database:
-    """Safe to use from any thread, and beside other processes."""
+    """A SQLite connection that is safe to use from any thread, and beside other processes."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -56,7 +56,7 @@ class Database:
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
-        """All of the changes inside, or none. These nest."""
+        """Commit all of the changes inside, or none. Transactions nest."""
         with self._lock, self._explained():
             if self._connection.in_transaction:
                 yield
@@ -70,7 +70,7 @@ class Database:
             return self._execute(statement, values).fetchall()
 
     def query_again(self, statement: str, *values: object, row: Callable[[Any], Any]) -> list[Any]:
-        """For a long result that is soon wanted again. The latest is kept until anything changes."""
+        """Run a query whose long result is soon wanted again. The latest is cached until anything changes."""
         with self._lock:
             key = statement, values, self.query("SELECT total_changes(), data_version FROM pragma_data_version")
             if self._connection.in_transaction:  # it may yet be rolled back
@@ -133,7 +133,7 @@ class Database:
                     stamp(self._path)
 
     def _checkpoint_when_quiet(self) -> None:
-        """So the file of an idle server is whole by itself, and a commit only appends to the WAL."""
+        """Checkpoint once writes pause, so an idle server's file is whole, and a commit only appends to the WAL."""
         wal, seen = sidecar(self._path, "wal"), b""
         while not self._closed.wait(_QUIET_SECONDS):
             with suppress(OSError):
@@ -151,7 +151,7 @@ class Database:
             raise StorageError(self._damage or f"Cannot use {self._path}: {error}.") from error
 
     def _stop_writing(self, cause: Exception) -> None:
-        """Writing would spread the damage."""
+        """Refuse further writes, which would spread the damage."""
         with self._lock:
             self._damage = damage_report(self._path, cause)
             if hasattr(self, "_connection"):

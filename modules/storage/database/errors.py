@@ -16,7 +16,7 @@ class DamageError(sqlite3.DatabaseError):
 
 
 def result_code(error: Exception) -> int:
-    """SQLite's primary result code, or 0 for an error that is not SQLite's."""
+    """Return SQLite's primary result code, or 0 for an error that is not SQLite's."""
     return int(getattr(error, "sqlite_errorcode", 0)) & 0xFF
 
 

@@ -13,7 +13,7 @@ SERVER_LOCK: Final = "server.lock"
 
 
 def sidecar(database: Path, suffix: str) -> Path:
-    """A file that belongs to a database, such as its `wal`. SQLite follows a link to the database first."""
+    """Return A file that belongs to a database, such as its `wal`. SQLite follows a link to the database first."""
     return Path(f"{database.resolve()}-{suffix}")
 
 

@@ -11,7 +11,7 @@ def schema_version(connection: sqlite3.Connection) -> int:
 
 
 def unsupported_reason(connection: sqlite3.Connection) -> str | None:
-    """Why the database must be left alone, if it must."""
+    """Return why the database must be left alone, if it must."""
     [(version, tables)] = connection.execute(
         "SELECT user_version, (SELECT count(*) FROM sqlite_master) FROM pragma_user_version"
     )

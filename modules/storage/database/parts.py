@@ -31,7 +31,7 @@ def to_columns(content: Content, shown: Content | None) -> tuple[str, str, str, 
 
 
 def from_columns(text: str, parts: str) -> tuple[Part, ...]:
-    if parts == NO_PARTS:  # as thousands in a long chat are
+    if parts == NO_PARTS:  # the usual case, kept quick for long chats
         return (Text(text),)
     others = [_KINDS[fields.pop("type")](**fields) for fields in json.loads(parts)]
     before = [part for part in others if not isinstance(part, _AFTER_THE_TEXT)]

@@ -23,13 +23,13 @@ class Expired(NamedTuple):
 
 
 def cutoff(store: Store) -> float:
-    """What was deleted before this time is due. A restore starts the wait anew, or it would be undone at once."""
+    """Return the time before which deletions are due. A restore starts the wait anew, or it would be undone at once."""
     limit = time.time() - KEPT_DAYS * 24 * 3600
     return limit if store.preference(RESTORED_AT, 0) < limit else 0
 
 
 def expired_messages(store: Store, cutoff: float) -> dict[int, list[Expired]]:
-    """By chat."""
+    """Return the deleted messages that are due, by chat."""
     select = f"""SELECT conversation, deleted, {columns(StoredMessage, "messages")} FROM messages
                  WHERE deleted < ?1 AND conversation NOT IN ({_EXPIRED_CHATS})"""
     found: dict[int, list[Expired]] = {}
@@ -47,7 +47,7 @@ def has_expired_text(store: Store, cutoff: float) -> bool:
 
 
 def delete_expired(store: Store, cutoff: float) -> bool:
-    """Returns whether there was anything. A card's copy, which holds its greetings, goes with its last chat."""
+    """Delete what is due, and return whether there was any. A card's copy goes with its last chat."""
     unused_cards = """SELECT 'card.' || character FROM conversations
                       GROUP BY character HAVING count(*) = sum(deleted IS NOT NULL AND deleted < ?1)"""
     with store.transaction():
@@ -59,7 +59,7 @@ def delete_expired(store: Store, cutoff: float) -> bool:
 
 
 def _descendants(store: Store, message: int, deleted: float) -> set[int]:
-    """A deleted message lists the children that it had in `followers`."""
+    """Return all that followed a message. A deleted message lists the children that it had in `followers`."""
     select = """
         WITH RECURSIVE below(message) AS (
             VALUES (?)

@@ -47,12 +47,12 @@ class StoredMessage(NamedTuple):
 
     @property
     def message(self) -> Message:
-        """As later prompts get it."""
+        """The message as later prompts get it."""
         return Message(self.role, from_columns(self.text, self.parts_json), self.speaker)
 
     @property
     def displayed(self) -> Message:
-        """As the reader gets it, after extensions."""
+        """The message as the reader gets it, after extensions."""
         return Message(self.role, from_columns(self.shown, self.shown_parts_json or self.parts_json), self.speaker)
 
     @property

@@ -44,12 +44,15 @@ class _Query:
 
 
 def search(store: Store, query: str, most: int | None = None) -> list[Hit]:
-    """A message, with its attachments, must have every word, or the start of it, and every phrase in quotes."""
+    """Search the chats.
+
+    A message, with its attachments, must have every word, or the start of it, and every phrase in quotes.
+    """
     return list(islice(_chat_hits(store, wanted), most)) if (wanted := _Query(query)).terms else []
 
 
 def search_texts(texts: Iterable[tuple[Conversation, str]], query: str, most: int | None = None) -> list[Hit]:
-    """A document's messages are only pieces of its text, and the index cannot match across them."""
+    """Search whole texts. A document's messages are only pieces of it, and the index cannot match across them."""
     wanted = _Query(query)
     hits = (Hit(each, None, wanted.excerpt(text)) for each, text in texts if wanted.matches(f"{each.title} {text}"))
     return list(islice(hits, most))

@@ -19,7 +19,7 @@ _WRITE_VERSION: Final = 18  # the header's byte that is 1 for a rollback journal
 
 @contextmanager
 def reading(path: Path, *, with_wal: bool = True) -> Iterator[sqlite3.Connection]:
-    """A read-only connection."""
+    """Open A read-only connection."""
     uri = f"{path.absolute().as_uri()}?mode=ro&immutable={int(not with_wal)}"
     with closing(sqlite3.connect(uri, uri=True, isolation_level=None)) as connection:
         connection.text_factory = lambda data: data.decode(errors="replace")
@@ -76,13 +76,13 @@ def remove_stamp(path: Path) -> None:
 
 
 def signature(path: Path) -> bytes:
-    """A file's size and modification time, which a write changes."""
+    """Return A file's size and modification time, which a write changes."""
     status = path.stat()
     return f"{status.st_size} {status.st_mtime_ns}".encode()
 
 
 def file_size(path: Path) -> int:
-    """0 if there is no such file."""
+    """Return a file's size, or 0 if there is no such file."""
     with suppress(FileNotFoundError):
         return path.stat().st_size
     return 0
@@ -95,7 +95,7 @@ def _is_stamped(path: Path) -> bool:
 
 
 def _is_in_wal_mode(path: Path) -> bool:
-    """Our backups are not, so a -wal beside one is never its own."""
+    """Whether a file is in WAL mode. Our backups are not, so a -wal beside one is never its own."""
     if _is_stamped(path):  # closing a file drops the POSIX locks of this process's other connections to it
         return True
     with path.open("rb") as file:
@@ -103,7 +103,10 @@ def _is_in_wal_mode(path: Path) -> bool:
 
 
 def _set_wal_aside(path: Path) -> None:
-    """A copy that is put in the database's place after a crash meets the old one's -wal. Raises if it is damaged."""
+    """Move aside a crashed database's -wal, when a copy has taken that database's place.
+
+    Raise if the copy is damaged.
+    """
     check_file(path, with_wal=False)
     wal, folder = sidecar(path, "wal"), new_replaced_folder(path.parent)
     wal.rename(folder / wal.name)

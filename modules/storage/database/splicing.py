@@ -12,7 +12,7 @@ from modules.storage.database.store import Store
 
 
 def insert_after(store: Store, chat: int, parent: int, role: Role, speaker: str, content: Content) -> None:
-    """Whatever followed the parent now follows the new message."""
+    """Insert a message. Whatever followed the parent now follows the new message."""
     with store.transaction():
         head = store.conversation(chat).head
         added = store.add(chat, parent, role, speaker, content)
@@ -48,7 +48,7 @@ def reword(store: Store, chat: int, original: StoredMessage, content: Content, s
 
 
 def delete(store: Store, chat: int, message: StoredMessage) -> None:
-    """Only this message goes. What followed it now follows the version beside it, or its parent if it has none."""
+    """Delete one message. What followed it now follows the version beside it, or its parent if it has none."""
     with store.transaction():
         versions = _siblings(store, chat, message, same_role=True)
         heir = min(versions, key=lambda each: (each > message.id, abs(each - message.id)), default=message.parent)
@@ -61,7 +61,10 @@ def delete(store: Store, chat: int, message: StoredMessage) -> None:
 
 
 def restore(store: Store, chat: int, message: int) -> None:
-    """Its followers return to it. What the other speaker has said in its place is no version, and follows too."""
+    """Undo a deletion.
+
+    Its followers return to it. What the other speaker has said in its place is no version, and follows too.
+    """
     with store.transaction():
         select = "SELECT followers FROM messages WHERE id = ? AND conversation = ? AND deleted IS NOT NULL"
         if not (rows := store.query(select, message, chat)):

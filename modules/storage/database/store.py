@@ -32,7 +32,7 @@ class Store(Database):
         return str(self.preference("folder"))
 
     def character_names(self) -> dict[str, str]:
-        """What each character is called, by the name of its file, which is what chats refer to."""
+        """Return what each character is called, by the name of its file, which is what chats refer to."""
         return dict(self.preference("character_names", {}))
 
     def name_character(self, character: str, name: str) -> None:
@@ -42,7 +42,7 @@ class Store(Database):
         return bool(self.query("SELECT 1 FROM conversations WHERE id = ?", conversation))
 
     def conversations(self, kind: str, deleted: bool = False, most: int = -1) -> list[Conversation]:
-        """The pinned come first, and then the most recently changed."""
+        """List the conversations: the pinned first, and then the most recently changed."""
         select = f"""SELECT {_CONVERSATION} FROM conversations
                      WHERE kind = ? AND (deleted IS NOT NULL) = ? AND NOT discarded
                      ORDER BY deleted DESC, pinned DESC, updated DESC, id DESC LIMIT ?"""
@@ -56,17 +56,20 @@ class Store(Database):
         self.query("UPDATE conversations SET pinned = ? WHERE id = ?", pinned, conversation)
 
     def set_options(self, conversation: int, options: Mapping[str, Any]) -> None:
-        """This also brings back a chat that was deleted, as when another tab goes on with it."""
+        """Set the options. This also brings back a chat that was deleted, as when another tab goes on with it."""
         update = "UPDATE conversations SET options = ?, deleted = NULL, discarded = 0 WHERE id = ?"
         self.query(update, json.dumps(options), conversation)
 
     def set_deleted(self, conversation: int, deleted: bool, discarded: bool = False) -> None:
-        """One that is `discarded` was never begun, and is not listed among the deleted."""
+        """Delete or restore a conversation.
+
+        One that is `discarded` was never begun, and is not listed among the deleted.
+        """
         update = "UPDATE conversations SET deleted = ?, discarded = ? WHERE id = ?"
         self.query(update, time.time() if deleted else None, discarded, conversation)
 
     def set_head(self, conversation: int, head: int | None, when: float | None = None) -> None:
-        """This also brings back a chat that was deleted, as when another tab goes on with it."""
+        """Move the head. This also brings back a chat that was deleted, as when another tab goes on with it."""
         with self.transaction():
             self.show_head(conversation, head)
             update = "UPDATE conversations SET updated = ?, deleted = NULL, discarded = 0 WHERE id = ?"
@@ -118,7 +121,7 @@ class Store(Database):
         raise InputError("That message is no longer in this chat. It may have been deleted in another tab.")
 
     def branch(self, conversation: int, last: int = -1) -> list[StoredMessage]:
-        """The branch that is shown, oldest first: all of it, or its `last` messages."""
+        """Return the branch that is shown, oldest first: all of it, or its `last` messages."""
         return self.path_to(self.conversation(conversation).head, last)
 
     def path_to(self, message: int | None, last: int = -1) -> list[StoredMessage]:
@@ -129,7 +132,7 @@ class Store(Database):
         return self.query_again(select, message, last, row=StoredMessage._make)[::-1]
 
     def below(self, conversation: int, parent: int | None) -> list[StoredMessage]:
-        """Every branch under a message, or with None the whole tree. A parent comes before its children."""
+        """Return every branch under a message, or with None the whole tree. A parent comes before its children."""
         select = f"""
             WITH RECURSIVE below AS (
                 SELECT {_MESSAGE} FROM messages WHERE conversation = ? AND parent IS ? AND deleted IS NULL

@@ -40,7 +40,10 @@ def read_card(file: File) -> Card:
 
 
 def with_picture(card: Card, picture: bytes) -> Card:
-    """The card with a new picture. A V3 card may keep its assets in text chunks of the old one, so those move over."""
+    """Return the card with a new picture.
+
+    A V3 card may keep its assets in text chunks of the old one, so those move over.
+    """
     earlier = as_png(None)
     with suppress(InputError):  # a picture that cannot be read must still be replaceable
         earlier = as_png(card.picture)
@@ -48,7 +51,7 @@ def with_picture(card: Card, picture: bytes) -> Card:
 
 
 def fullest_suffix(card: Card) -> str:
-    """The simplest kind of file that loses nothing of a card."""
+    """Return the simplest kind of file that loses nothing of a card."""
     return ".charx" if card.assets else ".png" if card.picture else ".json"
 
 

@@ -9,10 +9,10 @@ from modules.storage.library.lorebooks import Lorebook, open_lorebooks, parse_lo
 
 
 def card_lorebooks(content: Content, card: Card, warnings: list[str], chosen: Sequence[str] = ()) -> list[Lorebook]:
-    """The embedded book, the lorebooks `chosen` for a chat, and the linked world, each once.
+    """Return the embedded book, the lorebooks `chosen` for a chat, and the linked world, each once.
 
-    SillyTavern saves a card with a copy of its world. The copy only stands in while that world is gone or broken.
-    A file that cannot be read adds to `warnings`.
+    SillyTavern saves a card with a copy of its world. The copy only stands in while that world is gone or broken. A
+    file that cannot be read adds to `warnings`.
     """
     book, link = embedded_book(card), linked_world(card)
     linked = [link] if link and content.get("lorebook", link) else []
@@ -32,7 +32,10 @@ def linked_world(card: Card) -> str:
 
 
 def relinked(card: Card, world: str) -> Card:
-    """The card linked to a world under another name. Its copy of that world is renamed too, and so stays a copy."""
+    """Return the card linked to a world under another name.
+
+    Its copy of that world is renamed too, and so stays a copy.
+    """
     card, is_copy = with_link(card, world), _embeds_a_copy(card)
     return card.changed({"character_book": card.data["character_book"] | {"name": world}}) if is_copy else card
 
@@ -47,7 +50,7 @@ def shares_entries(book: Lorebook, other: Lorebook) -> bool:
 
 
 def copied_entries(card: Card, world: Lorebook) -> set[int]:
-    """The indexes of the embedded entries that are copies from the linked world.
+    """Return the indexes of the embedded entries that are copies from the linked world.
 
     SillyTavern names the copy after the world, and gives each entry an id. Other tools' copies are known by their keys.
     """

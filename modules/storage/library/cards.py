@@ -47,7 +47,7 @@ class Card:
         return list(filter(None, (as_text(item).strip() for item in as_list(value) or [value])))
 
     def changed(self, changes: Mapping[str, Any]) -> Self:
-        """SillyTavern repeats the V1 fields beside `data`, so those change too."""
+        """Return a changed copy. SillyTavern repeats the V1 fields beside `data`, so those change too."""
         repeated = {key: value for key, value in changes.items() if key in self.document and key in TEXTS}
         return replace(self, document=self.document | repeated | {"data": self.data | dict(changes)})
 

@@ -16,7 +16,7 @@ def split_list(text: str) -> list[str]:
 
 
 def join_list(items: Iterable[str]) -> str:
-    """The text that `split_list` reads back as these items."""
+    """Return the text that `split_list` reads back as these items."""
 
     def written(item: str) -> str:
         is_plain = re.fullmatch(_PATTERN, item) or not ("," in item or item.startswith(('"', "/")))

@@ -59,14 +59,14 @@ def set_picture(content: Content, name: str, picture: bytes) -> None:
 
 
 def replaced_entries(content: Content, name: str) -> list[int]:
-    """The indexes of a card's entries that have no effect, because its linked world replaces them."""
+    """Return the indexes of a card's entries that have no effect, because its linked world replaces them."""
     card = load_card(content.find("character", name))
     worlds = open_lorebooks(content, [linked_world(card)], "card", [])
     return sorted(copied_entries(card, worlds[0])) if worlds else []
 
 
 def _add_once(content: Content, kind: str, name: str, suffix: str, data: bytes) -> str:
-    """A save that arrives twice finds the file that it made, also under a number."""
+    """Add a file. A save that arrives twice finds the file that it made, also under a number."""
     namesakes = (path for stem, path in content.listing(kind).items() if name_number(stem, name) is not None)
     same = next((path for path in namesakes if File.read(path).data == data), None)
     return (same or content.add(kind, name, suffix, data)).stem
@@ -100,7 +100,7 @@ def _write_character(path: Path | None, changes: Fields) -> tuple[str, bytes]:
 
 
 def _entries(book: Lorebook) -> list[Fields]:
-    """Each with `lines`, its lists of keys as they are typed."""
+    """Return a book's entries for the editor. Each has `lines`, its lists of keys as they are typed."""
     return [
         entry.model_dump(include=set(EDITABLE))
         | {"lines": {"keys": join_list(entry.keys), "secondary_keys": join_list(entry.secondary_keys)}}

@@ -45,7 +45,7 @@ def _keys(value: object) -> list[str]:
 
 
 def _named(default: Any, extension: str, *names: str) -> Any:
-    """SillyTavern puts what a card has no field for under `extensions`."""
+    """Declare a field by all its names. SillyTavern puts what a card has no field for under `extensions`."""
     return Field(default, validation_alias=AliasChoices(AliasPath("extensions", extension), *names))
 
 
@@ -59,7 +59,7 @@ class _Lenient(BaseModel):
     @field_validator("*", mode="wrap")
     @classmethod
     def _or_default(cls, value: Any, validate: ValidatorFunctionWrapHandler, info: ValidationInfo) -> Any:
-        """Tools write null, or an empty text, for whatever is not set."""
+        """Take null or an empty text for the default, as tools write those for whatever is not set."""
         try:
             return validate(value)
         except ValidationError:
@@ -120,7 +120,7 @@ def read_lorebook(file: File) -> Lorebook:
 
 
 def open_lorebooks(content: Content, names: Sequence[str], owner: str, warnings: list[str]) -> list[Lorebook]:
-    """One that is gone or broken adds a warning, for the chat or story that is its `owner`."""
+    """Open lorebooks by name. One that is gone or broken adds a warning, for the chat or story that is its `owner`."""
     books = []
     for name in dict.fromkeys(names):
         try:
@@ -139,7 +139,7 @@ def parse_lorebook(values: object, source: str) -> Lorebook:
 
 
 def with_defaults(values: dict[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
-    """A book that carries what SillyTavern keeps in its settings, unless it does already.
+    """Return A book that carries what SillyTavern keeps in its settings, unless it does already.
 
     The `defaults` are any of `whole_words`, `case_sensitive`, `scan_depth` and `recursive_scanning`.
     """
@@ -147,14 +147,20 @@ def with_defaults(values: dict[str, Any], defaults: Mapping[str, Any]) -> dict[s
 
 
 def typed_fields(edit: Mapping[str, Any]) -> dict[str, Any]:
-    """An entry's fields from the editor, with the types that a parsed entry has. Keys may come as a line of text."""
+    """Return an entry's fields from the editor, with the types that a parsed entry has.
+
+    Keys may come as a line of text.
+    """
     given = {name: edit[name] for name in EDITABLE if name in edit}
     keys = {name: split_list(given[name]) for name in _KEY_FIELDS if isinstance(given.get(name), str)}
     return Entry.model_validate(given | keys).model_dump(include=set(given))
 
 
 def with_entries(values: dict[str, Any], edited: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    """Each edited entry has the fields that changed and, unless it is new, the `index` that it had."""
+    """Apply edits to a book.
+
+    Each edited entry has the fields that changed and, unless it is new, the `index` that it had.
+    """
     book = _book(values)
     earlier, is_world = dict(enumerate(_raw_entries(book))), isinstance(_listed(book), dict)
     entries = [_edited(earlier.get(each.get("index", -1)), each, is_world) for each in edited]

@@ -15,7 +15,7 @@ class ConflictError(InputError):
 
 
 def merged_changes(changes: Fields, seen: Fields, now: Fields, insist: bool) -> Fields:
-    """The changes to the form `seen`, as changes to the form `now`. With `insist`, a conflict is no error."""
+    """Rebase the changes to the form `seen`, as changes to the form `now`. With `insist`, a conflict is no error."""
     for name in (changes.keys() & seen.keys()) - {"entries"}:
         if now.get(name) not in (seen[name], changes[name]) and not insist:
             raise ConflictError("A field that you changed was also changed elsewhere. Replace that text with yours?")
@@ -27,7 +27,10 @@ def merged_changes(changes: Fields, seen: Fields, now: Fields, insist: bool) -> 
 def _merged_entries(
     edits: Sequence[Fields], seen: Sequence[Fields], now: Sequence[Fields], insist: bool
 ) -> list[Fields]:
-    """Entries are matched by what they hold, because a removal moves every later index."""
+    """Rebase the edits of lore entries.
+
+    Entries are matched by what they hold, because a removal moves every later index.
+    """
     unmatched = defaultdict[Hashable, deque[int]](deque)
     for index, entry in enumerate(now):
         unmatched[_identity(entry)].append(index)
@@ -41,7 +44,9 @@ def _merged_entries(
             kept[moved[old]] = {**edit, "index": moved[old]}
         elif old is None or typed_fields(edit):
             mine = typed_fields(edit if old is None else {**seen[old], **edit})
-            if any(mine.items() <= now[index].items() for index in theirs):  # this very save, whose answer was lost
+            if any(
+                mine.items() <= now[index].items() for index in theirs
+            ):  # it is this same save, sent again after a lost answer
                 continue
             if old is not None and not insist:
                 raise ConflictError(

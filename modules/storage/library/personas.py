@@ -31,7 +31,7 @@ def is_persona(file: File, values: dict[str, Any]) -> bool:
 
 
 def persona_titles(content: Content) -> dict[str, str]:
-    """What lists call each persona, by its file's name. Namesakes are told apart by that."""
+    """Return what lists call each persona, by its file's name. Namesakes are told apart by that."""
     titles = {}
     for stem, path in content.listing("persona").items():
         titles[stem] = stem

@@ -22,7 +22,7 @@ def picture_beside(path: Path) -> Path | None:
 
 
 def as_png(picture: bytes | None) -> bytes:
-    """A whole PNG stays as it is. Without a picture, this is a plain one."""
+    """Convert a picture to PNG. A whole PNG stays as it is. Without a picture, this is a plain one."""
     if picture and picture.startswith(SIGNATURE):
         with suppress(ValueError):
             read_texts(picture)
@@ -31,7 +31,7 @@ def as_png(picture: bytes | None) -> bytes:
 
 
 def thumbnail(picture: bytes) -> bytes:
-    """A square WebP, cut from near the top, where a portrait has its face."""
+    """Return A square WebP, cut from near the top, where a portrait has its face."""
     return _encoded(ImageOps.fit(_open(picture), _THUMBNAIL, centering=(0.5, 0.15)), "WEBP")
 
 

@@ -9,12 +9,12 @@ SIGNATURE: Final = b"\x89PNG\r\n\x1a\n"
 
 
 def read_texts(png: bytes) -> dict[str, bytes]:
-    """By keyword, in lower case."""
+    """Return a PNG's text chunks by keyword, in lower case."""
     return {_keyword(body): body.partition(b"\0")[2] for kind, body in _chunks(png) if kind == b"tEXt"}
 
 
 def with_texts_of(png: bytes, other: bytes, prefix: str) -> bytes:
-    """The PNG with the texts whose keywords have this prefix taken from the other, in place of its own."""
+    """Return the PNG with the texts whose keywords have this prefix taken from the other, in place of its own."""
 
     def is_wanted(kind: bytes, body: bytes) -> bool:
         return kind == b"tEXt" and _keyword(body).startswith(prefix)
@@ -24,7 +24,7 @@ def with_texts_of(png: bytes, other: bytes, prefix: str) -> bytes:
 
 
 def with_texts(png: bytes, texts: Mapping[str, bytes], dropping: Collection[str]) -> bytes:
-    """They go before the pixels, where every reader looks."""
+    """Add text chunks before the pixels, where every reader looks."""
     header, *rest = [(kind, body) for kind, body in _chunks(png) if kind != b"tEXt" or _keyword(body) not in dropping]
     added = [(b"tEXt", keyword.encode() + b"\0" + text) for keyword, text in texts.items()]
     return _joined([header, *added, *rest])

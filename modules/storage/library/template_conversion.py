@@ -31,7 +31,7 @@ def convert_template(values: dict[str, Any], source: str) -> str:
 
 
 def _from_turn_template(text: Mapping[str, str], source: str) -> str:
-    """text-generation-webui's form, before it had Jinja."""
+    """Convert text-generation-webui's form, before it had Jinja."""
     user, bot = text.get("user", text.get("your_name")), text.get("bot", text.get("name"))
     if user is None or bot is None:
         raise InputError(f"{source} is not a chat template: it has no `instruction_template`, or `user` and `bot`.")
@@ -71,7 +71,7 @@ class _Sequences:
         return _write_jinja({"system": self._system(), "user": user, "assistant": reply}, self._opening())
 
     def _system(self) -> str:
-        """The system prompt at the top may have sequences of its own."""
+        """Return the expression for a system message. The system prompt at the top may have sequences of its own."""
         name = "input" if as_flag(self._text.get("system_same_as_user")) else "system"
         inside = self._turn("system", name, name)
         prefix, suffix = (
@@ -109,7 +109,7 @@ def _quoted(text: str) -> str:
 
 
 def _filled(text: str, speaker: str) -> str:
-    """An expression for a text with its macros filled in. `speaker` is the expression for `{{name}}`."""
+    """Return an expression for a text with its macros filled in. `speaker` is the expression for `{{name}}`."""
     values = {"name": speaker, "user": _USER, "char": _CHARACTER, "newline": _quoted("\n")}
     parts = enumerate(_MACRO.split(text))
     return " + ".join(values[part.casefold()] if index % 2 else _quoted(part) for index, part in parts)
@@ -124,7 +124,7 @@ def _either(condition: str, special: str, usual: str) -> str:
 
 
 def _write_jinja(turns: Mapping[str, str], opening: str, default_system: str = "") -> str:
-    """From expressions: for a message of each role, for the reply's start, and for a missing system prompt."""
+    """Write a template from expressions for a message of each role, the reply's start, and a missing system prompt."""
 
     def when(condition: str, expression: str) -> str:
         return "{%- if " + condition + " %}{{- " + expression + " }}{%- endif %}\n"

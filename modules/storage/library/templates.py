@@ -18,7 +18,7 @@ def read_template(file: File) -> str:
 
 
 def sample_prompt(source: str, name: str) -> str:
-    """What a template makes of one message. One that cannot write it is refused by its `name`."""
+    """Return what a template makes of one message. One that cannot write it is refused by its `name`."""
     try:
         text = render_template(source, [{"role": "user", "content": _SAMPLE}], add_generation_prompt=True)
     except TemplateError as error:

@@ -7,7 +7,7 @@ import gradio as gr
 
 from modules.errors import TokenloomError
 from modules.presets import request_settings
-from modules.replies.background import Run
+from modules.replies.background import BackgroundReply
 from modules.text_generation import generate_reply
 from modules.ui.gradio_adapter.fence import refusal
 from modules.workspace.workspace import Workspace
@@ -30,7 +30,7 @@ def add_textgen(workspace: Workspace, blocks: gr.Blocks) -> None:
             raise refusal(str(error)) from None
         if settings["n"] != 1:
             raise refusal("n: /textgen gives one reply.")
-        run = Run(
+        run = BackgroundReply(
             workspace.host, lambda model: generate_reply(model, prompt, extensions=workspace.extensions, **settings)
         )
         try:

@@ -7,7 +7,7 @@ from typing import Any, Final
 from modules.replies.receipts import PROMPT_PURGED, Receipt, load_receipt
 from modules.replies.replay import Replay
 from modules.replies.snippets import snippets
-from modules.replies.tokens import Choice, token_at
+from modules.replies.tokens import ScoredToken, token_at
 from modules.ui.loom.token_view import TokenView, probability
 from modules.ui.shared.following import Frame
 from modules.ui.shared.widgets import answering
@@ -60,5 +60,5 @@ def loom_functions(workspace: Workspace, view: TokenView) -> list[Callable[..., 
     return [alternatives, receipt, replay, replayed]
 
 
-def _choice(choice: Choice) -> Frame:
+def _choice(choice: ScoredToken) -> Frame:
     return {"id": choice.id, "text": choice.text, "kind": choice.kind, "probability": probability(choice.logprob)}

@@ -58,7 +58,10 @@ class DocumentFrames:
             return {"blocks": [self._renderer.growing(passage.text[len(state.editable) * (state.kind == "default") :])]}
         start = max(passage.length // _TOKEN_PAGE - pages, 0) * _TOKEN_PAGE
         cut = cut if start < cut < passage.length else start
-        blocks = [*self._token_blocks(document, passage.part(start, cut)), *['<hr class="cut">'] * (cut > start)]
+        blocks = [
+            *self._token_blocks(document, passage.part(start, cut)),
+            *(['<hr class="cut">'] if cut > start else []),
+        ]
         return {"blocks": blocks + self._token_blocks(document, passage.part(cut, passage.length)), "more": start > 0}
 
     def token_at(self, document: int, cursor: Edit) -> Frame:

@@ -24,7 +24,7 @@ _BLOCK_BYTES: Final = 4096  # what even an empty file costs
 
 
 def write_archive(data_dir: Path, target: Path) -> int:
-    """Returns how many files it has. The target appears only once it is whole."""
+    """Write a backup, and return how many files it has. The target appears only once it is whole."""
     database = data_dir / DATABASE
     try:
         if not file_size(database):
@@ -77,7 +77,10 @@ def is_left_out(name: str) -> bool:
 
 
 def _files_under(path: Path, ancestors: set[Path]) -> Iterator[Path]:
-    """Links are followed, since a linked folder of cards is the user's data too. A loop of them is not."""
+    """List a folder's files.
+
+    Links are followed, since a linked folder of cards is the user's data too. A loop of them is not.
+    """
     if path.is_file():
         yield path
     elif path.is_dir() and path.name != "__pycache__" and (real := path.resolve()) not in ancestors:
@@ -95,5 +98,5 @@ def _check_member(file: Path, member: zipfile.ZipInfo) -> None:
 
 
 def _comment(count: int) -> bytes:
-    """No checksum covers a ZIP file's directory, where damage can hide files."""
+    """Return a comment that counts the files. No checksum covers a ZIP's directory, where damage can hide some."""
     return f"Tokenloom backup of {count} files".encode()

@@ -39,7 +39,7 @@ class DailyMaintenance:
                 return
 
     def _back_up(self) -> None:
-        """An empty database, as after starting afresh, must not rotate the backups of the full one out."""
+        """Make the daily backup, unless the database is empty: that must not rotate the backups of a full one out."""
         if self._store.query("SELECT 1 FROM messages LIMIT 1"):
             self._store.back_up(self._closed.is_set)
 

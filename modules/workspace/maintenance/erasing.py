@@ -12,11 +12,14 @@ from modules.engine.disk_cache import clear_states
 from modules.replies.receipts import Receipt, load_receipt, purge_prompt
 from modules.storage.database import Store, StoredMessage, purging
 
-_MUST_COMPACT: Final = "must_compact"  # a preference, so that a crash or a full disk only puts it off
+_MUST_COMPACT: Final = "must_compact"  # stored, so that a crash or a full disk only delays it
 
 
 def purge(store: Store, state_dir: Path) -> None:
-    """The copies go first, so that a purge that is cut short is finished by the next."""
+    """Erase the deleted text that is due.
+
+    The copies go first, so that a purge that is cut short is finished by the next.
+    """
     cutoff = purging.cutoff(store)
     for chat, expired in purging.expired_messages(store, cutoff).items():
         _erase_from_receipts(store, chat, expired)
@@ -32,7 +35,7 @@ def purge(store: Store, state_dir: Path) -> None:
 
 
 def _erase_from_receipts(store: Store, chat: int, expired: Sequence[purging.Expired]) -> None:
-    """A prompt is erased whole, because a template, a macro or an extension may have reworded what it holds.
+    """Erase each prompt that holds the text, whole, because a template, macro or extension may have reworded it.
 
     A reply had the message in its prompt if it followed it. An edit copies such replies to another branch with their
     receipts, and there the text gives them away.
@@ -47,7 +50,7 @@ def _erase_from_receipts(store: Store, chat: int, expired: Sequence[purging.Expi
 
 
 def _erase_from_title(store: Store, chat: int, messages: Sequence[StoredMessage]) -> None:
-    """A title that was made from a message is made again from the first that is left."""
+    """Remake a title that came from an erased message, from the first that is left."""
     derived = {title for each in messages for title in (title_from(each.text), title_of(each.displayed))}
     if (title := store.conversation(chat).title) and title in derived:
         first = next((each for each in store.branch(chat) if each.role == "user"), None)
@@ -55,7 +58,7 @@ def _erase_from_title(store: Store, chat: int, messages: Sequence[StoredMessage]
 
 
 def _searchable_parts(message: StoredMessage) -> list[str]:
-    """Thinking and answer apart, because a prompt may have only the answer."""
+    """Return the reasoning and the answer apart, because a prompt may have only the answer."""
     parts = [message.message.reasoning, message.text, *(text for _, text in message.attachments)]
     return [_words(part) for part in parts if part.strip()]
 
@@ -68,5 +71,5 @@ def _holds_any(receipt: Receipt, parts: Sequence[str]) -> bool:
 
 
 def _words(text: str) -> str:
-    """Words and signs, each between single spaces, so that a search ignores layout and matches only whole words."""
+    """Return words and signs, each between single spaces, so that a search ignores layout and matches whole words."""
     return " ".join(["", *regex.findall(r"\w+|\S", text), ""])

@@ -55,7 +55,7 @@ def restore(file: Path, data_dir: Path, allows_code: Callable[[Sequence[str]], b
 
 @contextmanager
 def _staging(data_dir: Path) -> Iterator[Path]:
-    """An empty folder on the data folder's disk, from which files can be moved in by renaming them."""
+    """Make an empty folder on the data folder's disk, from which files can be moved in by renaming them."""
     folder = data_dir / f"{SCRATCH_PREFIX}restore"
     shutil.rmtree(folder, ignore_errors=True)  # left by a restore that was killed
     folder.mkdir(mode=0o700)
@@ -66,7 +66,7 @@ def _staging(data_dir: Path) -> Iterator[Path]:
 
 
 def _copy_database(source: Path, target: Path) -> None:
-    """With its -wal file, which holds the last writes of one that was in use."""
+    """Copy a database with its -wal file, which holds the last writes of one that was in use."""
     require_space(target.parent, file_size(source) + file_size(wal := sidecar(source, "wal")))
     shutil.copyfile(source, target)
     if file_size(wal):
@@ -84,7 +84,10 @@ def _prepare_database(file: Path, database: Path) -> None:
 
 
 def _schema_mismatch(connection: sqlite3.Connection) -> str | None:
-    """It must have our tables, and no trigger or view but ours, since those would run as the server writes."""
+    """Say how the schema differs from ours.
+
+    It must have our tables, and no trigger or view but ours, since those would run as the server writes.
+    """
 
     def describe(database: sqlite3.Connection) -> tuple[set[object], set[object]]:
         columns = "SELECT t.name, c.name FROM sqlite_master t, pragma_table_info(t.name) c WHERE t.type = 'table'"
@@ -98,7 +101,10 @@ def _schema_mismatch(connection: sqlite3.Connection) -> str | None:
 
 
 def _unsafe_options(connection: sqlite3.Connection) -> str | None:
-    """A model is loaded with its remembered options, so a planted `trust_remote_code` would run code unasked."""
+    """Find remembered options that run code.
+
+    A model is loaded with its remembered options, so a planted `trust_remote_code` would run code unasked.
+    """
     try:
         for (value,) in connection.execute("SELECT value FROM preferences WHERE name = 'models'"):
             TypeAdapter(dict[str, ModelOptions]).validate_python(json.loads(value))
@@ -108,7 +114,10 @@ def _unsafe_options(connection: sqlite3.Connection) -> str | None:
 
 
 def _names_to_replace(staged: Path, allows_code: Callable[[Sequence[str]], bool]) -> set[str]:
-    """The archive's entries, and the folders of cards and such that it lacks. Anything else stays where it is."""
+    """Return the archive's entries, and the folders of cards and such that it lacks.
+
+    Anything else stays where it is.
+    """
     entries = set(staged.iterdir())
     code = {path for path in entries if path.name.casefold() in _CODE}
     listed = [part for path in code for part in (path.iterdir() if path.is_dir() else [path])]
