@@ -7,10 +7,8 @@ from playwright.sync_api import expect
 
 from modules.loader import load_model
 from modules.model_manager import drafts
-from modules.model_manager.options import ModelOptions
-from modules.ui.assets import read_asset
 from modules.ui.models import listing as model_list
-from modules.ui.shared.field_names import FIELDS, name_fields
+from modules.ui.shared.field_names import name_fields
 from modules.weights.checkpoints import sizes
 from tests.browsing import box, browser, button, last_reply, page, pick, send, tab, visit  # noqa: F401
 from tests.mock_hub import hub  # noqa: F401
@@ -250,10 +248,11 @@ def test_the_download_of_a_cancelled_load_is_listed_and_its_error_goes_once_it_i
         expect(page.locator("#models .failure")).to_be_hidden()
 
 
-def test_every_option_has_the_name_of_its_field():
-    labels = dict(re.findall(r'data-option="(\w+)">(?:<[^>]*> ?)?([^<\n]+)', read_asset("models/options.html")))
-    for option in ModelOptions.model_fields:
-        assert labels[option].startswith(FIELDS[f"--{option.replace('_', '-')}"])
+def test_a_message_names_the_field_of_each_option_and_leaves_other_flags():
+    assert name_fields("Use --weights int8 or --cache-type float16, and lower --ctx-size.") == (
+        "Use the option “Weights” set to int8 or the option “KV cache type” set to float16, "
+        "and lower the option “Context, in tokens”."
+    )
     kept = "Raise --cache-size, or look in --lora-dir and models--us--lora."
     assert name_fields(kept) == kept
 

@@ -227,7 +227,7 @@ def test_a_draft_that_cannot_serve_is_refused_by_name(tmp_path):
     for name, draft, cause in [
         (model, other, "other cannot be used: it has another vocabulary"),
         (model, tmp_path / "absent", "absent cannot be used: there is no such file"),
-        (random_transformer(tmp_path / "mamba", "mamba"), model, "cannot check guesses"),
+        (random_transformer(tmp_path / "mamba", "mamba"), model, "cannot verify draft tokens"),
         ("http://127.0.0.1:1/v1", model, "--draft-model does not apply to a remote server"),
     ]:
         with pytest.raises(ModelError, match=cause):

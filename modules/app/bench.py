@@ -18,6 +18,7 @@ from modules.model_manager.drafts import advice
 from modules.models.model import Model
 from modules.text_generation import generate_reply
 
+_PLAIN: Final = ", without speculation"
 PROSE_TASKS: Final = (
     "Explain in detail how the tides work, and why there are two a day.",
     "Write a long story about a ferry pilot who finds a letter in the river.",
@@ -41,7 +42,7 @@ CODE_TASKS: Final = (
 
 
 def prose(start: int, characters: int) -> str:
-    """English that every Python has: its reference manual. Each `start` gives another text, so nothing is reused."""
+    """Return English text from Python's reference manual. Each `start` gives another, so the prefix cache misses."""
     return " ".join(" ".join(topics.values()).split())[start * 3001 :][:characters]
 
 
@@ -54,30 +55,36 @@ def processor() -> str:
 
 
 def bench(flags: Namespace) -> None:
+    """Print prefill and decode speeds, and then decode speeds without speculation if the model used it."""
     options = load_options(flags)
-    say = partial(print, flush=True)
-    say(f"{processor()}. Tokens a second at temperature 0.7, each the median of {flags.rounds}.")
-    for plain in dict.fromkeys((flags.no_speculation, True)):
-        options["no_speculation"] = plain
-        with load_model(flags.model, model_dir=flags.model_dir, lora_dir=flags.lora_dir, **options) as model:
-            if plain == flags.no_speculation:
-                say(f"\n{model.name}: {model.description}\n")
-                prompts = [prose(turn, 1000) for turn in range(flags.rounds)]
-                say(f"{'Prompt':40}{_median(partial(_prompt_speed, model), prompts):8.1f}")
-            for kind, tasks in (("Prose", PROSE_TASKS), ("Code", CODE_TASKS)):
-                speed = _median(partial(_decode_speed, model, flags.tokens), tasks[: flags.rounds])
-                say(f"{kind + (', without speculation' if plain else ''):40}{speed:8.1f}")
-            if not model.vocabulary:  # a server speculates as it likes
-                return
-    if not flags.draft_model and (hint := advice(flags.model, model)):
-        say(f"\n{hint}")
+    print(f"{processor()}. Tokens a second at temperature 0.7, each the median of {flags.rounds}.", flush=True)
+    with load_model(flags.model, **options) as model:
+        print(f"\n{model.name}: {model.description}\n", flush=True)
+        _print_row("Prompt", _median(partial(_prefill_speed, model), [prose(at, 1000) for at in range(flags.rounds)]))
+        _print_decode_speeds(model, flags, _PLAIN if flags.no_speculation else "")
+        speculates, hint = model.capabilities.speculation, advice(flags.model, model)
+    if speculates:
+        options["no_speculation"] = True
+        with load_model(flags.model, **options) as model:
+            _print_decode_speeds(model, flags, _PLAIN)
+    if hint and not flags.draft_model:
+        print(f"\n{hint}")
+
+
+def _print_decode_speeds(model: Model, flags: Namespace, suffix: str) -> None:
+    for kind, tasks in (("Prose", PROSE_TASKS), ("Code", CODE_TASKS)):
+        _print_row(kind + suffix, _median(partial(_decode_speed, model, flags.tokens), tasks[: flags.rounds]))
+
+
+def _print_row(title: str, speed: float) -> None:
+    print(f"{title:40}{speed:8.1f}", flush=True)
 
 
 def _median(measure: Callable[[str], float], texts: Sequence[str]) -> float:
     return median(map(measure, texts))
 
 
-def _prompt_speed(model: Model, text: str) -> float:
+def _prefill_speed(model: Model, text: str) -> float:
     start = time.perf_counter()
     reply = generate_reply(model, text, max_new_tokens=1).result()
     return (reply.prompt_tokens - reply.cached_tokens) / (time.perf_counter() - start)

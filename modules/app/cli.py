@@ -50,7 +50,7 @@ def _command(arguments: Sequence[str]) -> Callable[[], None]:
         case ["backup" | "restore" as name, *rest]:
             return partial(getattr(import_module("modules.app.backup_commands"), name), rest)
         case ["bench", *rest]:
-            options = flags.bench_parser().parse_args(rest)
+            options = flags.parse_words(flags.bench_parser(), rest)
             return lambda: import_module("modules.app.bench").bench(options)
     return partial(_bind_and_serve, flags.parse(arguments))
 
@@ -89,9 +89,9 @@ def _bind(options: Namespace) -> socket.socket:
 
 
 def _serve(options: Namespace, listener: socket.socket) -> None:
-    from modules.weights.download.hub import keep_private
+    from modules.weights.download.hub import disable_telemetry
 
-    keep_private()
+    disable_telemetry()
     os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
     from modules.app.server import Access, Server, build_app
     from modules.workspace.workspace import open_workspace

@@ -1,18 +1,40 @@
-"""Refuse a model that could never run here, from its config and its size alone."""
+"""Checks that refuse a model before its weights are downloaded or loaded."""
 
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
-from modules.backends.loading import NEEDS_CODE, explain_failure, is_offloaded, using_torch
+from modules.backends.load_errors import NEEDS_CODE, explain_failure
+from modules.backends.loading import is_offloaded, using_torch
 from modules.core.load_options import LoadOptions
 from modules.core.memory import amount, gpu_memory, main_memory
 from modules.errors import ModelError
-from modules.weights.checkpoints.local import WRITERS, llama_server_for
+from modules.weights.checkpoints.adapters import adapter_weights
+from modules.weights.checkpoints.local import CHECKPOINTS, WRITERS, checkpoints_in, llama_server_for, weight_files
+from modules.weights.checkpoints.signatures import require_weights
 from modules.weights.checkpoints.sizes import estimate
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
+
+def require_model(path: Path) -> None:
+    """Raise unless these are the files of a whole model."""
+    if path.is_file() and path.suffix not in CHECKPOINTS:
+        raise ModelError("a single file must be an RWKV checkpoint (.pth) or a .gguf. Otherwise, name its folder.")
+    if path.is_dir() and not ((path / "config.json").is_file() and weight_files(path)):
+        if checkpoints := [checkpoint.name for checkpoint in checkpoints_in(path)]:
+            raise ModelError(f"name one of the checkpoints in it: {', '.join(checkpoints)}.")
+        if adapter_weights(path):
+            raise ModelError("it is a LoRA adapter. Load the model that it was made for, and apply it to that.")
+        raise ModelError("the folder needs config.json and the weights, an RWKV .pth file, or a .gguf.")
+    require_weights(path)
 
 
 def preflight(options: LoadOptions, path: Path, size: int) -> None:
-    """`path` is a folder with a config, or names a checkpoint, and `size` is that of its weights on disk."""
+    """Raise if the model could never run here, judging by its config and its size.
+
+    `path` is a folder with a config, or names a checkpoint. `size` is that of its weights on disk.
+    """
     if llama_server_for(path, options.general_path):  # it knows more architectures, and can run them from the disk
         return
     with using_torch():
@@ -32,10 +54,10 @@ def _check_config(folder: Path, options: LoadOptions) -> None:
     from transformers.quantizers.auto import get_hf_quantizer
 
     stated, _ = PreTrainedConfig.get_config_dict(folder)
-    if "auto_map" in stated and options.trust_remote_code:  # only its own code could tell
+    if "auto_map" in stated and options.trust_remote_code:  # checking would mean running its code
         return
     config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    if not _writes_text(config):
+    if not _generates_text(config):
         if "auto_map" in stated:
             raise ModelError(NEEDS_CODE)
         [kind, *_] = config.architectures or [config.model_type]
@@ -44,7 +66,7 @@ def _check_config(folder: Path, options: LoadOptions) -> None:
     get_hf_quantizer(config, None, device_map={"": "cpu"} if options.cpu else "auto", weights_only=True, user_agent={})
 
 
-def _writes_text(config: Any) -> bool:
+def _generates_text(config: "PreTrainedConfig") -> bool:
     from transformers.models.auto import modeling_auto as auto
 
     kind = type(config)

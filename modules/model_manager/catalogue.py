@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
+from modules.core.load_option_types import ModelKind
 from modules.errors import InputError, TokenloomError
-from modules.model_manager.options import Kind
-from modules.models.remote.address import is_url, public_name
+from modules.models.source import ModelSource
 from modules.weights.checkpoints.adapters import Adapter, adapter_weights
-from modules.weights.checkpoints.local import CHECKPOINTS, WRITERS, files_of, find_local, is_complete, parts_of
+from modules.weights.checkpoints.local import CHECKPOINTS, WRITERS, files_of, is_complete, parts_of
 from modules.weights.download.hub import cache_folder
 from modules.weights.download.links import delete_from_link, is_from_link
 
@@ -51,14 +51,10 @@ class Catalogue:
         return sorted(entry for entry in (*own, *cached) if adapter_weights(entry.path))
 
     def identity(self, name: str) -> str:
-        """The same for every way of naming a model, and free of secrets."""
-        return str(find_local(name, self.model_dir) or public_name(name))
+        return ModelSource.find(name, self.model_dir).identity
 
-    def kind(self, name: str) -> Kind:
-        if is_url(name):
-            return "remote"
-        suffix = Path(self.identity(name)).suffix
-        return "gguf" if suffix == ".gguf" else "rwkv" if suffix == ".pth" else "transformers"
+    def kind(self, name: str) -> ModelKind:
+        return ModelSource.find(name, self.model_dir).kind
 
     def delete(self, name: str) -> None:
         """Only what was downloaded, and so can be again. If there is no such model, there is nothing to do."""

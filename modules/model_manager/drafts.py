@@ -22,7 +22,7 @@ def known_draft(name: str) -> str | None:
 
 
 def advice(name: str, model: Model) -> str | None:
-    """For a model that was loaded without a draft."""
+    """Return a line that suggests a draft model, for a model that was loaded without one."""
     if model.capabilities.speculation and (draft := known_draft(name)):
-        return f"A small model can guess for this one. For more speed, add --draft-model {draft}"
+        return f"A draft model is known for this one. For more speed, add --draft-model {draft}"
     return None

@@ -1,127 +1,114 @@
-"""Load each model with its own options. A flag beats what the page remembered, which beats the defaults."""
+"""Choose the options that the server loads each model with, from its flags and from what is remembered."""
 
 import logging
 from collections.abc import Mapping
-from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Final
 
-from modules.backends.loading import DraftError
-from modules.core.load_options import DEFAULT_MODEL
-from modules.loader import check_model, load_model
+from modules.backends.load_errors import DraftError
+from modules.core.load_option_types import Scope
+from modules.core.load_options import OPTIONS, LoadOptions
+from modules.loader import check_model, open_model
 from modules.model_manager.catalogue import Catalogue
 from modules.model_manager.drafts import advice
-from modules.model_manager.options import OFFERED, ModelOptions
+from modules.model_manager.options import OptionValues, parse_model_options
+from modules.model_manager.remembered import RememberedModels, without_model
 from modules.models.model import Model
-from modules.storage.database import StorageError, Store
+from modules.storage.database import Store
 from modules.weights.download.progress import Report
 
 logger = logging.getLogger(__name__)
 
-_FLAGS_ONLY: Final = ("extra_flags", "rwkv_state")
-_INHERITED: Final = ("weights", "cache_type", "ctx_size", "no_speculation", "gpu_layers", "rwkv_strategy")
-
 
 class Launcher:
+    """Loads models by name. Each option's `scope` says which models its flag reaches."""
+
     def __init__(
         self,
         store: Store,
         catalogue: Catalogue,
         state_dir: Path | None = None,
         first: str = "",
-        flags: Mapping[str, Any] | None = None,
+        flags: Mapping[str, object] | None = None,
     ) -> None:
-        """Flags about one model are for the `first`. So its key, for one, never goes to another server."""
-        self._store, self.catalogue, self._state_dir = store, catalogue, state_dir
-        self._first, flags = first and catalogue.identity(first), flags or {}
-        self._flags = {name: flags[name] for name in (*ModelOptions.model_fields, *_FLAGS_ONLY) if name in flags}
-        self.machine = {name: value for name, value in flags.items() if name not in self._flags}
-        self._used: dict[str, dict[str, Any]] = {}  # keys are kept here, and never on disk
-        self.last: str | None = store.preference("model") or None
-        """The latest that loaded."""
+        self.catalogue, self._state_dir, self._remembered = catalogue, state_dir, RememberedModels(store)
+        self._first, self._flags = first and catalogue.identity(first), flags or {}
+        folders = {"model_dir": catalogue.model_dir, "lora_dir": catalogue.lora_dir}
+        self.server_options = LoadOptions.parse(self._flags_in("server") | folders)
+        """The options that every model gets."""
+        self._used: dict[str, OptionValues] = {}  # each model's since the start, with the secrets that are never stored
+        self.last = self._remembered.last
+        """The latest model that loaded."""
 
-    def options(self, name: str) -> dict[str, Any]:
-        """What the model would be loaded with."""
-        identity = self.catalogue.identity(name)
-        if identity in self._used:
-            return self._used[identity]
-        remembered: dict[str, Any] | None = self._remembered().get(identity)
-        if identity == self._first:
-            return (remembered or {}) | self._flags
-        offered = OFFERED[self.catalogue.kind(name)]
-        inherited = {
-            option: value for option, value in self._flags.items() if option in _INHERITED and option in offered
-        }
-        return inherited | (remembered or {})
+    def options(self, name: str) -> LoadOptions:
+        """Return what the model would be loaded with."""
+        return self._with_server_options(self._own_options(name))
 
-    def load(self, name: str, report: Report, changes: Mapping[str, Any] | None = None) -> Model:
-        """`changes` to its options are remembered once it has loaded, so a failure leaves the way back open."""
-        identity, changes = self.catalogue.identity(name), dict(changes or {})
-        if identity == self._first and identity not in self._used and "draft_model" in self._flags:
-            changes = {"draft_model": self._flags["draft_model"]} | changes  # the one flag that is remembered
-        if draft := changes.get("draft_model"):
-            changes["draft_model"] = None if draft.lower() == "none" else self.catalogue.identity(draft)
-        options = self.options(name) | changes
+    def load(self, name: str, report: Report, changes: Mapping[str, object] | None = None) -> Model:
+        """Load a model. `changes` to its options are remembered only if it loads, so the old ones survive a failure."""
+        identity, changed = self.catalogue.identity(name), self._parse_changes(name, changes or {})
+        own = self._own_options(name) | changed
         try:
-            model = self._open(name, report, options)
-        except DraftError as error:  # one that was chosen long ago must not keep the model from loading
-            if "draft_model" in changes:
+            model = open_model(name, self._with_server_options(own), report, self._state_dir)
+        except DraftError as error:  # a remembered draft model that has gone must not keep the model from loading
+            if "draft_model" in changed:
                 raise
             logger.warning("%s Going on without it.", error)
-            options["draft_model"] = None
-            model = self._open(name, report, options)
-        if "draft_model" not in options and (hint := advice(name, model)):
+            own["draft_model"] = None
+            model = open_model(name, self._with_server_options(own), report, self._state_dir)
+        if "draft_model" not in own and (hint := advice(name, model)):
             logger.info("%s", hint)
-        self._used[identity], self.last = options, name
-        self._remember(identity, {option: value for option, value in changes.items() if option != "remote_key"})
+        self._used[identity], self.last = own, name
+        self._remembered.remember(identity, changed)
         return model
 
-    def check(self, name: str) -> None:
-        """Raise what can be told without loading it, and so while another model still runs."""
-        check_model(name, model_dir=self.catalogue.model_dir, **self.machine | self.options(name))
+    def check(self, name: str, changes: Mapping[str, object] | None = None) -> None:
+        """Raise the errors that can be found without loading a model, and so while another still runs."""
+        check_model(name, replace(self.options(name), **parse_model_options(changes or {})))
 
     def known(self) -> list[str]:
-        """Every model that has loaded before, wherever it is."""
-        return list(self._remembered())
+        """Return every model that has loaded before, wherever it is."""
+        return list(self._remembered.options)
 
     def forget(self, name: str) -> None:
-        """Remove it from all that is remembered, so that nothing loads or downloads it unasked."""
+        """Remove a model from all that is remembered, so that nothing loads or downloads it unasked."""
         self._forget(self.catalogue.identity(name))
 
     def delete(self, name: str) -> None:
         """Delete a model or an adapter that was downloaded, and forget it."""
-        identity = self.catalogue.identity(name)  # a file has it only while it is there
+        identity = self.catalogue.identity(name)  # first, because a deleted file's name no longer resolves
         self.catalogue.delete(name)
         self._forget(identity)
 
     def _forget(self, identity: str) -> None:
-        with self._store.transaction():
-            self._used = _without(identity, self._used)
-            self._store.prefer("models", _without(identity, self._remembered()))
-            if self._store.preference("model", DEFAULT_MODEL) == identity:
-                self._store.prefer("model", "")
-                self.last = None
+        if self._remembered.last == identity:
+            self.last = None
+        self._remembered.forget(identity)
+        self._used = without_model(identity, self._used)
 
-    def _open(self, name: str, report: Report, options: Mapping[str, Any]) -> Model:
-        folders = {"model_dir": self.catalogue.model_dir, "lora_dir": self.catalogue.lora_dir}
-        return load_model(name, report=report, state_dir=self._state_dir, **folders | self.machine | {**options})
+    def _own_options(self, name: str) -> OptionValues:
+        """Return a model's own options. For the first model a flag beats what is remembered; later it is a default."""
+        identity = self.catalogue.identity(name)
+        if identity in self._used:
+            return self._used[identity]
+        remembered = self._remembered.options.get(identity, {})
+        if identity == self._first:
+            return remembered | self._flags_in("inherited", "first")
+        kind, inherited = self.catalogue.kind(name), self._flags_in("inherited")
+        return {option: value for option, value in inherited.items() if kind in OPTIONS[option].kinds} | remembered
 
-    def _remembered(self) -> dict[str, dict[str, Any]]:
-        return dict(self._store.preference("models", {}))
+    def _parse_changes(self, name: str, changes: Mapping[str, object]) -> OptionValues:
+        """Return the options to remember. `--draft-model` is the one flag among them."""
+        identity = self.catalogue.identity(name)
+        if identity == self._first and identity not in self._used and "draft_model" in self._flags:
+            changes = {"draft_model": self._flags["draft_model"], **changes}
+        parsed = parse_model_options(changes)
+        if draft := parsed.get("draft_model"):
+            parsed["draft_model"] = None if draft.lower() == "none" else self.catalogue.identity(draft)
+        return parsed
 
-    def _remember(self, identity: str, changes: dict[str, Any]) -> None:
-        with suppress(StorageError), self._store.transaction():  # on a full disk, the model still runs
-            remembered = self._remembered()
-            self._store.prefer("models", remembered | {identity: remembered.get(identity, {}) | changes})
-            self._store.prefer("model", identity)
+    def _flags_in(self, *scopes: Scope) -> OptionValues:
+        return {name: value for name, value in self._flags.items() if OPTIONS[name].scope in scopes}
 
-
-def _without(identity: str, models: Mapping[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
-    """The other models' options, with it neither as a draft nor as an adapter."""
-    others = {key: dict(options) for key, options in models.items() if key != identity}
-    for options in others.values():
-        if options.get("draft_model") == identity:
-            options["draft_model"] = None
-        if identity in options.get("lora", ()):
-            options["lora"] = [name for name in options["lora"] if name != identity]
-    return others
+    def _with_server_options(self, own: OptionValues) -> LoadOptions:
+        return replace(self.server_options, **own)

@@ -1,47 +1,39 @@
-"""The options that belong to one model. Those that run code or commands are flags only, and are not among them."""
+"""The load options that are kept for each model. Those that run code or commands are flags only."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Final, Literal
+from typing import Annotated, Any, Final
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator
 
+from modules.core.load_option_types import ModelKind, Option
+from modules.core.load_options import OPTIONS, find_option, parse_value
 from modules.errors import InputError
 
-Kind = Literal["transformers", "rwkv", "gguf", "remote"]
+OptionValues = dict[str, Any]
+"""Parsed values by option name, for only those options that were given."""
 
-_ENGINE: Final = ("weights", "ctx_size", "draft_model", "no_speculation", "general_path")
-OFFERED: Final[Mapping[Kind, tuple[str, ...]]] = {
-    "transformers": (*_ENGINE, "cache_type", "lora"),
-    "rwkv": (*_ENGINE, "rwkv_strategy"),
-    "gguf": ("ctx_size", "gpu_layers"),
-    "remote": ("ctx_size", "remote_model", "remote_key"),
-}
+MODEL_OPTIONS: Final[Mapping[str, Option]] = {name: option for name, option in OPTIONS.items() if option.label}
+"""Those that the page and the API may set."""
 
 
-class ModelOptions(BaseModel):
-    """Named as in LoadOptions."""
-
-    model_config = ConfigDict(extra="forbid", str_strip_whitespace=True)
-
-    weights: Literal["exact", "int8", "int4"] = "exact"
-    cache_type: Literal["float32", "float16"] | None = None
-    ctx_size: Annotated[int, Field(ge=0)] | None = None
-    draft_model: str | None = None
-    lora: list[str] = []
-    no_speculation: bool = False
-    general_path: bool = False
-    rwkv_strategy: str | None = None
-    gpu_layers: int | None = None
-    remote_model: str | None = None
-    remote_key: str | None = None
+def options_for(kind: ModelKind) -> list[Option]:
+    """Return the options that the page offers for a kind of model."""
+    return [option for option in MODEL_OPTIONS.values() if kind in option.kinds]
 
 
-def checked_options(values: Mapping[str, Any]) -> dict[str, Any]:
-    """An empty field stands for the default."""
-    try:
-        options = ModelOptions.model_validate({name: None if value == "" else value for name, value in values.items()})
-    except ValidationError as error:
-        problem = error.errors()[0]
-        flag = f"--{problem['loc'][0]}".replace("_", "-")
-        raise InputError(f"Check {flag}: {problem['msg']}.") from None
-    return options.model_dump(exclude_unset=True)
+def parse_model_options(values: object, with_labels: bool = False) -> OptionValues:
+    """Validate options from the page, the API or the database. `with_labels`, an error names the page's field."""
+    if not isinstance(values, Mapping):
+        raise InputError("Load options must be an object of names and values.")
+    parsed = {}
+    for name, value in values.items():
+        option = find_option(name)
+        if name not in MODEL_OPTIONS:
+            raise InputError(f"{name} can be set only on the command line, with {option.flag}.")
+        shown_as = f"“{option.label}”" if with_labels else name
+        parsed[name] = parse_value(option, value.strip() if isinstance(value, str) else value, shown_as)
+    return parsed
+
+
+ModelOptions = Annotated[OptionValues, AfterValidator(lambda values: parse_model_options(values))]
+"""One model's stored options, as a type that pydantic validates."""

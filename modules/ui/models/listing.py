@@ -4,6 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Final
 
+from modules.core.load_options import LoadOptions
 from modules.core.memory import gpu_is_in_use, room_for_weights
 from modules.errors import ModelError
 from modules.model_manager.catalogue import Entry, base_of
@@ -25,29 +26,29 @@ def list_models(workspace: Workspace) -> Frame:
     entries |= {name: Entry(name, Path(name), from_hub=False) for name in elsewhere}
     current = catalogue.identity(host.name) if host.model else None
     room = room_for_weights(on_cpu=not gpu_is_in_use())
-    if current in entries and host.model and host.model.vocabulary:  # a switch frees it first
-        with suppress(*_UNREADABLE):
-            loaded = launcher.options(host.name)
-            room += _footprint(entries[current].path, loaded).size(loaded.get("weights", "exact"))
+    if current in entries and not is_url(current):  # a switch frees the loaded model first
+        room += _memory_held(entries[current].path, launcher.options(host.name))
 
     def row(identity: str, entry: Entry) -> Frame:
-        options = {name: value for name, value in launcher.options(entry.name).items() if name != "remote_key"}
-        about = {"name": entry.name, "title": short_name(entry.name), "kind": catalogue.kind(entry.name)}
-        about_use = {
+        options, kind = launcher.options(entry.name), catalogue.kind(entry.name)
+        return {
+            "name": entry.name,
+            "title": short_name(entry.name),
+            "kind": kind,
             "identity": identity,
             "from_hub": entry.from_hub,
             "is_downloaded": entry.is_downloaded,
             "is_elsewhere": identity in elsewhere,
+            "options": _summary(options),
+            **({} if kind == "remote" else _fit(entry.path, options, room)),
         }
-        fit = {} if is_url(identity) else _fit(entry.path, options, room)
-        return about | about_use | {"options": _summary(options)} | fit
 
     adapters = [{"name": each.name, "base": base_of(each), "from_hub": each.from_hub} for each in catalogue.adapters()]
     folders = {"model_dir": str(catalogue.model_dir), "lora_dir": str(catalogue.lora_dir)}
     return {"models": [row(*item) for item in entries.items()], "adapters": adapters, **folders}
 
 
-def _fit(path: Path, options: Frame, room: int) -> Frame:
+def _fit(path: Path, options: LoadOptions, room: int) -> Frame:
     with suppress(*_UNREADABLE):  # anything else that is wrong with a folder is reported when it is loaded
         try:
             require_weights(path)
@@ -57,16 +58,28 @@ def _fit(path: Path, options: Frame, room: int) -> Frame:
     return {}
 
 
-def _footprint(path: Path, options: Frame) -> Footprint:
-    if llama_server_for(path, options.get("general_path", False)):  # it keeps the weights as they are
+def _footprint(path: Path, options: LoadOptions) -> Footprint:
+    if llama_server_for(path, options.general_path):  # it keeps the weights as they are
         return Footprint(size_on_disk(path))
     return footprint(path, on_cpu=not gpu_is_in_use())
 
 
-def _summary(options: Frame) -> list[str]:
-    """Those that make the most difference."""
-    summary = [options.get("weights") != "exact" and options.get("weights"), options.get("remote_model")]
-    summary += [f"LoRA {short_name(str(name))}" for name in options.get("lora", ())]
-    summary += [(draft := options.get("draft_model")) and f"draft {short_name(draft)}"]
-    summary += [(size := options.get("ctx_size")) and f"context {size:,}"]
-    return [str(part) for part in summary if part]
+def _memory_held(path: Path, options: LoadOptions) -> int:
+    """Return the bytes that unloading a model frees. llama-server maps its file, which already counts as free."""
+    with suppress(*_UNREADABLE):
+        if not llama_server_for(path, options.general_path):
+            return _footprint(path, options).size(options.weights)
+    return 0
+
+
+def _summary(options: LoadOptions) -> list[str]:
+    """Return the options that make the most difference, in a few words each."""
+    summary: list[str] = [] if options.weights == "exact" else [options.weights]
+    if options.remote_model:
+        summary.append(options.remote_model)
+    summary += [f"LoRA {short_name(name)}" for name in options.lora]
+    if options.draft_model:
+        summary.append(f"draft {short_name(options.draft_model)}")
+    if options.ctx_size:
+        summary.append(f"context {options.ctx_size:,}")
+    return summary

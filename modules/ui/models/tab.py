@@ -3,12 +3,11 @@
 from collections.abc import Callable
 from dataclasses import asdict
 
-from modules.core.load_options import LoadOptions
 from modules.core.memory import gpu_is_in_use, gpu_memory, main_memory
 from modules.errors import InputError
 from modules.model_manager.downloads import Download, Downloads
 from modules.model_manager.drafts import known_draft
-from modules.model_manager.options import OFFERED, ModelOptions, checked_options
+from modules.model_manager.options import OptionValues, options_for, parse_model_options
 from modules.model_manager.switcher import Switcher
 from modules.models.remote.address import is_url, with_scheme
 from modules.ui.header.widget import going_back, model_status, short_name
@@ -23,22 +22,22 @@ from modules.workspace.workspace import Workspace
 
 def build_model_tab(workspace: Workspace) -> None:
     host, launcher, catalogue = workspace.host, workspace.launcher, workspace.launcher.catalogue
-    downloads = Downloads(workspace.store, catalogue.model_dir, LoadOptions(**launcher.machine), host.dismiss_failure)
+    downloads = Downloads(workspace.store, catalogue.model_dir, launcher.server_options, host.dismiss_failure)
     switcher = Switcher(host, launcher)
     removals = 0  # tells other tabs that their lists are out of date
 
-    def named(intent: Frame) -> str:
-        """The browser knows the host's own model only without its secrets. Windows copies a path in quotes."""
-        if not (name := with_scheme(hub_name(intent["name"].strip().strip('"')))):
+    def model_name(intent: Frame) -> str:
+        """Return the name of the model that an intent means."""
+        if not (name := with_scheme(hub_name(intent["name"].strip().strip('"')))):  # Windows copies a path in quotes
             raise InputError("Name a model first.")
-        return host.name if name == host.shown_name else name
+        return host.name if name == host.shown_name else name  # the browser has the loaded URL without its secrets
 
     def remove(name: str, action: Callable[[str], None]) -> None:
         nonlocal removals
         if host.name and not host.error:
             chosen = launcher.options(host.name)
-            parts = [host.name, chosen.get("draft_model"), *chosen.get("lora", ())]
-            if catalogue.identity(name) in {catalogue.identity(str(part)) for part in parts if part}:
+            parts = [host.name, chosen.draft_model, *chosen.lora]
+            if catalogue.identity(name) in {catalogue.identity(part) for part in parts if part}:
                 raise InputError(f"{name} is in use. Unload it first.")
         has_failed = catalogue.identity(name) == catalogue.identity(failed := host.name)
         action(name)
@@ -55,7 +54,7 @@ def build_model_tab(workspace: Workspace) -> None:
         if model := host.model:
             frame |= {"description": name_fields(model.description), "context": model.context_size, "lora": model.lora}
             frame["loaded"] = catalogue.identity(host.name)
-            if model.capabilities.speculation and not launcher.options(host.name).get("draft_model"):
+            if model.capabilities.speculation and not launcher.options(host.name).draft_model:
                 frame["draft"] = known_draft(host.name)
         return frame | {
             "gpu": gpu and gpu._asdict(),
@@ -71,22 +70,22 @@ def build_model_tab(workspace: Workspace) -> None:
 
     @answering
     def options(intent: Frame) -> Frame:
-        name = named(intent)
-        offered, values = OFFERED[catalogue.kind(name)], ModelOptions().model_dump() | launcher.options(name)
-        shown = {option: values[option] for option in offered} | ({"remote_key": ""} if "remote_key" in offered else {})
+        name = model_name(intent)
+        values = asdict(launcher.options(name))
+        shown = {each.name: "" if each.is_secret else values[each.name] for each in options_for(catalogue.kind(name))}
         return {"title": short_name(name), "values": shown, "draft": known_draft(name)}
 
     @answering
     def load(intent: Frame) -> None:
-        name, changes = named(intent), checked_options(intent.get("changes", {}))
+        name, changes = model_name(intent), _changes(intent)
         is_here = find_local(name, catalogue.model_dir) or any(name == entry.name for entry in catalogue.models())
-        if not (is_here or is_url(name) or name == host.name):  # a slip of the keys must not unload the model
+        if not (is_here or is_url(name) or name == host.name):  # a typo must not unload the model
             raise InputError(f"There is no file or folder {name}.")
         switcher.load(intent.get("seen"), name, changes)
 
     @answering
     def amend(intent: Frame) -> None:
-        switcher.amend(intent.get("seen"), checked_options(intent.get("changes", {})))
+        switcher.amend(intent.get("seen"), _changes(intent))
 
     @answering
     def unload(intent: Frame) -> None:
@@ -123,6 +122,10 @@ def build_model_tab(workspace: Workspace) -> None:
     functions = [status, listing, options, load, amend, unload, cancel_load, going_back(workspace), delete, forget]
     functions += [start_download, cancel_download, discard_download]
     widget("models/tab", functions, elem_id="models")
+
+
+def _changes(intent: Frame) -> OptionValues:
+    return parse_model_options(intent.get("changes", {}), with_labels=True)
 
 
 def _download_row(download: Download) -> Frame:

@@ -52,7 +52,7 @@ class NoModelError(ModelError):
         self.checkpoints = checkpoints
 
 
-def keep_private() -> None:
+def disable_telemetry() -> None:
     """The Hub's client reads this when it is first imported."""
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
@@ -106,7 +106,7 @@ def fetch_file(repository: str, name: str, report: Report = lambda _: None, pref
 
 
 def cache_folder() -> Path:
-    keep_private()
+    disable_telemetry()
     from huggingface_hub import constants
 
     return Path(constants.HF_HUB_CACHE)
@@ -213,7 +213,7 @@ class _Fetch:
 @contextmanager
 def _hub(repository: str) -> Iterator[Any]:
     """The Hub's client, with its errors put in plain words."""
-    keep_private()
+    disable_telemetry()
     import huggingface_hub
     from huggingface_hub import errors
 
