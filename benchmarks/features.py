@@ -5,7 +5,7 @@ from collections.abc import Callable
 from statistics import median
 from typing import Any
 
-import httpx
+import httpx2
 from gradio_client import Client
 
 from benchmarks.common import MODELS, print_header, print_row, server
@@ -44,7 +44,7 @@ def main(name: str) -> None:
     with (
         server(name, {}, "--no-speculation") as url,
         load_model(name, cpu=True, no_speculation=True) as model,
-        httpx.Client(base_url=url, timeout=60) as http,
+        httpx2.Client(base_url=url, timeout=60) as http,
     ):
         client = Client(url, verbose=False, analytics_enabled=False)
         ways: dict[str, Callable[[dict[str, Any]], object]] = {

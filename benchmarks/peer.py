@@ -7,7 +7,8 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from urllib.request import urlopen
+
+import httpx2
 
 from benchmarks.common import MODELS
 from modules.weights.download.hub import fetch_model
@@ -41,7 +42,8 @@ class Peer:
         with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as run:
             try:
                 while run.poll() is None:
-                    with suppress(OSError), urlopen(f"{url}/health"):
+                    with suppress(httpx2.HTTPError):
+                        httpx2.get(f"{url}/health", trust_env=False).raise_for_status()
                         break
                     time.sleep(0.2)
                 yield url

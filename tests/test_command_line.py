@@ -8,7 +8,7 @@ import sys
 import tomllib
 from contextlib import closing
 
-import httpx
+import httpx2
 import pytest
 import trustme
 from gradio_client import Client
@@ -94,10 +94,10 @@ def test_installed_from_a_wheel_it_serves_its_page_and_content_over_https(tmp_pa
     environment = os.environ | {"PYTHONPATH": str(home)}
     with ServerProcess(tmp_path / "data", *flags, env=environment, program=home / "bin/tokenloom") as server:
         server.wait_until_up()
-        assert "Tokenloom" in httpx.get(server.url, verify=trust).text
+        assert "Tokenloom" in httpx2.get(server.url, verify=trust).text
         body = {"messages": [{"role": "user", "content": "Ahoy"}], "max_tokens": 1, "preset": "Balanced"}
         body["character"] = min((ROOT / "characters").iterdir()).stem
-        assert httpx.post(f"{server.url}/v1/chat/completions", json=body, verify=trust, timeout=120).status_code == 200
+        assert httpx2.post(f"{server.url}/v1/chat/completions", json=body, verify=trust, timeout=120).status_code == 200
     assert server.url.startswith("https:") and "Ahoy" in server.log
 
 
@@ -179,3 +179,9 @@ def test_start_installs_only_when_the_requirements_change(tmp_path, monkeypatch)
 )
 def test_the_torch_build_suits_the_machine(platform, nvidia, build):
     assert start.torch_build(platform, nvidia) == build
+
+
+def test_the_source_and_the_benchmarks_use_one_http_client_library():
+    sources = [path.read_text("utf-8") for top in ("modules", "benchmarks") for path in (ROOT / top).rglob("*.py")]
+    imported = re.findall(r"^ *(?:import|from) (httpx2?|requests|aiohttp|urllib3)\b", "\n".join(sources), re.MULTILINE)
+    assert set(imported) == {"httpx2"}

@@ -6,7 +6,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-import httpx
+import httpx2
 import psutil
 import pytest
 
@@ -117,7 +117,7 @@ def test_existing_clients_work_on_top_of_llama_cpp(llama, tmp_path):
     with serving(llama, tmp_path, tab=None) as server:
 
         def post(route, **body):
-            return httpx.post(f"{server.url}/v1/{route}", json=body | {"temperature": 0}, timeout=120)
+            return httpx2.post(f"{server.url}/v1/{route}", json=body | {"temperature": 0}, timeout=120)
 
         text = "The quick brown fox jumps over the lazy dog. " * 10
         assert post("internal/token-count", text=text).json() == {"length": 101}
@@ -156,7 +156,7 @@ def test_the_child_is_private_and_ends_with_the_model(gguf_file):
         assert "api-key" not in "".join(command)
         assert command[-4:-1] == ["--host", "127.0.0.1", "--port"]
         url = f"http://127.0.0.1:{command[-1]}/v1/completions"
-        assert httpx.post(url, json={"prompt": "a"}, trust_env=False).status_code == 401
+        assert httpx2.post(url, json={"prompt": "a"}, trust_env=False).status_code == 401
     assert not is_alive(child)
 
 

@@ -4,7 +4,7 @@ import math
 from contextlib import contextmanager
 from queue import SimpleQueue
 
-import httpx
+import httpx2
 import pytest
 from jsonschema import Draft202012Validator
 
@@ -371,7 +371,7 @@ def test_a_reply_that_its_server_cut_short_does_not_look_complete(theirs, ours, 
     with remote(script=[delta(content="Hi", tool_calls=[call]), delta(theirs)]) as (_, model):
         with serving(model, tmp_path, tab=None) as server:
             request = {"messages": [QUESTION], "tools": TOOLS}
-            [choice] = httpx.post(f"{server.url}/v1/chat/completions", json=request).json()["choices"]
+            [choice] = httpx2.post(f"{server.url}/v1/chat/completions", json=request).json()["choices"]
     assert choice["finish_reason"] == ("tool_calls" if ours == "stop" else ours)
     assert ("tool_calls" in choice["message"]) == (ours == "stop")
 
@@ -399,7 +399,7 @@ def test_with_tools_and_a_schema_a_server_that_would_never_call_may_do_either(tm
     request = {"messages": [QUESTION], "tools": TOOLS, "json_schema": answer}
     call = '{"name": "clock", "arguments": {}}'
     with remote(VLLM, [delta("stop", content=call)]) as (mock, model), serving(model, tmp_path, tab=None) as server:
-        [choice] = httpx.post(f"{server.url}/v1/chat/completions", json=request).json()["choices"]
+        [choice] = httpx2.post(f"{server.url}/v1/chat/completions", json=request).json()["choices"]
     assert choice["message"]["tool_calls"][0]["function"]["name"] == "clock"
     allowed = Draft202012Validator(mock.requests[-1]["structured_outputs"]["json"])
     assert [allowed.is_valid(value) for value in (json.loads(call), [12], ["noon"])] == [True, True, False]

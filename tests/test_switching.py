@@ -5,7 +5,7 @@ import logging
 import threading
 
 import gguf
-import httpx
+import httpx2
 import numpy as np
 import psutil
 import pytest
@@ -96,7 +96,7 @@ def test_the_api_applies_and_removes_adapters(tmp_path):
         tmp_path / "loras" / "wide", random_transformer(tmp_path / "w", hidden_size=64), target_modules=["q_proj"]
     )
     with serving_flags(tmp_path, "--model", "m", "--nowebui") as server:
-        api = httpx.Client(base_url=f"{server.url}/v1", timeout=120)
+        api = httpx2.Client(base_url=f"{server.url}/v1", timeout=120)
 
         def state():
             text = api.post("/completions", json={"prompt": "a a", "temperature": 0}).json()["choices"][0]["text"]
@@ -122,7 +122,7 @@ def test_ten_switches_leave_memory_where_one_load_leaves_it(tmp_path):
     random_transformer(tmp_path / "data" / "models" / "b", "qwen2", **wide)
     with ServerProcess(tmp_path / "data", "--model", "a", "--nowebui") as server:
         server.wait_until_up()
-        api = httpx.Client(base_url=f"{server.url}/v1", timeout=300)
+        api = httpx2.Client(base_url=f"{server.url}/v1", timeout=300)
 
         def memory_after_a_reply():
             assert api.post("/completions", json={"prompt": "a " * 50, "max_tokens": 8}).is_success
@@ -163,7 +163,7 @@ def test_the_api_keeps_the_working_model_when_another_cannot_run(tmp_path):
     config = tmp_path / "models" / "hollow" / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {"num_hidden_layers": 3}))
     with serving_flags(tmp_path, "--model", "good", "--nowebui") as server:
-        api = httpx.Client(base_url=f"{server.url}/v1", timeout=120)
+        api = httpx2.Client(base_url=f"{server.url}/v1", timeout=120)
         server.host.wait(threading.Event())
         for name, cause, loads in [("unknown", "architecture", 1), ("page", "web page", 1), ("hollow", "lacks", 2)]:
             refused = api.post("/internal/model/load", json={"model_name": name})

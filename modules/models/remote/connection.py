@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any, Final
 
-import httpx
+import httpx2
 
 from modules.core.limits import LARGEST_REMOTE_ANSWER, MB
 from modules.errors import BusyError, ContextError, InputError, ModelError, TokenloomError, describe
@@ -33,9 +33,9 @@ class Connection:
     def __init__(self, address: Address, label: str) -> None:
         self.address, self.label = address, label
         # An idle connection can be closed by the server just as it is reused, so none is kept.
-        limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
-        direct = httpx.AsyncHTTPTransport(limits=limits) if address.is_loopback else None  # this rules out proxies
-        self._client = httpx.AsyncClient(headers=address.headers, limits=limits, transport=direct)
+        limits = httpx2.Limits(max_connections=None, max_keepalive_connections=0)
+        direct = httpx2.AsyncHTTPTransport(limits=limits) if address.is_loopback else None  # this rules out proxies
+        self._client = httpx2.AsyncClient(headers=address.headers, limits=limits, transport=direct)
 
     async def get(self, url: str, seconds: float = CONNECT_SECONDS) -> Any:
         async with self._request("GET", url, None, seconds) as response:
@@ -54,7 +54,7 @@ class Connection:
                 self._append(rest, block)
                 if b"\n" not in block:
                     continue
-                *lines, last = bytes(rest).split(b"\n")  # httpx's own lines also end at U+2028, within JSON
+                *lines, last = bytes(rest).split(b"\n")  # httpx2's own lines also end at U+2028, within JSON
                 rest = bytearray(last)
                 for field, _, data in (line.strip().partition(b":") for line in lines):
                     if data.strip() == b"[DONE]":
@@ -68,23 +68,23 @@ class Connection:
         await self._client.aclose()
 
     @asynccontextmanager
-    async def _request(self, method: str, url: str, body: Any, seconds: float) -> AsyncIterator[httpx.Response]:
-        timeout = httpx.Timeout(seconds, connect=CONNECT_SECONDS)
+    async def _request(self, method: str, url: str, body: Any, seconds: float) -> AsyncIterator[httpx2.Response]:
+        timeout = httpx2.Timeout(seconds, connect=CONNECT_SECONDS)
         try:
             async with self._client.stream(method, url, json=body, timeout=timeout) as response:
                 if not response.is_success:
                     raise self._failure(response.status_code, await self._read(response))
                 yield response
-        except httpx.ConnectTimeout:
+        except httpx2.ConnectTimeout:
             raise ModelError(f"{self.label} did not take the connection in {CONNECT_SECONDS} seconds.") from None
-        except httpx.TimeoutException:
+        except httpx2.TimeoutException:
             raise ModelError(f"{self.label} sent nothing for {seconds:g} seconds.") from None
-        except (httpx.ConnectError, httpx.ProxyError) as error:
+        except (httpx2.ConnectError, httpx2.ProxyError) as error:
             raise ModelError(f"{self.label} cannot be reached ({self.address.conceal(describe(error))}).") from None
-        except httpx.HTTPError:
+        except httpx2.HTTPError:
             raise self.cut_off() from None
 
-    async def _read(self, response: httpx.Response) -> bytes:
+    async def _read(self, response: httpx2.Response) -> bytes:
         data = bytearray()
         async for block in response.aiter_bytes():
             self._append(data, block)

@@ -116,6 +116,6 @@ class RemoteJob:
 
 
 def _interrupt(task: asyncio.Task[None]) -> None:
-    """Until it ends: anyio, under httpx, can swallow a cancel that comes just as a connection opens."""
+    """Until it ends: anyio, under httpx2, can swallow a cancel that comes just as a connection opens."""
     if task.cancel():
         task.get_loop().call_later(_RECANCEL_SECONDS, _interrupt, task)

@@ -9,11 +9,13 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from collections import deque
-from contextlib import closing, suppress
-from http.client import HTTPConnection, HTTPException
+from contextlib import suppress
 from pathlib import Path
 from typing import IO, Final
+
+import httpx2
 
 from modules.core.command_words import split_words
 from modules.core.load_options import LoadOptions
@@ -23,6 +25,7 @@ from modules.models.remote.address import Address
 logger = logging.getLogger(__name__)
 
 START_SECONDS: Final = 1800  # hundreds of GB from a slow disk
+_POLL_SECONDS: Final = 0.05
 _HOST: Final = "127.0.0.1"
 _TROUBLE: Final = re.compile(r"(?<!\S)(error|failed|invalid|couldn't|out of memory)[ :]", re.IGNORECASE)
 _LOG_PREFIX: Final = re.compile(r"^[\d.]+ [A-Z] ")
@@ -78,13 +81,15 @@ class LlamaServer:
         )
         reader = threading.Thread(target=self._keep_log, args=(process.stdout,), name="llama-log", daemon=True)
         reader.start()
-        for _ in range(START_SECONDS * 20):
-            if self._closed.wait(0.05) or self._is_healthy():
-                self._has_answered = True
-                return
-            if process.poll() is not None:
-                reader.join(5)
-                raise ModelError(f"llama-server did not start: {self._cause()}.")
+        deadline = time.monotonic() + START_SECONDS
+        with httpx2.Client(base_url=self.address.root, timeout=1, trust_env=False) as client:
+            while time.monotonic() < deadline:
+                if self._closed.wait(_POLL_SECONDS) or _is_healthy(client):
+                    self._has_answered = True
+                    return
+                if process.poll() is not None:
+                    reader.join(5)
+                    raise ModelError(f"llama-server did not start: {self._cause()}.")
         raise ModelError(f"llama-server was not ready after {START_SECONDS} seconds.")
 
     def _stop(self) -> None:
@@ -94,12 +99,6 @@ class LlamaServer:
                 if process.poll() is None:
                     process.stdin.write(b"\n")  # closing is not enough while a fork of ours holds the pipe
             process.wait()
-
-    def _is_healthy(self) -> bool:
-        with suppress(OSError, HTTPException), closing(HTTPConnection(_HOST, self._port, timeout=1)) as connection:
-            connection.request("GET", "/health")
-            return connection.getresponse().status == 200
-        return False
 
     def _keep_log(self, output: IO[bytes]) -> None:
         with output:
@@ -113,6 +112,12 @@ class LlamaServer:
         lines = list(self._log)
         complaints = [line for line in lines if _TROUBLE.search(line)] or lines[-1:] or ["it gave no reason"]
         return complaints[0].rstrip(".")
+
+
+def _is_healthy(client: httpx2.Client) -> bool:
+    with suppress(httpx2.HTTPError):
+        return client.get("/health").is_success
+    return False
 
 
 def _flags(options: LoadOptions) -> list[str]:
