@@ -146,7 +146,7 @@ class Soak:
         view = {"chat": chat, "count": 9}
         settings = self.panel | {"seed": seed, "max_new_tokens": 40}
         del settings["family"]  # the same ones for every model
-        intent = {"action": "send", "text": "Hello", "opening": "", "attachments": [], "ticket": chance.random()}
+        intent = {"action": "send", "text": "Hello", "opening": "", "attachments": [], "request_id": chance.random()}
         frame = self.chat_tab("generate", **view, **intent, settings=settings)
         if chance.random() < 0.5:
             self.chat_tab("stop", chat=chat)

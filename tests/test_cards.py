@@ -154,9 +154,9 @@ def test_a_replaced_or_deleted_file_waits_in_the_trash(tmp_path):
     content = Content(lay_out(tmp_path, files))
     save_form(content, "character", "Odo", {"description": "New"})
     assert [path.read_text() for path in tmp_path.glob("trash/**/*.yaml")] == [files["characters/Odo.yaml"]]
-    receipt = content.remove("character", "Odo")
+    trash_id = content.remove("character", "Odo")
     assert "Odo" not in content.listing("character")
-    content.restore("character", receipt)
+    content.restore("character", trash_id)
     assert context_of(load_character("Odo", content)) == "New" and load_card(content.find("character", "Odo")).picture
     with pytest.raises(InputError, match="comes with Tokenloom"):
         content.remove("character", "Tutor")

@@ -105,8 +105,8 @@ def test_stale_edits_find_their_places_and_count_once():
         desk.type(0, 0, "Chapter one\n")
         desk.type(len(desk.text), len(desk.text), " Or not.")
         for _ in range(2):
-            assert desk.documents.edit(desk.id, edit_of(base, 18, 22, "dusk", ticket="once"))
-            assert desk.documents.edit(desk.id, edit_of(base, len(base), len(base), " More.", ticket="also"))
+            assert desk.documents.edit(desk.id, edit_of(base, 18, 22, "dusk", request_id="once"))
+            assert desk.documents.edit(desk.id, edit_of(base, len(base), len(base), " More.", request_id="also"))
         assert desk.text == f"Chapter one\n{base.replace('dawn', 'dusk')} Or not. More."
         assert not desk.documents.edit(desk.id, edit_of(base, 18, 22, "noon"))
         assert "dusk" in desk.text and "noon" in desk.text
@@ -231,9 +231,11 @@ def test_a_switch_ends_a_reply_and_keeps_its_text():
         assert stored.text.startswith("xx") and stored.details["unloaded"]
 
 
-def edit_of(text, start, end, new="", ticket=""):
+def edit_of(text, start, end, new="", request_id=""):
     """As the browser sends it."""
-    return Edit(start, text[max(start - CONTEXT, 0) : start], text[start:end], text[end : end + CONTEXT], new, ticket)
+    return Edit(
+        start, text[max(start - CONTEXT, 0) : start], text[start:end], text[end : end + CONTEXT], new, request_id
+    )
 
 
 @pytest.mark.parametrize("kind", ["notebook", "default"])

@@ -36,7 +36,7 @@ class Tab:
 
     def send(self, widget, function, **intent):
         """Until it is answered, and perhaps once more."""
-        intent, call = intent | {"ticket": f"t{next(self._tickets)}"}, self._calls[widget]
+        intent, call = intent | {"request_id": f"t{next(self._tickets)}"}, self._calls[widget]
         fate = self._chance.choices(["fine", "lost", "repeated", "killed"], [12, 8, 8, 1])[0]
         if fate in ("lost", "killed"):
             with posting(self._url, WIDGETS, call.body(function, intent)) as connection:

@@ -7,8 +7,10 @@ from urllib.parse import urlsplit
 import pytest
 from playwright.sync_api import expect
 
+from modules.notebook.edits import Edit
 from modules.ui import transfers
 from tests.browsing import box, browser, button, choose, last_reply, page, pick, send, tab, unfold, visit  # noqa: F401
+from tests.cards import lay_out
 from tests.scripted import eventually, job_count, last_prompt, scripted
 from tests.servers import serving, stored_text
 from tests.test_chat_page import give, has_said, server, shared_server, shows, will_say  # noqa: F401
@@ -313,3 +315,108 @@ def test_a_replys_error_names_the_pages_fields_and_goes_with_its_cause(page, tmp
         expect(alert(page)).to_be_hidden()
         box(page, "Message").press("Enter")
         expect(last_reply(page).locator(".problem")).to_contain_text("the option “Context, in tokens”")
+
+
+def test_a_change_whose_answer_is_lost_ends_as_if_it_had_been_answered(page, server):
+    def losing(function, act):
+        network = Network(page, function)
+        act()
+        expect(alert(page)).to_contain_text("does not answer")
+        network.is_down = False
+        expect(alert(page)).to_be_hidden()
+
+    has_said(server, "One", "Two")
+    visit(page, server.url)
+    more, chats = page.locator("article [data-do=more]"), len(server.store.conversations("chat"))
+    pick(page, more.last, "Insert a message below")
+    box(page, "New message").fill("Three")
+    losing("change", lambda: box(page, "New message").press("Control+Enter"))
+    expect(box(page, "New message")).to_have_count(0)
+    losing("change", lambda: pick(page, more.last, "Delete"))
+    button(page, "Undo").click()
+    shows(page, "One", "Two", "Three")
+    losing("open_chat", button(page, "New chat").click)
+    expect(page.locator("article")).to_have_count(0)
+    assert len(server.store.conversations("chat")) == chats + 1
+
+
+def test_a_message_that_a_second_tab_showed_does_not_come_back_after_it_was_sent(browser, server):
+    with browser.new_context() as context:
+        visit(first := context.new_page(), server.url)
+        box(first, "Message").fill("Book the ferry")
+        visit(second := context.new_page(), server.url)
+        expect(box(second, "Message")).to_have_value("Book the ferry")
+        first.wait_for_timeout(200)  # for the tabs to hear of each other
+        second.close()
+        box(first, "Message").press("Enter")
+        shows(first, "Book the ferry", "ok")
+        expect(box(first, "Message")).to_have_value("")
+        first.reload()
+        shows(first, "Book the ferry", "ok")
+        expect(box(first, "Message")).to_have_value("")
+
+
+def test_typing_that_is_not_saved_yet_survives_a_pick_from_a_weave(page, notebook):
+    box(page, "Notebook").fill("Go ")
+    button(page, "Weave").click()
+    holds(page, "Go ok")
+    expect(button(page, "Weave")).to_be_enabled()
+    page.evaluate("""() => {
+        document.execCommand("insertText", false, " mine");
+        document.querySelectorAll("#notebook .strands button")[1].click();
+    }""")
+    expect(page.get_by_text("You have typed since")).to_be_visible()
+    assert stored_text(notebook) == "Go ok mine"
+    holds(page, "Go ok mine")
+
+
+def test_a_setting_and_a_preset_are_stored_once_the_server_is_back(page, tmp_path):
+    with scripted() as model, serving(model, tmp_path) as server:
+        visit(page, server.url)
+        unfold(page, "Constraints")
+        network = Network(page, "use")
+        choose(page, "Preset", "Greedy")
+        expect(problem := page.locator("#preset-tools .picker .problem")).to_contain_text("does not answer")
+        network.is_down = False
+        expect(problem).to_be_hidden()
+        expect(page.get_by_label("Preset", exact=True)).to_have_value("Greedy")
+        network.is_down = True
+        with page.expect_event("requestfailed"):
+            page.get_by_label("Regular expression").fill("offline")
+        network.is_down = False
+        stored = "SELECT 1 FROM preferences WHERE value LIKE '%offline%'"
+        eventually(lambda: page.wait_for_timeout(20) or server.store.query(stored))
+
+
+def test_replacing_a_preset_keeps_its_stops_unless_the_box_is_unticked(page, tmp_path):
+    lay_out(tmp_path, {"presets/Mine.yaml": "custom_stopping_strings: '\"ZZ\"'"})
+    with scripted() as model, serving(model, tmp_path) as server:
+        visit(page, server.url)
+        choose(page, "Preset", "Mine")
+        button(page, "Save preset").click()
+        expect(page.get_by_label("Also keep stops")).to_be_checked()
+
+
+def test_an_error_about_an_attachment_goes_with_it(page, tmp_path):
+    with scripted(context_size=300) as model, serving(model, tmp_path) as server:
+        visit(page, server.url)
+        give(page.locator("#chat"), big_txt="word " * 400)
+        expect(button(page, "Remove big.txt")).to_be_visible()
+        send(page, "Read")
+        expect(alert(page)).to_contain_text("big.txt cannot fit")
+        button(page, "Remove big.txt").click()
+        expect(alert(page)).to_be_hidden()
+
+
+def test_what_an_earlier_release_left_unsent_keeps_its_id(page, notebook):
+    edit = {"start": 0, "before": "", "removed": "", "after": "", "text": "Once", "document": notebook.document}
+    notebook.documents.edit(
+        notebook.document, Edit(start=0, before="", removed="", after="", text="Once", request_id="0.5")
+    )
+    page.evaluate(
+        "(edit) => (localStorage['tokenloom.edits.notebook.1'] = JSON.stringify([edit]))", edit | {"ticket": "0.5"}
+    )
+    with page.expect_response(lambda response: '"save"' in (response.request.post_data or "")):
+        page.reload()
+        tab(page, "Notebook")
+    assert stored_text(notebook) == "Once"

@@ -29,7 +29,7 @@ _AddReply = Callable[[Sequence[Part]], int]
 class Chats:
     """Starts replies in stored chats.
 
-    An `opening` is the raw text that a reply is to start with. A `ticket` is as in `Writer.start`.
+    An `opening` is the raw text that a reply is to start with. A `request_id` is as in `Writer.start`.
     """
 
     def __init__(self, store: Store, writer: Writer, setups: ChatSetups) -> None:
@@ -66,7 +66,7 @@ class Chats:
         text: str,
         opening: str,
         settings: Settings,
-        ticket: object = None,
+        request_id: object = None,
         attachments: Sequence[Attachment] = (),
     ) -> Writing:
         """Add a user's message, and answer it. Nothing is stored until it is known to fit."""
@@ -89,10 +89,10 @@ class Chats:
 
             return _plan(model, turn, add)
 
-        return self._writer.start(chat, begin, ticket)
+        return self._writer.start(chat, begin, request_id)
 
     def regenerate(
-        self, chat: int, opening: str, settings: Settings, ticket: object = None, message: int | None = None
+        self, chat: int, opening: str, settings: Settings, request_id: object = None, message: int | None = None
     ) -> Writing:
         """Write another version of a reply, or an answer to a user's message. The last one, unless one is named."""
 
@@ -102,17 +102,17 @@ class Chats:
             turn = self.turn(model, chat, earlier, settings, opening=opening)
             return _plan(model, turn, self._adding(chat, earlier[-1].id, turn.context.character.name))
 
-        return self._writer.start(chat, begin, ticket)
+        return self._writer.start(chat, begin, request_id)
 
     def resend(
-        self, chat: int, message: int, text: str, opening: str, settings: Settings, ticket: object = None
+        self, chat: int, message: int, text: str, opening: str, settings: Settings, request_id: object = None
     ) -> Writing:
         """Add a version of a user's message with other words, and answer that. One that is refused is not stored."""
         old = self._store.message(chat, message)
         if not require_text(text).strip() and not old.attachments:
             raise InputError("Write a message first.")
         if text == old.text:
-            return self.regenerate(chat, opening, settings, ticket, message)
+            return self.regenerate(chat, opening, settings, request_id, message)
 
         def begin(model: Model) -> Plan:
             *earlier, old = self._path(chat, message)
@@ -125,10 +125,10 @@ class Chats:
 
             return _plan(model, turn, add)
 
-        return self._writer.start(chat, begin, ticket)
+        return self._writer.start(chat, begin, request_id)
 
     def continue_reply(
-        self, chat: int, settings: Settings, ticket: object = None, message: int | None = None
+        self, chat: int, settings: Settings, request_id: object = None, message: int | None = None
     ) -> Writing:
         """Continue the last reply from its very end, and past a stop of the user's that ended it."""
 
@@ -142,10 +142,10 @@ class Chats:
             tokens = [token for token in load_tokens(self._store, last.id) if token.start < token.end]
             return replace(_plan(model, turn, lambda _: last.id, last.displayed.raw_text + withheld), tokens=tokens)
 
-        return self._writer.start(chat, begin, ticket)
+        return self._writer.start(chat, begin, request_id)
 
     def branch(
-        self, chat: int, message: int, index: int, rank: int | None, settings: Settings, ticket: object = None
+        self, chat: int, message: int, index: int, rank: int | None, settings: Settings, request_id: object = None
     ) -> Writing:
         """Write a version of a reply that has another token in one place, as in `fork`."""
 
@@ -160,9 +160,9 @@ class Chats:
             plan = _plan(model, turn, self._adding(chat, old.parent, old.speaker))
             return replace(plan, tokens=tokens, details={**plan.details, **(ENDED if is_over else {})})
 
-        return self._writer.start(chat, begin, ticket)
+        return self._writer.start(chat, begin, request_id)
 
-    def impersonate(self, chat: int, typed: str, settings: Settings, ticket: object = None) -> Writing:
+    def impersonate(self, chat: int, typed: str, settings: Settings, request_id: object = None) -> Writing:
         """Write the user's next message, or the rest of it. It is not stored."""
 
         def begin(model: Model) -> Plan:
@@ -170,7 +170,7 @@ class Chats:
             begun = Message.of("assistant", typed.strip())
             return Plan(turn.start(turn.build_prompt(for_user=True)), begun=(begun, begun))
 
-        return self._writer.start(chat, begin, ticket)
+        return self._writer.start(chat, begin, request_id)
 
     def last_prompt(self, model: Model, chat: int, settings: Settings) -> ChatPrompt:
         """Return the prompt that Regenerate would use."""

@@ -46,7 +46,7 @@ class _Site:
 class Continuations:
     """Starts replies in documents.
 
-    A `ticket` is the asker's mark, as in `Writer.start`. A `cursor` of None is the end of the text.
+    A `request_id` is as in `Writer.start`. A `cursor` of None is the end of the text.
     """
 
     def __init__(
@@ -55,11 +55,11 @@ class Continuations:
         self._documents, self._revisions, self._store, self._writer = documents, documents.revisions, store, writer
         self._content, self._extensions = content, extensions
 
-    def generate(self, document: int, cursor: Edit | None, settings: Settings, ticket: object = None) -> Writing:
+    def generate(self, document: int, cursor: Edit | None, settings: Settings, request_id: object = None) -> Writing:
         """Write at the cursor. In Default, this is a new output."""
-        return self._start(document, lambda state: self._fresh(document, state, cursor, settings), settings, ticket)
+        return self._start(document, lambda state: self._fresh(document, state, cursor, settings), settings, request_id)
 
-    def continue_reply(self, document: int, settings: Settings, ticket: object = None) -> Writing:
+    def continue_reply(self, document: int, settings: Settings, request_id: object = None) -> Writing:
         """Write on from the end of the text, or of the output."""
 
         def site(state: State) -> _Site:
@@ -68,9 +68,9 @@ class Continuations:
             follows = self._answer_to(last[0].reply, last[0].offset + len(last[0].text)) if is_generated else ""
             return self._past_stop(document, replace(end, follows=follows), settings)
 
-        return self._start(document, site, settings, ticket)
+        return self._start(document, site, settings, request_id)
 
-    def weave(self, document: int, cursor: Edit | None, settings: Settings, ticket: object = None) -> Writing:
+    def weave(self, document: int, cursor: Edit | None, settings: Settings, request_id: object = None) -> Writing:
         """Write several versions of what `generate` writes, at once."""
         if settings.greedy or settings.num_beams > 1:
             raise InputError(
@@ -80,9 +80,9 @@ class Continuations:
         options = self._documents.options(document)
         brief = settings.model_copy(update={"max_new_tokens": options.weave_length})
         site = partial(self._fresh, document, cursor=cursor, settings=settings)
-        return self._start(document, site, brief, ticket, options.weave_count)
+        return self._start(document, site, brief, request_id, options.weave_count)
 
-    def regenerate(self, document: int, settings: Settings, ticket: object = None) -> Writing:
+    def regenerate(self, document: int, settings: Settings, request_id: object = None) -> Writing:
         """Write another version of the newest reply that is in the text."""
 
         def site(state: State) -> _Site:
@@ -96,10 +96,10 @@ class Continuations:
                 document, self._instead(state, reply, Place(start, _end(places, start)), 0), settings
             )
 
-        return self._start(document, site, settings, ticket)
+        return self._start(document, site, settings, request_id)
 
     def branch(
-        self, document: int, reply: int, index: int, rank: int | None, settings: Settings, ticket: object = None
+        self, document: int, reply: int, index: int, rank: int | None, settings: Settings, request_id: object = None
     ) -> Writing:
         """Go on from another token in one place, as in `fork`. Typed text stays, and the rest is kept in the tree."""
 
@@ -122,7 +122,7 @@ class Continuations:
             tokens = tokens if found.begun else [token.moved(-offset) for token in tokens[index:]]
             return replace(found, begun=found.begun + lead, tokens=tokens, is_over=is_over, picked=lead)
 
-        return self._start(document, site, settings, ticket)
+        return self._start(document, site, settings, request_id)
 
     def story(self, model: Model, document: int, cursor: Edit | None, settings: Settings) -> StoryPrompt:
         """Return what Generate would send."""
@@ -204,7 +204,7 @@ class Continuations:
         return False
 
     def _start(
-        self, document: int, locate: Callable[[State], _Site], settings: Settings, ticket: object, count: int = 1
+        self, document: int, locate: Callable[[State], _Site], settings: Settings, request_id: object, count: int = 1
     ) -> Writing:
         def begin(model: Model) -> Plan:
             site = locate(self._documents.state(document))
@@ -227,7 +227,7 @@ class Continuations:
             return Plan(generation, add, details, begun=(begun, begun), tokens=site.tokens)
 
         with self._documents.holding(document):
-            return self._writer.start(document, begin, ticket)
+            return self._writer.start(document, begin, request_id)
 
     def _add_replies(self, document: int, site: _Site, count: int) -> list[int]:
         self._documents.history.note(document, self._store.conversation(document).head)

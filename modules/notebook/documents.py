@@ -105,7 +105,7 @@ class Documents:
     def edit(self, document: int, edit: Edit) -> bool:
         """Apply an edit. Return False if the text to be replaced was changed elsewhere, in which case both are kept."""
         with self.holding(document) as writing:
-            if is_done(self._store, edit.ticket):
+            if is_done(self._store, edit.request_id):
                 return True
             state = self.state(document)
             is_beside = writing and writing.accepted and _is_beside(state, find_place(edit, state.editable))
@@ -124,7 +124,7 @@ class Documents:
                 self.retitle(document, old[: place.start] + edit.text + old[place.end :])
                 return place.end - place.start == len(edit.removed)
 
-            return once(self._store, edit.ticket, change)
+            return once(self._store, edit.request_id, change)
 
     def retitle(self, document: int, text: str) -> None:
         """Name a document after its first line, unless the user has given it another name."""

@@ -14,8 +14,8 @@ class Edit(NamedTuple):
     removed: str
     after: str
     text: str = ""
-    ticket: str = ""
-    """Its own mark, so that it counts once however often it is sent."""
+    request_id: str = ""
+    """Makes it count once, however often it is sent."""
 
 
 class Place(NamedTuple):

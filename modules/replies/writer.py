@@ -36,7 +36,7 @@ _REPORTED: Final = ("finish_reason", "stop_string", "seed", "dropped_tokens", "c
 
 @dataclass(frozen=True)
 class Plan:
-    """A generation, and the stored messages that its replies fill. Without any, it is only for the asker."""
+    """A generation, and the stored messages that its replies fill. Without any, nothing is stored."""
 
     generation: Generation
     add_messages: Callable[[], Sequence[int]] | None = None
@@ -64,8 +64,8 @@ def withheld_text(store: Store, reply: StoredMessage, settings: Settings) -> str
 class Writing(BackgroundReply):
     """A reply that is saved as it grows. It shows only what is saved, so a kill loses nothing that was seen."""
 
-    def __init__(self, host: ModelHost, store: Store, begin: Callable[[Model], Plan], ticket: object) -> None:
-        self.ticket = ticket
+    def __init__(self, host: ModelHost, store: Store, begin: Callable[[Model], Plan], request_id: object) -> None:
+        self.request_id = request_id
         self.accepted = False
         self.messages: Sequence[int] = ()
         self.is_saved = True
@@ -85,7 +85,7 @@ class Writing(BackgroundReply):
                 self._begun, self._begun_tokens = plan.begun, plan.tokens
                 self._ends = model.vocabulary.ends if model.vocabulary else frozenset()
                 self._receipt = Receipt.of(model, plan.generation, plan.thinking)
-                self.messages = once(store, ticket, plan.add_messages) if plan.add_messages else ()
+                self.messages = once(store, request_id, plan.add_messages) if plan.add_messages else ()
                 self.accepted = True
             return plan.generation
 
@@ -170,17 +170,17 @@ class Writer:
         self._writings: dict[int, Writing] = {}
         self._lock = threading.Lock()
 
-    def start(self, conversation: int, begin: Callable[[Model], Plan], ticket: object = None) -> Writing:
+    def start(self, conversation: int, begin: Callable[[Model], Plan], request_id: object = None) -> Writing:
         """Start a reply.
 
-        The `ticket` is the asker's own mark, by which it can know its reply later. Asking again begins no other.
+        The caller knows its reply later by the `request_id`. Starting again with the same id begins no other.
         """
         with self._lock:
             latest = self.latest(conversation)
-            if ticket and latest and latest.ticket == ticket and (latest.accepted or not latest.done):
+            if request_id and latest and latest.request_id == request_id and (latest.accepted or not latest.done):
                 return latest
             self.require_idle(conversation)
-            writing = Writing(self._host, self._store, begin, ticket)
+            writing = Writing(self._host, self._store, begin, request_id)
             others = {key: each for key, each in self._writings.items() if key != conversation}
             old = [key for key, each in others.items() if each.done and each.is_saved][:-KEPT_WRITINGS]
             self._writings = {key: each for key, each in others.items() if key not in old} | {conversation: writing}

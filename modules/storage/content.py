@@ -123,21 +123,21 @@ class Content:
         """Move to the trash. Returns what `restore` takes."""
         if not (files := self._own_files(kind, self.find(kind, name).stem)):
             raise InputError(f"{name} comes with Tokenloom, and cannot be deleted.")
-        receipt = self._copy_to_trash(kind, files)
+        trash_id = self._copy_to_trash(kind, files)
         for path in files:
             with _explained(path):
                 path.unlink()
-        return receipt
+        return trash_id
 
-    def restore(self, kind: str, receipt: str) -> None:
+    def restore(self, kind: str, trash_id: str) -> None:
         for path in (self.data_dir / "trash").glob("*/*/*"):
-            if (path.parent.parent.name, path.parent.name) == (f"{kind}s", receipt):
+            if (path.parent.parent.name, path.parent.name) == (f"{kind}s", trash_id):
                 if (target := self.data_dir / f"{kind}s" / path.name).exists():
                     raise InputError(f"There is a new {path.name} by now. The deleted one is in {path.parent}.")
                 with _explained(target):
                     path.rename(target)
 
-    def last_receipt(self, kind: str, name: str) -> str | None:
+    def last_trash_id(self, kind: str, name: str) -> str | None:
         """What `restore` takes for the newest file of this name in the trash."""
         paths = (self.data_dir / "trash" / f"{kind}s").glob("*/*")
         return max((path.parent.name for path in paths if path.stem.casefold() == name.casefold()), default=None)

@@ -81,8 +81,8 @@ STEPS: Final = (
     -- Tells a browser which data folder its unsent text belongs to.
     INSERT OR REPLACE INTO preferences VALUES ('folder', json_quote(lower(hex(randomblob(8)))));
 
-    CREATE TABLE intents (id INTEGER PRIMARY KEY, ticket TEXT NOT NULL UNIQUE, result TEXT NOT NULL);
-    INSERT OR IGNORE INTO intents (ticket, result)
+    CREATE TABLE intents (id INTEGER PRIMARY KEY, request_id TEXT NOT NULL UNIQUE, result TEXT NOT NULL);
+    INSERT OR IGNORE INTO intents (request_id, result)
     SELECT json_extract(details, '$.ticket'), 'true' FROM messages WHERE details LIKE '{"ticket": "_%"}' ORDER BY id;
 
     CREATE TABLE steps (                    -- the undo and redo stacks of documents

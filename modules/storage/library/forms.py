@@ -43,10 +43,10 @@ def save_form(
         if name is None:
             return _add_once(content, kind, as_text(changes["name"]), *_FORMS[kind].write(None, changes))
         if seen is not None:
-            if not content.get(kind, name) and (receipt := content.last_receipt(kind, name)):
+            if not content.get(kind, name) and (trash_id := content.last_trash_id(kind, name)):
                 if not insist:
                     raise ConflictError(f"{name} was deleted elsewhere. Bring it back, with your changes?")
-                content.restore(kind, receipt)
+                content.restore(kind, trash_id)
             changes = merged_changes(changes, seen, read_form(content, kind, name), insist)
         return content.replace(kind, name, *_FORMS[kind].write(content.find(kind, name), changes)).stem
 

@@ -4,6 +4,8 @@
 /** @import { ChatFrame, ChatServer } from "./types.d.ts" */
 import { ReplyFollower } from "../shared/following.js";
 import { Mode } from "../shared/mode.js";
+import { RETRY_MS, sleep } from "../shared/scheduling.js";
+import { NO_ANSWER } from "../shared/widget.js";
 import { Composer } from "./composer.js";
 import { MessageEditor } from "./message_editor.js";
 import { Transcript } from "./transcript.js";
@@ -44,7 +46,7 @@ export class Chat {
   }
 
   place() {
-    const sent = this.composer.sent?.ticket;
+    const sent = this.composer.sent?.request_id;
     return { chat: this.id, count: this.#count, end: this.#end, loomed: [...this.#tokenViews], sent };
   }
 
@@ -56,7 +58,7 @@ export class Chat {
     const leaving = composer.isEmpty && !composer.uploading ? this.id : null;
     const view = { count: PAGE, loomed: [...this.#tokenViews], leaving, like: transcript.character?.file };
     this.#isSwitching = true;
-    const { error } = await this.#exchange(this.#widget.server.open_chat({ ...view, ...command }));
+    const { error } = await this.#exchange(() => this.#widget.server.open_chat({ ...view, ...command }));
     this.#isSwitching = false;
     if (composer.sent && !error) this.refresh(); // the sent draft may have been stored meanwhile
     if (this.id === null && error) setTimeout(() => this.id === null && this.open({}), 2000);
@@ -65,12 +67,13 @@ export class Chat {
 
   refresh() {
     if (this.id === null || this.mode.isBusy || this.editor.isOpen || this.#pendingRequests) return;
-    this.#exchange(this.#widget.server.open_chat(this.place()));
+    this.#exchange(() => this.#widget.server.open_chat(this.place()));
   }
 
   /** Send a change that needs no reply. @param {string} action @param {number} [message] @param {object} [more] */
   change(action, message, more) {
-    return this.#exchange(this.#widget.server.change({ action, message, ...this.place(), ...more }));
+    const intent = { action, message, ...this.place(), ...more };
+    return this.#exchange(() => this.#widget.server.change(intent));
   }
 
   /**
@@ -94,12 +97,12 @@ export class Chat {
     const { text, attachments } = composer.question;
     if (!text.trim() && !attachments.length) return this.lastMessage?.role === "user" && this.ask("regenerate");
     const requestId = this.ask("send", composer.question, composer.sentAs);
-    if (requestId) composer.markSent({ ticket: requestId, text, files: attachments.length });
+    if (requestId) composer.markSent({ request_id: requestId, text, files: attachments.length });
   }
 
   impersonate() {
     const requestId = this.ask("impersonate", { text: this.composer.box.value });
-    if (requestId) this.composer.markSent({ ticket: requestId, isSuggestion: true });
+    if (requestId) this.composer.markSent({ request_id: requestId, isSuggestion: true });
     this.composer.box.focus();
   }
 
@@ -138,7 +141,7 @@ export class Chat {
     if (isOther) {
       this.id = frame.chat;
       composer.switchTo(frame.chat);
-      this.follower.awaited = composer.sent?.ticket ?? null;
+      this.follower.awaited = composer.sent?.request_id ?? null;
     }
     this.#count = frame.count ?? this.#count;
     if (frame.about) transcript.drawCharacter(frame.about);
@@ -170,13 +173,19 @@ export class Chat {
   }
 
   /**
-   * Wait for a request's frame, and draw it unless a later request has been made.
-   * @param {Promise<ChatFrame>} request
+   * Make a request, and draw its frame unless a later request has been made. One that gets no answer is repeated under
+   * the same id, because it may have happened, and its caller has to know: to close a form, or to offer Undo.
+   * @param {() => Promise<ChatFrame>} request
    */
   async #exchange(request) {
     const isLatest = this.follower.requests.begin();
     this.#pendingRequests++;
-    const frame = await request;
+    let frame = await request();
+    while (frame.error === NO_ANSWER && isLatest() && !this.mode.isBusy) {
+      this.mode.showProblem(NO_ANSWER);
+      await sleep(RETRY_MS);
+      if (isLatest()) frame = await request();
+    }
     this.#pendingRequests--;
     if (!isLatest()) return frame;
     this.mode.showProblem(frame.error);

@@ -49,7 +49,7 @@ export class Composer {
   /** The id of the request that took this very text and these files, if it is still unconfirmed. */
   get sentAs() {
     const { sent } = this;
-    return sent?.text === this.box.value && sent.files === this.attachments.length ? sent.ticket : undefined;
+    return sent?.text === this.box.value && sent.files === this.attachments.length ? sent.request_id : undefined;
   }
 
   /** Show a chat's draft. What was typed before the first chat had opened stays in the box. @param {number} chat */
@@ -75,9 +75,9 @@ export class Composer {
    * @param {ChatFrame} frame
    */
   settle(frame) {
-    if (!this.sent || ![frame.ticket, frame.stored].includes(this.sent.ticket)) return;
+    if (!this.sent || ![frame.request_id, frame.stored].includes(this.sent.request_id)) return;
     const { isSuggestion, text = "", files } = this.sent;
-    const isStored = !isSuggestion && (frame.stored === this.sent.ticket || frame.accepted);
+    const isStored = !isSuggestion && (frame.stored === this.sent.request_id || frame.accepted);
     if (isSuggestion) this.box.value = frame.suggestion ?? this.box.value;
     else if (isStored && this.box.value.startsWith(text)) this.box.value = this.box.value.slice(text.length);
     if (isStored || !frame.busy) this.sent = null;
@@ -128,6 +128,7 @@ export class Composer {
       const remove = make("button", { className: "icon", ariaLabel: `Remove ${file.name}` });
       remove.onclick = () => {
         this.#setAttachments(this.attachments.filter((other) => other !== file));
+        this.box.dispatchEvent(new Event("input", { bubbles: true })); // an error about the draft goes, as after typing
         this.box.focus();
       };
       return fileChip(file.name, withIcon("close", remove));

@@ -1,6 +1,6 @@
 // Unsent messages, kept in localStorage. Each browser tab writes only its own keys.
 /** @import { Draft } from "./types.d.ts" */
-import { loadLocally, storeLocally } from "../shared/local_storage.js";
+import { loadLocally, storeLocally, withRequestId } from "../shared/local_storage.js";
 import { newRequestId } from "../shared/widget.js";
 
 /** @typedef {{folder: string, chat: number, tab: string | null}} Owner */
@@ -23,6 +23,10 @@ export function chooseDraft(keys, timeOf, preferred) {
 /** @param {Draft} draft */
 const isBlank = (draft) => !draft.text && !draft.opening && !draft.attachments.length && !draft.sent;
 
+/** @param {Draft} draft */
+const contentOf = ({ text, opening, attachments, sent }) =>
+  JSON.stringify([text, opening, attachments.map((file) => file.name), sent?.request_id]);
+
 /** @param {string} key */
 const storedDraft = (key) => /** @type {Partial<Draft> & {time?: number}} */ (loadLocally(key) ?? {});
 
@@ -32,23 +36,34 @@ export class Drafts {
   #earlierTab = sessionStorage.getItem("tokenloom.tab");
   /** By chat. These also hold the files that localStorage has no room for. @type {Map<number, Draft>} */
   #drafts = new Map();
+  /**
+   * By chat: a draft that came from another key, and is unchanged since.
+   * @type {Map<number, {key: string, json: string, isReturned: boolean}>}
+   */
+  #borrowed = new Map();
   #folder;
 
   /** @param {string} folder */
   constructor(folder) {
     this.#folder = folder;
     sessionStorage.setItem("tokenloom.tab", this.#tab);
-    // Store a draft again when another tab takes it over, since this tab is still open.
+    // A tab that is still open stores its draft again when another takes it over. That other one then drops its copy,
+    // which would come back as unsent after the first had sent it.
     window.addEventListener("storage", ({ key, newValue }) => {
-      for (const [chat, draft] of this.#drafts)
-        if (key === this.#key(chat) && newValue === null) this.store(chat, draft);
+      for (const [chat, draft] of this.#drafts) {
+        const borrowed = this.#borrowed.get(chat);
+        if (borrowed && key === borrowed.key && newValue !== null) borrowed.isReturned = true;
+        else if (key !== this.#key(chat) || newValue !== null) continue;
+        this.store(chat, draft);
+      }
     });
   }
 
   /** @param {number} chat @param {Draft} draft */
   store(chat, draft) {
     this.#drafts.set(chat, draft);
-    if (isBlank(draft)) return localStorage.removeItem(this.#key(chat));
+    if (this.#borrowed.get(chat)?.json !== contentOf(draft)) this.#borrowed.delete(chat);
+    if (isBlank(draft) || this.#borrowed.get(chat)?.isReturned) return localStorage.removeItem(this.#key(chat));
     const dated = { ...draft, time: Date.now() };
     if (storeLocally(this.#key(chat), dated)) return;
     storeLocally(this.#key(chat), { ...dated, attachments: [], sent: draft.sent && { ...draft.sent, files: 0 } });
@@ -61,7 +76,8 @@ export class Drafts {
     const preferred = { folder: this.#folder, chat, tab: this.#earlierTab };
     const key = chooseDraft(Object.keys(localStorage), (each) => storedDraft(each).time ?? 0, preferred);
     const { text = "", opening = "", attachments = [], sent = null } = key ? storedDraft(key) : {};
-    const draft = { text, opening, attachments, sent };
+    const draft = { text, opening, attachments, sent: sent && withRequestId(sent) };
+    if (key) this.#borrowed.set(chat, { key, json: contentOf(draft), isReturned: false });
     this.store(chat, draft);
     if (key && key !== this.#key(chat)) localStorage.removeItem(key);
     return draft;

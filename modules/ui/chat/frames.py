@@ -30,7 +30,7 @@ class ChatFrames:
         """`count` messages of a `chat`: its last, or those before the place `end`.
 
         While the browser already has the `live` message's place, only its text is sent. The replies to the messages
-        in `loomed` come as tokens too. The ticket that a draft was `sent` with comes back as `stored` once it is.
+        in `loomed` come as tokens too. The request_id that a draft was `sent` with comes back as `stored` once it is.
         """
         chat, count, end, known_live = view["chat"], view["count"], view.get("end"), view.get("live")
         writing, loomed = self._workspace.writer.latest(chat), view.get("loomed", ())

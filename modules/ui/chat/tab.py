@@ -38,7 +38,7 @@ class ChatTab:
             return await asyncio.to_thread(self._frames.frame, seen)
 
         async def generate(intent: Frame) -> Frame:
-            intent["sent"] = intent["ticket"]
+            intent["sent"] = intent["request_id"]
             try:
                 writing = await asyncio.to_thread(self._start, intent)
             except TokenloomError as error:
@@ -56,7 +56,7 @@ class ChatTab:
         def change(intent: Frame) -> Frame:
             try:
                 if intent["action"] != "show":
-                    once(self._store, intent.get("ticket"), lambda: self._change(intent))
+                    once(self._store, intent.get("request_id"), lambda: self._change(intent))
             except TokenloomError as error:
                 return self._refusal(intent, error)
             return self._frames.frame(intent)
@@ -78,7 +78,7 @@ class ChatTab:
         """A given chat, a new one with a given character, or else the last."""
         chat = intent.get("chat")
         if character := intent.get("character") or (intent.get("is_new") and self._usable(intent.get("like"))):
-            chat = once(self._store, intent.get("ticket"), lambda: self._chats.create(character))
+            chat = once(self._store, intent.get("request_id"), lambda: self._chats.create(character))
             if (left := intent.get("leaving")) and self._store.has(left):
                 self._chats.discard_if_untouched(left)
         chat = chat or self._last_chat()
@@ -118,23 +118,32 @@ class ChatTab:
                 editor.restore(*place)
 
     def _start(self, intent: Frame) -> Writing | None:
-        chat, ticket, message, opening = intent["chat"], intent["ticket"], intent.get("message"), intent["opening"]
-        if is_done(self._store, ticket):
+        chat, request_id, message, opening = (
+            intent["chat"],
+            intent["request_id"],
+            intent.get("message"),
+            intent["opening"],
+        )
+        if is_done(self._store, request_id):
             return None
         settings = self._settings.read(intent["settings"])
         match intent["action"]:
             case "send":
-                return self._chats.send(chat, intent["text"], opening, settings, ticket, _question(intent).attachments)
+                return self._chats.send(
+                    chat, intent["text"], opening, settings, request_id, _question(intent).attachments
+                )
             case "regenerate":
-                return self._chats.regenerate(chat, opening, settings, ticket, message)
+                return self._chats.regenerate(chat, opening, settings, request_id, message)
             case "resend":
-                return self._chats.resend(chat, intent["message"], intent["text"], opening, settings, ticket)
+                return self._chats.resend(chat, intent["message"], intent["text"], opening, settings, request_id)
             case "continue":
-                return self._chats.continue_reply(chat, settings, ticket, message)
+                return self._chats.continue_reply(chat, settings, request_id, message)
             case "branch":
-                return self._chats.branch(chat, intent["message"], intent["index"], intent["rank"], settings, ticket)
+                return self._chats.branch(
+                    chat, intent["message"], intent["index"], intent["rank"], settings, request_id
+                )
             case "impersonate":
-                return self._chats.impersonate(chat, intent["text"], settings, ticket)
+                return self._chats.impersonate(chat, intent["text"], settings, request_id)
         raise InputError("The page is out of date. Reload it.")
 
     def _refusal(self, intent: Frame, error: TokenloomError) -> Frame:

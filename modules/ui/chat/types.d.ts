@@ -5,7 +5,7 @@ import type * as shared from "../shared/types.d.ts";
 export type Attachment = { name: string; text: string };
 export type Question = { text: string; opening: string; attachments: Attachment[] };
 /** The request that a draft went out with: its text and its number of files, unless it asked for a suggestion. */
-export type Sent = { ticket: string; text?: string; files?: number; isSuggestion?: boolean };
+export type Sent = { request_id: string; text?: string; files?: number; isSuggestion?: boolean };
 export type Draft = Question & { sent: Sent | null };
 
 export type Character = { file: string; name: string; user: string; picture: string | null; warnings: string[] };

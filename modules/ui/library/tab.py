@@ -67,7 +67,7 @@ def build_library(workspace: Workspace) -> None:
     def save(intent: Frame) -> Frame:
         form = intent["kind"], intent.get("name"), intent["changes"], intent["seen"], intent["insist"]
         try:
-            name = once(workspace.store, intent.get("ticket"), lambda: save_form(content, *form))
+            name = once(workspace.store, intent.get("request_id"), lambda: save_form(content, *form))
         except ConflictError as error:
             return {"question": str(error)}
         if intent["kind"] == "character":
@@ -77,11 +77,11 @@ def build_library(workspace: Workspace) -> None:
     @answering
     def remove(intent: Frame) -> Frame:
         removing = partial(content.remove, intent["kind"], intent["name"])
-        return {"receipt": once(workspace.store, intent.get("ticket"), removing)}
+        return {"trash_id": once(workspace.store, intent.get("request_id"), removing)}
 
     @answering
     def restore(intent: Frame) -> None:
-        content.restore(intent["kind"], intent["receipt"])
+        content.restore(intent["kind"], intent["trash_id"])
 
     functions = [listing, load, summary, save, remove, restore]
     widget("library/tab", functions, elem_id="library")

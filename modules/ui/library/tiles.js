@@ -45,12 +45,12 @@ export function tileMaker(widget, edit) {
 
   /** @param {LibraryFile} file @param {string} title */
   async function remove(file, title) {
-    const { receipt, error } = await server.remove(file);
+    const { trash_id, error } = await server.remove(file);
     if (error) return say(widget.find(".library > .problem"), error);
     page.emit("files");
     widget.find(".search input").focus();
     page.notify(`Moved ${title} to the trash folder.`, async () => {
-      const { error } = await server.restore({ ...file, receipt });
+      const { error } = await server.restore({ ...file, trash_id });
       error ? page.notify(error) : page.emit("files");
     });
   }

@@ -32,8 +32,8 @@ export interface LibraryServer {
   summary: ServerFunction<LibraryFile, { title: string | null; blurb: string; picture: string | null }>;
   /** A conflict with another tab's save comes as a `question`. */
   save: ServerFunction<Save, { name: string; question?: string }>;
-  remove: ServerFunction<LibraryFile, { receipt: string }>;
-  restore: ServerFunction<LibraryFile & { receipt: string }>;
+  remove: ServerFunction<LibraryFile, { trash_id: string }>;
+  restore: ServerFunction<LibraryFile & { trash_id: string }>;
 }
 
 export interface SavedPromptsServer {

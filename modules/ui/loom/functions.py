@@ -17,7 +17,7 @@ _FRAME_SECONDS: Final = 0.2
 
 
 def loom_functions(workspace: Workspace, view: TokenView) -> list[Callable[..., Any]]:
-    replays: dict[object, Replay] = {}  # by the asker's ticket
+    replays: dict[object, Replay] = {}  # by request id
 
     def receipt_of(intent: Frame) -> Receipt:
         return load_receipt(workspace.store, workspace.store.message(intent["conversation"], intent["message"]).id)
@@ -44,12 +44,12 @@ def loom_functions(workspace: Workspace, view: TokenView) -> list[Callable[..., 
 
     @answering
     def replay(intent: Frame) -> None:
-        for ticket in [ticket for ticket, run in list(replays.items()) if run.done]:
-            replays.pop(ticket, None)
-        replays[intent["ticket"]] = Replay(workspace.host, receipt_of(intent), workspace.extensions)
+        for request_id in [request_id for request_id, run in list(replays.items()) if run.done]:
+            replays.pop(request_id, None)
+        replays[intent["request_id"]] = Replay(workspace.host, receipt_of(intent), workspace.extensions)
 
     async def replayed(intent: Frame) -> Frame:
-        if (run := replays.get(intent["ticket"])) is None:
+        if (run := replays.get(intent["request_id"])) is None:
             return {"error": "The replay was lost. Start it again."}
         if intent.get("stop"):
             run.cancel()

@@ -63,9 +63,9 @@ export function receiptDialog(widget, host) {
     const requestId = newRequestId();
     replaying = requestId;
     drawReplay(replayed, {});
-    let { error } = await server.replay({ ...reply, ticket: requestId });
+    let { error } = await server.replay({ ...reply, request_id: requestId });
     while (!error) {
-      const frame = await server.replayed({ ticket: requestId, stop: replaying !== requestId });
+      const frame = await server.replayed({ request_id: requestId, stop: replaying !== requestId });
       error = frame.error;
       if (replaying === requestId && !frame.error) drawReplay(replayed, frame);
       if (frame.done) break;

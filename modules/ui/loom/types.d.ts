@@ -26,8 +26,8 @@ export type ReplayFrame = { done: boolean; same: string; then: string; now: stri
 export interface LoomServer {
   alternatives: ServerFunction<ReplyPlace & TokenPlace, { chosen: TokenChoice; top: TokenChoice[] }>;
   receipt: ServerFunction<ReplyPlace & { origin: string }, Receipt>;
-  replay: ServerFunction<ReplyPlace & { ticket: string }>;
-  replayed: ServerFunction<{ ticket: string; stop: boolean }, ReplayFrame>;
+  replay: ServerFunction<ReplyPlace & { request_id: string }>;
+  replayed: ServerFunction<{ request_id: string; stop: boolean }, ReplayFrame>;
 }
 
 /** The chat or document whose replies the loom shows. */

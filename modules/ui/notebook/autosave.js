@@ -1,9 +1,9 @@
 /** @import { OpenDocument } from "./document.js" */
 import { confirmLeaving, listen } from "../shared/dom.js";
+import { RETRY_MS } from "../shared/scheduling.js";
 
 const PAUSE_MS = 600;
 const LONGEST_WAIT_MS = 2500;
-export const RETRY_MS = 2000;
 
 /** Decides when typing is saved: after a pause, every few seconds without one, and when the user leaves. */
 export class Autosave {

@@ -5,9 +5,9 @@
 import { keepingBottom, listen, scrollToBottom } from "../shared/dom.js";
 import { ReplyFollower } from "../shared/following.js";
 import { Mode } from "../shared/mode.js";
-import { serialQueue } from "../shared/scheduling.js";
+import { RETRY_MS, serialQueue } from "../shared/scheduling.js";
 import { NO_ANSWER } from "../shared/widget.js";
-import { Autosave, RETRY_MS } from "./autosave.js";
+import { Autosave } from "./autosave.js";
 import { codePoints } from "./edits.js";
 import { Outbox } from "./outbox.js";
 import { TextBox } from "./text_box.js";
@@ -139,6 +139,10 @@ export class OpenDocument {
   walk(action, message) {
     this.#enqueue(async () => {
       if (!this.id || !(await this.#save())) return;
+      // Saving the typing has closed the weave. Another of its continuations would come without that text.
+      if (action === "pick" && !this.frame?.strands.some((each) => each.message === message)) {
+        return this.#widget.page.notify("You have typed since, so this continuation stays.");
+      }
       this.#movesCaret = true;
       const frame = await this.#widget.server.walk({ action, ...this.place(), message });
       this.mode.showProblem(frame.error);

@@ -1,5 +1,5 @@
 /** @import { Edit, QueuedEdit } from "./types.d.ts" */
-import { loadLocally, storeLocally } from "../shared/local_storage.js";
+import { loadLocally, storeLocally, withRequestId } from "../shared/local_storage.js";
 import { newRequestId } from "../shared/widget.js";
 
 /** The edits that the server has yet to store. A copy in localStorage outlives the browser tab. */
@@ -18,7 +18,7 @@ export class Outbox {
       (key) => key.startsWith(prefix) || key.startsWith(prefixWithoutFolder),
     );
     this.#key = `${prefix}${Date.now()}.${newRequestId()}`;
-    this.edits = keys.sort().flatMap((key) => /** @type {QueuedEdit[]} */ (loadLocally(key) ?? []));
+    this.edits = keys.sort().flatMap((key) => /** @type {QueuedEdit[]} */ (loadLocally(key) ?? []).map(withRequestId));
     for (const key of keys) localStorage.removeItem(key);
     this.#store();
     // Store them again when another tab takes them over, since it may close before it has sent them.
@@ -32,7 +32,7 @@ export class Outbox {
 
   /** @param {Edit[]} edits @param {number | null} document */
   add(edits, document) {
-    this.edits = [...this.edits, ...edits.map((edit) => ({ ...edit, ticket: newRequestId(), document }))];
+    this.edits = [...this.edits, ...edits.map((edit) => ({ ...edit, request_id: newRequestId(), document }))];
     this.#store();
   }
 

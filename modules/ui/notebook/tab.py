@@ -63,7 +63,7 @@ class DocumentTab:
             if intent["action"] != "pick":
                 workspace.writer.finish(intent["document"])
             with self._documents.holding(intent["document"]):
-                once(workspace.store, intent.get("ticket"), lambda: self._walk(intent))
+                once(workspace.store, intent.get("request_id"), lambda: self._walk(intent))
             return frames.frame(intent["document"])
 
         @answering
@@ -111,24 +111,24 @@ class DocumentTab:
                 self._documents.go_to(document, message)
 
     def _start(self, intent: Frame) -> Writing | None:
-        document, ticket, continuations = intent["document"], intent["ticket"], self._workspace.continuations
-        if is_done(self._workspace.store, ticket):
+        document, request_id, continuations = intent["document"], intent["request_id"], self._workspace.continuations
+        if is_done(self._workspace.store, request_id):
             return None
         settings = self._settings.read(intent["settings"])
         match intent["action"]:
             case "generate":
-                return continuations.generate(document, _cursor(intent), settings, ticket)
+                return continuations.generate(document, _cursor(intent), settings, request_id)
             case "continue":
-                return continuations.continue_reply(document, settings, ticket)
+                return continuations.continue_reply(document, settings, request_id)
             case "weave":
-                return continuations.weave(document, _cursor(intent), settings, ticket)
+                return continuations.weave(document, _cursor(intent), settings, request_id)
             case "regenerate":
                 self._workspace.writer.finish(document)
-                return continuations.regenerate(document, settings, ticket)
+                return continuations.regenerate(document, settings, request_id)
             case "branch":
                 self._workspace.writer.finish(document)
                 return continuations.branch(
-                    document, intent["message"], intent["index"], intent["rank"], settings, ticket
+                    document, intent["message"], intent["index"], intent["rank"], settings, request_id
                 )
         raise InputError("The page is out of date. Reload it.")
 

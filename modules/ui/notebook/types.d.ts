@@ -17,7 +17,7 @@ export type Change = { start: number; end: number; text: string };
 /** A position with the text around it. `start` counts code points, as Python does. */
 export type Cursor = { start: number; before: string; after: string };
 export type Edit = Cursor & { removed: string; text: string };
-export type QueuedEdit = Edit & { ticket: string; document: number | null };
+export type QueuedEdit = Edit & { request_id: string; document: number | null };
 
 /** The version of a document's text. Only the server reads its parts. */
 export type Shape = (number | null)[];

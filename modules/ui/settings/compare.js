@@ -62,11 +62,11 @@ export function comparisonDialog(widget, applyPreset) {
     run = { id: newRequestId() };
     for (const side of sides) side.classList.remove("preferred");
     const { settings, conversation } = page;
-    const { seed, error } = await server.compare({ ticket: run.id, ...choices, settings, conversation });
+    const { seed, error } = await server.compare({ request_id: run.id, ...choices, settings, conversation });
     run.seed = seed;
     say(problem, error);
     for (let isBusy = !error; isBusy; ) {
-      const frame = await server.follow({ ticket: run.id });
+      const frame = await server.follow({ request_id: run.id });
       frame.error ? say(problem, frame.error) : draw(frame);
       isBusy = Boolean(frame.busy);
     }
@@ -75,7 +75,7 @@ export function comparisonDialog(widget, applyPreset) {
   /** @param {number | null} index Null for a tie. */
   async function vote(index) {
     const voted = run;
-    const frame = await server.reveal({ ticket: run.id });
+    const frame = await server.reveal({ request_id: run.id });
     if (frame.error) return say(problem, frame.error);
     if (voted !== run || run.isCounted) return;
     run.isCounted = true;
@@ -93,7 +93,7 @@ export function comparisonDialog(widget, applyPreset) {
 
   listen(find("form", dialog), "submit", async (event) => {
     event.preventDefault();
-    if (isRunning) return server.stop({ ticket: run.id });
+    if (isRunning) return server.stop({ request_id: run.id });
     [isRunning, runButton.textContent] = [true, "Stop"];
     await compare();
     [isRunning, runButton.textContent] = [false, "Compare"];
@@ -104,7 +104,7 @@ export function comparisonDialog(widget, applyPreset) {
   onClick(".tie", () => vote(null));
   for (const select of selects) listen(select, "change", () => wins.clear());
   onClick(".comparison .close", () => dialog.close());
-  listen(dialog, "close", () => isRunning && server.stop({ ticket: run.id }));
+  listen(dialog, "close", () => isRunning && server.stop({ request_id: run.id }));
   return (names) => {
     const defaults = ["", names.find((name) => name !== page.settings.preset)];
     selects.forEach((select, index) => {

@@ -4,7 +4,7 @@
 /** @import { FieldSpec, FieldsServer } from "./types.d.ts" */
 import { find, listen, make, say } from "../shared/dom.js";
 import { findFields, readField, writeField } from "../shared/fields.js";
-import { serialQueue } from "../shared/scheduling.js";
+import { RETRY_MS, serialQueue } from "../shared/scheduling.js";
 import { NO_ANSWER } from "../shared/widget.js";
 
 /** @param {Widget<unknown>} widget @param {FieldSpec} spec */
@@ -53,6 +53,7 @@ export function start(widget, specs) {
     fieldset.disabled = !("preset" in page.settings);
   }
 
+  let retry = 0;
   const save = () =>
     enqueue(async () => {
       for (const name of [...unsaved]) {
@@ -61,6 +62,8 @@ export function start(widget, specs) {
         if (error === NO_ANSWER) unsaved.add(name);
         else showError(name, error);
       }
+      clearTimeout(retry);
+      if (unsaved.size) retry = setTimeout(save, RETRY_MS);
     });
 
   listen(fieldset, "input", ({ target }) => {

@@ -2,7 +2,8 @@
 /** @import { Widget } from "../shared/widget.js" */
 /** @import { PresetAnswer, PresetsServer } from "./types.d.ts" */
 import { ignoreSecondClicks, listen, say } from "../shared/dom.js";
-import { serialQueue } from "../shared/scheduling.js";
+import { Latest, RETRY_MS, serialQueue } from "../shared/scheduling.js";
+import { NO_ANSWER } from "../shared/widget.js";
 import { download, onFiles } from "../transfers.js";
 import { comparisonDialog } from "./compare.js";
 import { presetPicker } from "./preset_picker.js";
@@ -44,7 +45,9 @@ export function start(widget) {
   let isOwn = new Map();
   /** The settings that the user changed while the server was being asked. @type {Set<string>} */
   const typed = new Set();
-  const enqueue = serialQueue();
+  /** The presets that hold more than samplers, in lower case. @type {string[]} */
+  let withExtras = [];
+  const [enqueue, picks] = [serialQueue(), new Latest()];
   const names = () => [...isOwn.keys()].map(String);
   const redrawPicker = presetPicker(widget, names, apply);
   const askName = nameDialog(widget);
@@ -59,9 +62,10 @@ export function start(widget) {
     typed.clear();
     return enqueue(async () => {
       await page.waitFor("saving-settings");
-      const { presets, values, error } = await request();
+      const { presets, with_extras, values, error } = await request();
       if (error) return error;
       if (presets) isOwn = new Map(presets);
+      withExtras = with_extras?.map((name) => name.toLowerCase()) ?? withExtras;
       redrawPicker();
       const { family, preset } = page.settings;
       if (!isRefresh || values.family !== family) {
@@ -77,16 +81,21 @@ export function start(widget) {
 
   /** @param {string} preset */
   async function apply(preset) {
+    const isLatest = picks.begin();
     const error = await takeSettings(() => server.use({ preset }));
     say(find(".picker .problem"), error ?? null);
+    if (error === NO_ANSWER) setTimeout(() => isLatest() && apply(preset), RETRY_MS); // the server may have taken it
     return error;
   }
 
   function save() {
-    const verb = (/** @type {string} */ name) =>
-      names().some((each) => each.toLowerCase() === name) ? "Replace" : "Save";
+    const everything = find("input[name=everything]");
+    const verb = (/** @type {string} */ name) => {
+      everything.checked ||= withExtras.includes(name); // or else replacing it would strip them unnoticed
+      return names().some((each) => each.toLowerCase() === name) ? "Replace" : "Save";
+    };
     askName("Save the preset", verb, (name) => {
-      const intent = { name, settings: page.settings, everything: find("input[name=everything]").checked };
+      const intent = { name, settings: page.settings, everything: everything.checked };
       return takeSettings(() => server.save(intent));
     });
   }
@@ -99,11 +108,11 @@ export function start(widget) {
 
   /** @param {string} preset */
   async function remove(preset) {
-    const { receipt, error } = await server.remove({ preset });
+    const { trash_id, error } = await server.remove({ preset });
     if (error) return page.notify(error);
     refresh();
     page.notify(`Moved ${preset} to the trash folder.`, async () => {
-      const { error } = await server.restore({ preset, receipt });
+      const { error } = await server.restore({ preset, trash_id });
       error ? page.notify(error) : refresh();
     });
   }

@@ -27,27 +27,29 @@ def build_preset_tools(workspace: Workspace, settings: PageSettings) -> None:
     @answering
     def presets(_: Frame) -> Frame:
         own = {name: content.is_own("preset", path) for name, path in content.listing("preset").items()}
-        return {"presets": list(own.items()), "values": settings.values()}
+        return {"presets": list(own.items()), "with_extras": settings.with_extras(), "values": settings.values()}
 
     @answering
     def save(intent: Frame) -> Frame:
         saving = partial(settings.save_as_preset, intent["name"], intent["settings"], intent["everything"])
-        name = once(store, intent.get("ticket"), saving)
+        name = once(store, intent.get("request_id"), saving)
         return presets(intent) | {"values": {"preset": name}}
 
     @answering
     def rename(intent: Frame) -> Frame:
-        name = once(store, intent.get("ticket"), partial(content.rename, "preset", intent["preset"], intent["name"]))
+        name = once(
+            store, intent.get("request_id"), partial(content.rename, "preset", intent["preset"], intent["name"])
+        )
         settings.follow_rename(intent["preset"], name)
         return presets(intent) | {"values": {"preset": name}}
 
     @answering
     def remove(intent: Frame) -> Frame:
-        return {"receipt": once(store, intent.get("ticket"), partial(content.remove, "preset", intent["preset"]))}
+        return {"trash_id": once(store, intent.get("request_id"), partial(content.remove, "preset", intent["preset"]))}
 
     @answering
     def restore(intent: Frame) -> None:
-        content.restore("preset", intent["receipt"])
+        content.restore("preset", intent["trash_id"])
 
     @answering
     def use(intent: Frame) -> Frame:
@@ -61,9 +63,9 @@ def _comparing(workspace: Workspace, settings: PageSettings) -> list[Any]:
     recent: dict[str, Comparison] = {}
 
     def find(intent: Frame) -> Comparison:
-        if intent["ticket"] not in recent:
+        if intent["request_id"] not in recent:
             raise InputError("This comparison is gone. Start another.")
-        return recent[intent["ticket"]]
+        return recent[intent["request_id"]]
 
     @answering
     def compare(intent: Frame) -> Frame:
@@ -78,7 +80,7 @@ def _comparing(workspace: Workspace, settings: PageSettings) -> list[Any]:
                 raise InputError("Write a prompt, or open a chat or a document first.")
             return workspace.next_prompt(intent["conversation"], model, chosen)
 
-        recent[intent["ticket"]] = Comparison(workspace.host, sides, write, seed, intent["blind"])
+        recent[intent["request_id"]] = Comparison(workspace.host, sides, write, seed, intent["blind"])
         for old in list(recent)[:-_KEPT_COMPARISONS]:
             recent.pop(old).cancel()
         return {"seed": str(seed)}

@@ -14,7 +14,7 @@ export interface FieldsServer {
 }
 
 /** `presets` has each one's name, and whether it is the user's own. */
-export type PresetAnswer = Answer<{ presets?: [string, boolean][]; values: Settings }>;
+export type PresetAnswer = Answer<{ presets?: [string, boolean][]; with_extras?: string[]; values: Settings }>;
 
 export interface Comparison {
   busy: boolean;
@@ -23,7 +23,7 @@ export interface Comparison {
   presets: string[] | null;
 }
 
-type Ticket = { ticket: string | null };
+type RequestId = { request_id: string | null };
 type Compare = { presets: string[]; prompt: string; seed: string; as_message: boolean; blind: boolean };
 type Prompted = { conversation: number | null; settings: Settings };
 
@@ -32,12 +32,12 @@ export interface PresetsServer {
   use(intent: { preset: string }): Promise<PresetAnswer>;
   save(intent: { name: string; settings: Settings; everything: boolean }): Promise<PresetAnswer>;
   rename(intent: { preset: string; name: string }): Promise<PresetAnswer>;
-  remove: ServerFunction<{ preset: string }, { receipt: string }>;
-  restore: ServerFunction<{ preset: string; receipt: string }>;
-  compare: ServerFunction<Ticket & Compare & Prompted, { seed: string }>;
-  follow: ServerFunction<Ticket, Comparison>;
-  reveal: ServerFunction<Ticket, Comparison & { presets: string[] }>;
-  stop: ServerFunction<Ticket>;
+  remove: ServerFunction<{ preset: string }, { trash_id: string }>;
+  restore: ServerFunction<{ preset: string; trash_id: string }>;
+  compare: ServerFunction<RequestId & Compare & Prompted, { seed: string }>;
+  follow: ServerFunction<RequestId, Comparison>;
+  reveal: ServerFunction<RequestId, Comparison & { presets: string[] }>;
+  stop: ServerFunction<RequestId>;
 }
 
 /** How many tokens, and what share of the probability, a sampler leaves. */

@@ -3,13 +3,16 @@
 import json
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
+from modules.core.files import File
 from modules.core.settings import CONSTRAINTS, PRESET_TOPICS, Settings, controls
 from modules.core.stop_field import format_stop_field
+from modules.errors import InputError
 from modules.filters.grammars import compile_grammar
 from modules.models.remote.address import is_url
-from modules.presets import load_preset, save_preset
+from modules.presets import load_preset, preset_values, save_preset
 from modules.workspace.workspace import Workspace
 
 
@@ -70,6 +73,15 @@ class PageSettings:
         name = save_preset(name, self.read(shown), names, self._content)
         self.apply_preset(name)
         return name
+
+    def with_extras(self) -> list[str]:
+        """Return the presets that hold more than samplers, such as stops."""
+        extras, found = self._controls.keys() - set(self._samplers), []
+        for name, path in self._content.listing("preset").items():
+            with suppress(InputError):  # a broken one says so when it is picked
+                if extras & preset_values(File.read(path)).keys():
+                    found.append(name)
+        return found
 
     def follow_rename(self, name: str, new_name: str) -> None:
         if self._store.preference(self._key("preset")) == name:

@@ -1,7 +1,7 @@
 /** @import { Mode } from "./mode.js" */
 /** @import { FollowingServer, Progress } from "./types.d.ts" */
 /** @import { Widget } from "./widget.js" */
-import { Latest, sleep } from "./scheduling.js";
+import { Latest, RETRY_MS, sleep } from "./scheduling.js";
 import { NO_ANSWER, newRequestId } from "./widget.js";
 
 const NOT_RECEIVED = "That did not reach the server. Your text is still here: try again.";
@@ -61,7 +61,7 @@ export class ReplyFollower {
     const { page, server } = this.#widget;
     const isLatest = this.requests.begin();
     const frame = (await page.saveOptions())
-      ? await server.generate({ ...intent, ticket: requestId, settings: page.settings })
+      ? await server.generate({ ...intent, request_id: requestId, settings: page.settings })
       : { error: NO_ANSWER };
     if (frame.error === NO_ANSWER) this.#lost = { json, requestId };
     if (isLatest()) this.receive(frame);
@@ -80,7 +80,7 @@ export class ReplyFollower {
     if (frame.error === NO_ANSWER) return void this.poll(); // to learn whether the request arrived
     this.#lost = null;
     this.#widget.forgetUnanswered(); // the user has seen this frame, so a repeated action is meant as a new one
-    if (this.awaited && frame.ticket === this.awaited && !frame.busy) {
+    if (this.awaited && frame.request_id === this.awaited && !frame.busy) {
       this.#mode.showProblem(frame.failure);
       this.awaited = null;
     }
@@ -97,12 +97,12 @@ export class ReplyFollower {
       const frame = await this.#widget.server.follow({ ...this.#view.place(), version, live });
       if (!isLatest()) return;
       if (frame.error !== NO_ANSWER) {
-        const neverArrived = this.#lost && frame.ticket !== this.#lost.requestId && !frame.stored;
+        const neverArrived = this.#lost && frame.request_id !== this.#lost.requestId && !frame.stored;
         if (this.#mode.problem === NO_ANSWER) this.#mode.showProblem(neverArrived ? NOT_RECEIVED : null);
         return this.receive(frame);
       }
       this.#mode.showProblem(NO_ANSWER);
-      await sleep(1000);
+      await sleep(RETRY_MS);
     }
   }
 

@@ -16,7 +16,7 @@ _FIRST_TOKEN_SECONDS: Final = 0.1
 def progress(writing: Writing | None, host: ModelHost) -> Frame:
     """Call this before reading the text. It saves what is new, and a frame that says a reply is over then has it all.
 
-    The `ticket` is that of the request that began the reply. It tells a tab what became of its own.
+    The `request_id` is that of the request that began the reply. It tells a tab what became of its own.
     """
     if writing is None:
         return {"busy": False}
@@ -27,7 +27,7 @@ def progress(writing: Writing | None, host: ModelHost) -> Frame:
         "version": version,
         "live": writing.message if busy else None,
         "waiting": busy and not host.model,
-        "ticket": writing.ticket,
+        "request_id": writing.request_id,
         "accepted": writing.accepted,
         "failure": writing.error and name_fields(writing.error),
     }

@@ -18,3 +18,9 @@ export function loadLocally(key) {
     return null;
   }
 }
+
+/**
+ * Read a stored request, whose id 0.1.0 kept under `ticket`.
+ * @template {{request_id: string}} Stored @param {Stored & {ticket?: string}} stored @returns {Stored}
+ */
+export const withRequestId = (stored) => ({ ...stored, request_id: stored.ticket ?? stored.request_id });

@@ -61,3 +61,6 @@ export class Latest {
     this.#count++;
   }
 }
+
+/** How long to wait before a request that got no answer is sent again. */
+export const RETRY_MS = 1500;

@@ -66,7 +66,7 @@ export interface Progress {
   version?: number;
   live?: number | null;
   waiting?: boolean;
-  ticket?: string;
+  request_id?: string;
   accepted?: boolean;
   failure?: string | null;
   stored?: string;

@@ -66,7 +66,7 @@ export class Widget {
     const earlier = this.#unanswered.get(name);
     const attempt = earlier?.json === json ? earlier : { json, requestId: newRequestId() };
     this.#unanswered.set(name, attempt);
-    const answer = await send({ ticket: attempt.requestId, folder: this.page.folder, ...intent });
+    const answer = await send({ request_id: attempt.requestId, folder: this.page.folder, ...intent });
     if (answer && this.#unanswered.get(name) === attempt) this.#unanswered.delete(name);
     return answer ?? { error: NO_ANSWER };
   }
