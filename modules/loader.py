@@ -67,7 +67,7 @@ def open_model(name: str, options: LoadOptions, report: Report, state_dir: Path 
 
 
 def check_model(name: str, options: LoadOptions) -> None:
-    """Raise the errors that can be found without loading a model that is on this machine."""
+    """Raise the errors that can be found without loading it, for a model that is on this machine."""
     with _load_errors(name):
         path = _fetch_files(_find_source(name, options), options, lambda _: None).path
         preflight(options, path, size_on_disk(path))

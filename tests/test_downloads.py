@@ -88,7 +88,7 @@ def test_a_link_to_the_hub_stands_for_its_id(owner, name, host):
 
 
 @pytest.mark.parametrize("fault", [None, "no range"])
-def test_a_cancelled_download_goes_on_from_its_last_byte_after_a_restart(hub, store, downloads, fault, tmp_path):
+def test_a_cancelled_download_resumes_from_its_last_byte_after_a_restart(hub, store, downloads, fault, tmp_path):
     size = (random_transformer(hub.root / "model") / "model.safetensors").stat().st_size
     hub.flow.clear()
     downloads.start("https://huggingface.co/us/model")
@@ -110,7 +110,7 @@ def test_a_cancelled_download_goes_on_from_its_last_byte_after_a_restart(hub, st
     eventually(lambda: Downloads(store, tmp_path).all() == [])
 
 
-def test_a_dropped_connection_is_taken_up_and_a_garbled_file_is_not_kept(hub, downloads):
+def test_a_dropped_connection_is_resumed_and_a_corrupt_file_is_not_kept(hub, downloads):
     random_transformer(hub.root / "model")
     hub.faults += ["drop", "garble"]
     assert "arrived damaged" in ended(downloads, "us/model").error

@@ -333,7 +333,7 @@ def second(tmp_path_factory):
         {"temperature": 0, "stop": "ris"},
     ],
 )
-def test_a_second_tokenloom_writes_what_a_local_one_does(second, smol, settings):
+def test_a_second_tokenloom_generates_what_a_local_one_does(second, smol, settings):
     there, here = (
         generate_reply(model, "The capital of France is", seed=3, max_new_tokens=10, **settings).result()
         for model in (second, smol)

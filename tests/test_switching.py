@@ -24,7 +24,7 @@ from tests.small_models import random_adapter, random_rwkv, random_transformer
 
 @pytest.fixture
 def launch(tmp_path):
-    """Starts anew, as the server would with these flags, and gives a function that describes a model once loaded."""
+    """A function that starts a launcher with flags, and returns one that loads a model and describes it."""
     store = open_store(tmp_path)
     for name in "abc":
         random_rwkv(tmp_path / f"{name}.pth", "7")

@@ -54,7 +54,7 @@ def _parser(name: str, description: str, file_help: str) -> ArgumentParser:
 
 
 def _data_dir(given: str | None) -> Path:
-    """The default folder's CMD_FLAGS.txt may name another."""
+    """Return the data folder: the given one, or the server's, which CMD_FLAGS.txt may have moved."""
     return _absolute(given or flags.parse([]).user_data_dir)
 
 
@@ -63,10 +63,10 @@ def _absolute(path: str | Path) -> Path:
 
 
 def _ask(names: Sequence[str]) -> bool:
-    """No answer, as in a script, means no."""
+    """Ask whether to restore these files of code. No answer, as in a script, means no."""
     print("This backup holds code, or flags that can run code, with all your rights:")
     for name in names:
-        print(f"  {name!a}")  # escaped, so that a name cannot steer the terminal
+        print(f"  {name!a}")  # escaped, so that a name cannot send control codes to the terminal
     try:
         return input("Restore these too? Say yes only if you trust the backup. [y/N] ").strip().lower() in ("y", "yes")
     except EOFError:

@@ -47,6 +47,7 @@ def prose(start: int, characters: int) -> str:
 
 
 def processor() -> str:
+    """Describe this machine's CPU."""
     from llvmlite.binding import get_host_cpu_name
 
     path = Path("/proc/cpuinfo")

@@ -1,4 +1,4 @@
-"""From flags to a running server."""
+"""The program's entry point: choose the command, or start the server."""
 
 import errno
 import logging
@@ -43,7 +43,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 def _command(arguments: Sequence[str]) -> Callable[[], None]:
-    """Each imports only what it needs, and after `--help` has had its turn."""
+    """Return the command to run. Each imports its modules late, so that `--help` is quick."""
     match arguments:
         case ["import", *rest]:
             return partial(import_module("modules.app.import_command").main, rest)
@@ -74,7 +74,7 @@ def _check_certificate(options: Namespace) -> None:
 
 
 def _bind(options: Namespace) -> socket.socket:
-    """First of all, so that a busy port is reported at once."""
+    """Open the listening socket. This comes before the slow imports, so that a busy port is reported at once."""
     host, port = options.listen_host or (_EVERY_ADDRESS if options.listen else "127.0.0.1"), options.listen_port
     try:
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
@@ -98,7 +98,9 @@ def _serve(options: Namespace, listener: socket.socket) -> None:
 
     address, port = listener.getsockname()[:2]
     origins = [origin.lower().rstrip("/") for given in options.cors_origins for origin in given.split(",")]
-    access = Access(address, options.listen_host, options.gradio_auth, options.api_key, origins)
+    access = Access(
+        address=address, name=options.listen_host, logins=options.gradio_auth, key=options.api_key, origins=origins
+    )
     if access.is_public and not (access.logins or access.key):
         access = replace(access, logins=[("tokenloom", password := secrets.token_urlsafe(12))])
         logger.info("Log in as tokenloom, with the password %s. Choose your own with --gradio-auth.", password)

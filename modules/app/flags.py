@@ -1,4 +1,4 @@
-"""The command line. It imports nothing heavy, so that `--help` is instant."""
+"""The command line. It imports nothing heavy, so that `--help` is quick."""
 
 import argparse
 import re

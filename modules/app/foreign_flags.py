@@ -1,7 +1,7 @@
 """Flags of text-generation-webui that are not ours. Each is refused with what to do instead."""
 
 import argparse
-from typing import Any, Final
+from typing import Final
 
 INSTEAD: Final = {
     "--admin-key": "One key guards every route: use --api-key.",
@@ -21,7 +21,7 @@ INSTEAD: Final = {
 
 
 class _Refusal(argparse.Action):
-    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
         [flag] = self.option_strings
         parser.exit(2, f"{parser.prog}: there is no {flag}. {INSTEAD[flag]}\n")
 

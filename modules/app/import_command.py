@@ -42,7 +42,7 @@ def main(arguments: Sequence[str]) -> None:
                     _say(f"Imported {place}, but {outcome.note}.")
             else:
                 known += 1
-    counts = ", ".join(f"{count:,} {kind}{'s' * (count > 1)}" for kind, count in sorted(added.items()))
+    counts = ", ".join(f"{count:,} {kind}{'s' if count > 1 else ''}" for kind, count in sorted(added.items()))
     _say(f"Added {counts or 'nothing'} to {data_dir}. Already there: {known:,}. Skipped: {skipped:,}.")
 
 
@@ -51,6 +51,6 @@ def _path(text: str) -> Path:
 
 
 def _say(text: str) -> None:
-    """A file's name must not steer the terminal, or fail on one that lacks its letters."""
+    """Print a line, replacing control characters and any that the terminal cannot encode."""
     printable = "".join(character if character.isprintable() else "?" for character in text)
     print(printable.encode(sys.stdout.encoding, "replace").decode(sys.stdout.encoding))

@@ -40,7 +40,7 @@ class Access:
 
 
 def build_app(workspace: Workspace, tab: str | None, access: Access) -> FastAPI:
-    """Without a `tab`, there is no page."""
+    """Build the application with its APIs and guards, and with the page if there is a `tab` to open on."""
     app: FastAPI = FastAPIOffline(title="Tokenloom", redoc_url=None, swagger_ui_parameters={"validatorUrl": None})
     tracker = RequestTracker(workspace.host)
     for routes in ROUTES:
@@ -61,6 +61,8 @@ def build_app(workspace: Workspace, tab: str | None, access: Access) -> FastAPI:
 
 
 class Server(uvicorn.Server):
+    """uvicorn's server, with a callback for when it is ready, and a quiet shutdown."""
+
     def __init__(
         self, app: FastAPI, on_ready: Callable[[], None], certificate: Path | None = None, key: Path | None = None
     ) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 from modules.core.load_option_types import ModelKind
 from modules.errors import InputError, TokenloomError
@@ -15,10 +15,15 @@ from modules.weights.checkpoints.local import CHECKPOINTS, WRITERS, files_of, is
 from modules.weights.download.hub import cache_folder
 from modules.weights.download.links import delete_from_link, is_from_link
 
+if TYPE_CHECKING:
+    from huggingface_hub import CachedRevisionInfo, HFCacheInfo
+
 
 class Entry(NamedTuple):
+    """A model or an adapter on this machine."""
+
     name: str
-    """What loads it."""
+    """The name to load it by."""
     path: Path
     from_hub: bool
 
@@ -29,6 +34,8 @@ class Entry(NamedTuple):
 
 @dataclass(frozen=True)
 class Catalogue:
+    """Lists and deletes the models and adapters in the user's folders and in the Hub's cache."""
+
     model_dir: Path
     lora_dir: Path
 
@@ -42,7 +49,8 @@ class Catalogue:
             if _is_language_model(main.snapshot_path):
                 found.append(Entry(repository, main.snapshot_path, from_hub=True))
             for path in (file.file_path for file in main.files if parts_of(file.file_name)):
-                found.append(Entry(f"{repository}/{path.relative_to(main.snapshot_path).as_posix()}", path, True))
+                name = f"{repository}/{path.relative_to(main.snapshot_path).as_posix()}"
+                found.append(Entry(name, path, from_hub=True))
         return sorted(found, key=lambda entry: entry.name.casefold())
 
     def adapters(self) -> list[Entry]:
@@ -57,7 +65,7 @@ class Catalogue:
         return ModelSource.find(name, self.model_dir).kind
 
     def delete(self, name: str) -> None:
-        """Only what was downloaded, and so can be again. If there is no such model, there is nothing to do."""
+        """Delete a downloaded model or adapter, if it exists. The user's own files are refused."""
         entries = [entry for entry in (*self.models(), *self.adapters()) if entry.name == name]
         if not entries:
             return
@@ -83,35 +91,35 @@ class Catalogue:
 
 
 def base_of(adapter: Entry) -> str:
-    """The model that it says it was made for. What is wrong with an adapter is reported when it is applied."""
+    """Return the name of an adapter's base model, or "" if its config cannot be read."""
     with suppress(TokenloomError):
         return Adapter.read(adapter.name, adapter.path).config.base_model_name_or_path
     return ""
 
 
 def _delete_from_cache(entry: Entry) -> None:
-    """A repository's checkpoints are models of their own, and stay."""
+    """Delete a model's files from the Hub's cache. Other checkpoints in the same repository stay."""
     cache, repository = _scan(), "/".join(entry.name.split("/")[:2])
     [own] = (each for each in cache.repos if (each.repo_type, each.repo_id) == ("model", repository))
     main = own.refs["main"]
     if entry.path.is_file():
-        doomed = [file for file in main.files if file.file_path in files_of(entry.path)]
+        files = [file for file in main.files if file.file_path in files_of(entry.path)]
     else:
-        doomed = [file for file in main.files if not file.file_name.endswith(CHECKPOINTS)]
+        files = [file for file in main.files if not file.file_name.endswith(CHECKPOINTS)]
     cache = replace(cache, repos=frozenset([own]))  # a copy of a repository has the same commits
-    plan = cache.delete_revisions(main.commit_hash) if len(doomed) == len(main.files) else cache.delete_files(*doomed)
+    plan = cache.delete_revisions(main.commit_hash) if len(files) == len(main.files) else cache.delete_files(*files)
     plan.execute()
 
 
-def _scan() -> Any:
+def _scan() -> "HFCacheInfo":
     folder = cache_folder()
     from huggingface_hub import scan_cache_dir
 
     return scan_cache_dir(folder)
 
 
-def _cached() -> list[tuple[str, Any]]:
-    """Each repository with its main revision."""
+def _cached() -> list[tuple[str, "CachedRevisionInfo"]]:
+    """Return each cached model repository's id, with its main revision."""
     repositories = _scan().repos if cache_folder().is_dir() else ()
     return [
         (each.repo_id, each.refs["main"]) for each in repositories if each.repo_type == "model" and "main" in each.refs
@@ -119,7 +127,7 @@ def _cached() -> list[tuple[str, Any]]:
 
 
 def _is_language_model(folder: Path) -> bool:
-    """The cache holds other tools' models too."""
+    """Whether a folder holds a whole language model. The Hub's cache has other tools' models too."""
     with suppress(OSError, ValueError, KeyError, AttributeError):
         classes = json.loads((folder / "config.json").read_bytes()).get("architectures") or WRITERS
         return is_complete(folder) and any(name.endswith(WRITERS) for name in classes)

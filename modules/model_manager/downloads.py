@@ -26,6 +26,8 @@ logger = logging.getLogger(__name__)
 
 @dataclass
 class Download:
+    """One row of the Model tab's list of downloads."""
+
     name: str
     model: str
     """What the catalogue calls it once it is here."""
@@ -45,6 +47,8 @@ class _CancelledError(TokenloomError):
 
 
 class Downloads:
+    """The list of downloads. Each runs on a thread of its own, and unfinished ones survive a restart."""
+
     def __init__(
         self,
         store: Store,
@@ -64,7 +68,7 @@ class Downloads:
         return list(self._all.values())
 
     def start(self, text: str) -> str:
-        """Or resume. `text` is a Hub id, a link to the Hub, or a link to a checkpoint. Returns the download's name."""
+        """Start or resume a download, and return its name. `text` is a Hub id, or a link to the Hub or a checkpoint."""
         if not (source := with_scheme(hub_name(text))):
             raise InputError("Give a Hub id such as HuggingFaceTB/SmolLM2-360M-Instruct, or a link.")
         name = public_name(source)
@@ -78,15 +82,15 @@ class Downloads:
             is_here = earlier.state == "done" and is_url(name) and (self._model_dir / earlier.model).exists()
             if earlier.state != "running" and not is_here:
                 source = self._links[name] = self._links.get(name, name) if source == name else source
-                job = self._add(name, "running", earlier.done, earlier.total)
-                threading.Thread(target=self._run, args=(job, source), name="download", daemon=True).start()
+                download = self._add(name, "running", earlier.done, earlier.total)
+                threading.Thread(target=self._run, args=(download, source), name="download", daemon=True).start()
             self._save()
         return name
 
     def cancel(self, name: str) -> None:
         with self._lock:
-            if (job := self._all.get(name)) and job.state == "running":
-                job.state = "cancelled"
+            if (download := self._all.get(name)) and download.state == "running":
+                download.state = "cancelled"
                 self._save()
 
     def add_cancelled(self, progress: Progress) -> None:
@@ -97,57 +101,57 @@ class Downloads:
                 self._save()
 
     def discard(self, name: str) -> None:
-        """Take it off the list, and delete what is unfinished of it."""
+        """Take a download off the list, and delete what is unfinished of it."""
         with self._lock:
             self.cancel(name)
-            if job := self._all.pop(name, None):
-                if job.state != "done":
+            if download := self._all.pop(name, None):
+                if download.state != "done":
                     self._staging(name).discard()
                 self._save()
 
     def forget(self, model: str) -> None:
         """Take a model that has been deleted off the list."""
-        for job in self.all():
-            if (job.model, job.state) == (model, "done"):
-                self.discard(job.name)
+        for download in self.all():
+            if (download.model, download.state) == (model, "done"):
+                self.discard(download.name)
 
     def drop_superseded(self, here: Container[str]) -> None:
-        """Take those off the list that stopped, and that a load or another program has fetched since."""
+        """Discard stopped downloads whose model a load or another program has fetched since."""
         with self._lock:
-            for job in self.all():
-                if job.name in here and job.state in ("cancelled", "failed"):
-                    self.discard(job.name)
+            for download in self.all():
+                if download.name in here and download.state in ("cancelled", "failed"):
+                    self.discard(download.name)
 
     def _add(self, name: str, state: Literal["running", "cancelled"], done: int = 0, total: int = 0) -> Download:
         model = link_target(name, self._model_dir).name if is_url(name) else name
-        job = self._all[name] = Download(name, model, state, done, total)
-        return job
+        download = self._all[name] = Download(name=name, model=model, state=state, done=done, total=total)
+        return download
 
-    def _run(self, job: Download, source: str) -> None:
+    def _run(self, download: Download, source: str) -> None:
         failure: Exception | None = None
         try:
-            self._fetch(job, source, _recording(job))
+            self._fetch(download, source, _recording(download))
         except Exception as error:
             failure = error
         with self._lock:
             if not failure:
-                job.state = "done"
-            elif job.name not in self._all:  # discarded, and Windows could not delete the file while it was open
-                self._staging(job.name).discard()
-            elif job.state == "running":
-                job.choices = failure.checkpoints if isinstance(failure, NoModelError) else {}
-                job.done = min(job.done, self._staging(job.name).size)
-                job.error, job.state = f"Cannot download {job.name}: {describe(failure)}", "failed"
-                logger.error("%s", job.error)
+                download.state = "done"
+            elif download.name not in self._all:  # discarded, and Windows could not delete the file while it was open
+                self._staging(download.name).discard()
+            elif download.state == "running":
+                download.choices = failure.checkpoints if isinstance(failure, NoModelError) else {}
+                download.done = min(download.done, self._staging(download.name).size)
+                download.error, download.state = f"Cannot download {download.name}: {describe(failure)}", "failed"
+                logger.error("%s", download.error)
             self._save()
         if not failure:
-            self._on_done(job.model)
+            self._on_done(download.model)
 
-    def _fetch(self, job: Download, source: str, report: Report) -> None:
+    def _fetch(self, download: Download, source: str, report: Report) -> None:
         check = partial(preflight, self._options)
         if is_url(source):
-            tracker = ProgressTracker(job.name, report)
-            fetch_link(source, self._model_dir / job.model, self._staging(job.name), tracker, check)
+            tracker = ProgressTracker(download.name, report)
+            fetch_link(source, self._model_dir / download.model, self._staging(download.name), tracker, check)
         else:
             fetch(source, report, self._options.trust_remote_code, check)
 
@@ -155,25 +159,25 @@ class Downloads:
         return link_staging(name, self._model_dir) if is_url(name) else hub_staging(name)
 
     def _save(self) -> None:
-        stopped = (job for job in self.all() if job.state != "done")
-        kept = (job for job in stopped if job.state != "failed" or self._staging(job.name).size)
+        stopped = (download for download in self.all() if download.state != "done")
+        kept = (download for download in stopped if download.state != "failed" or self._staging(download.name).size)
         with suppress(StorageError):
-            self._store.prefer("downloads", {job.name: (job.done, job.total) for job in kept})
+            self._store.prefer("downloads", {download.name: (download.done, download.total) for download in kept})
 
 
-def _recording(job: Download) -> Report:
-    """Write the progress into the job, and raise once it is cancelled."""
-    marked: tuple[float, int | None] = time.monotonic(), None
+def _recording(download: Download) -> Report:
+    """Return a Report that writes progress into the download, and raises once it is cancelled."""
+    last_sample: tuple[float, int | None] = time.monotonic(), None
 
     def report(progress: Progress) -> None:
-        nonlocal marked
-        if job.state != "running":
+        nonlocal last_sample
+        if download.state != "running":
             raise _CancelledError
-        job.retry_in = progress.retry_in
+        download.retry_in = progress.retry_in
         if progress.total:
-            job.done, job.total = progress.done, progress.total
-        if (seconds := time.monotonic() - marked[0]) > 1:
-            job.speed = 0 if marked[1] is None else max(job.done - marked[1], 0) / seconds
-            marked = time.monotonic(), job.done
+            download.done, download.total = progress.done, progress.total
+        if (seconds := time.monotonic() - last_sample[0]) > 1:
+            download.speed = 0 if last_sample[1] is None else max(download.done - last_sample[1], 0) / seconds
+            last_sample = time.monotonic(), download.done
 
     return report

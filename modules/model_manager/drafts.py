@@ -15,6 +15,7 @@ _FAMILIES: Final = {
 
 
 def known_draft(name: str) -> str | None:
+    """Return the Hub id of a draft model for this one, if there is a known one."""
     for family, draft in _FAMILIES.items():
         if match := re.fullmatch(family, Path(name).name, re.IGNORECASE):
             return match.expand(draft)

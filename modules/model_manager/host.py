@@ -22,7 +22,7 @@ _LOG_SECONDS: Final = 5
 _RETRY_SECONDS: Final = 2
 
 
-Load = Callable[[str, Report], Model]
+LoadModel = Callable[[str, Report], Model]
 
 
 class Switch(threading.Thread):
@@ -33,7 +33,9 @@ class Switch(threading.Thread):
 
 
 class ModelHost:
-    def __init__(self, name: str, load: Load) -> None:
+    """Holds the server's model, and switches it in the background."""
+
+    def __init__(self, name: str, load: LoadModel) -> None:
         self.name = name
         self.progress = Progress("loading")
         self.model: Model | None = None
@@ -55,7 +57,7 @@ class ModelHost:
         if is_url(name):
             threading.Thread(target=self._keep_trying, args=(name, first), name="loader", daemon=True).start()
 
-    def switch(self, name: str | None, load: Load | None = None, or_back: bool = False) -> str | None:
+    def switch(self, name: str | None, load: LoadModel | None = None, or_back: bool = False) -> str | None:
         """Unload, which ends running replies, and load another model if one is named. Returns why that failed.
 
         After a failure, `or_back` loads the old model again. Otherwise there is none, and `error` says why.
@@ -63,8 +65,8 @@ class ModelHost:
         (switch := self.start_switch(name, load, or_back)).join()
         return switch.failure
 
-    def start_switch(self, name: str | None, load: Load | None = None, or_back: bool = False) -> Switch:
-        """The same, in the background."""
+    def start_switch(self, name: str | None, load: LoadModel | None = None, or_back: bool = False) -> Switch:
+        """Begin a `switch`, and return at once."""
         with self._lock:
             if self.is_loading:
                 raise BusyError("A model is being loaded. Try again when it is ready.")
@@ -97,7 +99,7 @@ class ModelHost:
         self._cancelled = self.progress.stage == "downloading"
 
     def wait(self, given_up: threading.Event) -> Model | None:
-        """The model, once it is ready. None if the caller gives up first."""
+        """Return the model once it is ready, or None if the caller gives up first."""
         while not self._settled.wait(_CHECK_SECONDS):
             if given_up.is_set():
                 return None
@@ -111,7 +113,7 @@ class ModelHost:
             model.close()
 
     def _free(self, earlier: Switch | None, leaving: list[Model | None]) -> None:
-        """The old model comes in a list, so that nothing holds it once it is taken out."""
+        """Close the old model. It comes in a list that is then emptied, so that no reference keeps its memory."""
         if earlier:  # an unload may still be under way
             earlier.join()
         if leaving[0]:
@@ -122,7 +124,7 @@ class ModelHost:
             leaving.clear()
             give_back()
 
-    def _open(self, switch: Switch, load: Load, back_to: str) -> None:
+    def _open(self, switch: Switch, load: LoadModel, back_to: str) -> None:
         model, error = self._attempt(load)
         switch.failure = error
         if error and back_to:
@@ -130,25 +132,26 @@ class ModelHost:
             model, error = self._attempt(self._load)
         self._settle(model, error)
 
-    def _attempt(self, load: Load) -> tuple[Model | None, str | None]:
+    def _attempt(self, load: LoadModel) -> tuple[Model | None, str | None]:
         try:
             return load(self.name, self._report), None
         except Exception as error:
             logger.error("%s", failure := describe(error), exc_info=not isinstance(error, TokenloomError))
-        give_back()  # a failed load may have got far
+        give_back()  # a failed load may have allocated most of the weights
         return None, failure
 
     def _settle(self, model: Model | None, error: str | None) -> None:
-        """All at once, so that whoever sees the outcome can switch again."""
+        """Publish a load's outcome atomically, so that whoever sees it can switch again."""
         with self._lock:
-            self.loads += model is not None
+            if model:
+                self.loads += 1
             self.model, self.error = model, error
             self._settled.set()
         if model:
             logger.info("%s is ready: %s.", model.name, model.description)
 
     def _keep_trying(self, name: str, first: Switch) -> None:
-        """A remote server may simply start later than we do."""
+        """Retry the first load until it works or another is asked for. A remote server may start later than we do."""
         first.join()
         while first.failure:
             time.sleep(_RETRY_SECONDS)

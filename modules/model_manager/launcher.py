@@ -64,7 +64,7 @@ class Launcher:
 
     def check(self, name: str, changes: Mapping[str, object] | None = None) -> None:
         """Raise the errors that can be found without loading a model, and so while another still runs."""
-        check_model(name, replace(self.options(name), **parse_model_options(changes or {})))
+        check_model(name, replace(self.options(name), **self._parse_changes(name, changes or {})))
 
     def known(self) -> list[str]:
         """Return every model that has loaded before, wherever it is."""

@@ -13,7 +13,7 @@ OptionValues = dict[str, Any]
 """Parsed values by option name, for only those options that were given."""
 
 MODEL_OPTIONS: Final[Mapping[str, Option]] = {name: option for name, option in OPTIONS.items() if option.label}
-"""Those that the page and the API may set."""
+"""The options that the page and the API may set."""
 
 
 def options_for(kind: ModelKind) -> list[Option]:
@@ -22,7 +22,7 @@ def options_for(kind: ModelKind) -> list[Option]:
 
 
 def parse_model_options(values: object, with_labels: bool = False) -> OptionValues:
-    """Validate options from the page, the API or the database. `with_labels`, an error names the page's field."""
+    """Validate options from the page, the API or the database. With `with_labels`, errors name the page's field."""
     if not isinstance(values, Mapping):
         raise InputError("Load options must be an object of names and values.")
     parsed = {}

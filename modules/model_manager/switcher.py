@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Mapping
 from functools import partial
-from typing import Any
 
 from modules.errors import InputError
 from modules.model_manager.host import ModelHost
@@ -11,18 +10,18 @@ from modules.model_manager.launcher import Launcher
 
 
 class Switcher:
-    """`seen` is the host's count of switches, as the page knew it when the user acted."""
+    """Makes the page's switches idempotent. `seen` is the host's count of switches when the user acted."""
 
     def __init__(self, host: ModelHost, launcher: Launcher) -> None:
         self._host, self._launcher, self._lock = host, launcher, threading.Lock()
-        self._latest: tuple[int, str | None, Mapping[str, Any]] | None = None
+        self._latest: tuple[int, str | None, Mapping[str, object]] | None = None
 
-    def load(self, seen: object, name: str, changes: Mapping[str, Any]) -> None:
+    def load(self, seen: object, name: str, changes: Mapping[str, object]) -> None:
         with self._lock:
             if not self._is_repeat(seen, name, changes):
                 self._start(name, changes)
 
-    def amend(self, seen: object, changes: Mapping[str, Any] | None) -> None:
+    def amend(self, seen: object, changes: Mapping[str, object] | None) -> None:
         """Load the current model again with other options, or without `changes` unload it."""
         with self._lock:
             name = None if changes is None else self._host.name
@@ -32,12 +31,12 @@ class Switcher:
                 raise InputError("Another tab or program has just switched the model, so nothing was changed.")
             self._start(name, changes or {})
 
-    def _is_repeat(self, seen: object, name: str | None, changes: Mapping[str, Any]) -> bool:
-        """Asking again after a failure, or after seeing the switch end, is a wish for another load."""
+    def _is_repeat(self, seen: object, name: str | None, changes: Mapping[str, object]) -> bool:
+        """Whether this is the latest request, sent again. It is new if that one failed or the page saw it end."""
         host = self._host
         is_unseen = seen != host.switches and not host.error
         return self._latest == (host.switches, name, changes) and (is_unseen or host.is_loading)
 
-    def _start(self, name: str | None, changes: Mapping[str, Any]) -> None:
+    def _start(self, name: str | None, changes: Mapping[str, object]) -> None:
         self._host.start_switch(name, partial(self._launcher.load, changes=changes))
         self._latest = self._host.switches, name, changes

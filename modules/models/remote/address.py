@@ -15,7 +15,7 @@ _HOST_AND_PORT: Final = re.compile(
 
 
 def with_scheme(name: str) -> str:
-    """`localhost:8000` as the URL that it stands for. Anything else stays as it is."""
+    """Return the URL that a name such as `localhost:8000` stands for. Anything else stays as it is."""
     return f"http://{name}" if _HOST_AND_PORT.fullmatch(name) else name
 
 
@@ -24,16 +24,18 @@ def is_url(name: str) -> bool:
 
 
 def public_name(name: str) -> str:
-    """A model's name as it may be shown or stored: a URL loses its login and its query."""
+    """Return a model's name as it may be shown or stored: a URL loses its login and its query."""
     if not is_url(name):
         return name
     scheme, _, rest = with_scheme(name).partition("://")
     place, *tail = re.split("[?#]", rest, maxsplit=1)
-    # An @ that late may end a password with a ? in it, or be part of a key.
+    # With an @ after the ? or #, what looks like the host may be part of a password, so none of it is shown.
     return f"{scheme}://{'…' if '@' in ''.join(tail) else place.rpartition('@')[2]}"
 
 
 class Address:
+    """A server's base URL, and the headers that log in to it."""
+
     def __init__(self, url: str, key: str | None = None) -> None:
         try:
             parts = urlsplit(with_scheme(url))
@@ -55,7 +57,7 @@ class Address:
         self._secrets = [secret for secret in (login, key, password or user) if secret]
 
     def conceal(self, text: str) -> str:
-        """Some servers quote the key that they refuse."""
+        """Replace the secrets in a text, because some servers quote the key that they refuse."""
         for secret in self._secrets:
             text = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", "***", text)
         return text

@@ -28,7 +28,7 @@ class StatusError(ModelError):
 
 
 class Connection:
-    """Asynchronous, because only then can a request that is still waiting for its first byte be closed."""
+    """An HTTP client for one server. It is async, so that a request can be closed before its first byte arrives."""
 
     def __init__(self, address: Address, label: str) -> None:
         self.address, self.label = address, label
@@ -47,7 +47,7 @@ class Connection:
             return self._parse(await self._read(response))
 
     async def stream(self, path: str, body: dict[str, Any]) -> AsyncGenerator[Any, None]:
-        """The server-sent events of a reply. Closing the generator closes the request."""
+        """Yield the server-sent events of a reply. Closing the generator closes the request."""
         async with self._request("POST", self.address.base + path, body, SILENCE_SECONDS) as response:
             rest = bytearray()
             async for block in response.aiter_bytes():
@@ -68,7 +68,7 @@ class Connection:
         await self._client.aclose()
 
     @asynccontextmanager
-    async def _request(self, method: str, url: str, body: Any, seconds: float) -> AsyncIterator[httpx2.Response]:
+    async def _request(self, method: str, url: str, body: object, seconds: float) -> AsyncIterator[httpx2.Response]:
         timeout = httpx2.Timeout(seconds, connect=CONNECT_SECONDS)
         try:
             async with self._client.stream(method, url, json=body, timeout=timeout) as response:
@@ -108,7 +108,7 @@ class Connection:
         return value
 
     def _failure(self, status: int | None, data: bytes) -> TokenloomError:
-        """Without a status, the error came within a stream that had begun well."""
+        """Return the exception for a server's error. `status` is None if it came within a stream."""
         message, code = _read_error(data.decode(errors="replace"))
         message = " ".join(self.address.conceal(message).split())[:_LONGEST_MESSAGE].rstrip(".") or "no reason given"
         if (status or code) in _BAD_REQUEST:

@@ -17,8 +17,10 @@ Rule = str | Callable[[Settings], Fields | str]
 ChatRule = str | Callable[[Chat], Fields | str]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Dialect:
+    """One kind of server: its names for our settings, and what it can do."""
+
     name: str
     settings: Mapping[str, Rule]
     """Later rules win where two give the same field. Those of constraints run only for one that is set."""
@@ -29,18 +31,20 @@ class Dialect:
     always: Mapping[str, Any] = field(default_factory=dict)
     seeds: int = 2**63
     """How many different seeds it takes."""
+    takes_empty_prompt: bool = False
+    takes_unlimited_length: bool = False
     takes_token_ids: bool = True
     continues_text: bool = True
-    """Whether /completions goes on from the very prompt, with no template around it."""
+    """Whether /completions continues the raw prompt, with no chat template around it."""
     always_continues: bool = False
-    """Whether it goes on from a last message of the assistant's, asked or not."""
+    """Whether it continues a final assistant message, asked or not."""
     takes_tools: bool = True
     enforces_calls: bool = True
     """Whether a forced tool call is the whole of its answer."""
     mixes_calls_and_schema: bool = False
     """Whether a reply may call a tool although it has a schema."""
     tokenizer: Callable[[str], tuple[str, Fields]] | None = None
-    """The path and the body that ask for a text's `tokens`."""
+    """Gives the path and body of a request for a text's `tokens`."""
     text_logprobs: bool = True
     scores_prompts: bool = False
     reserves_reply: bool = False
@@ -56,7 +60,7 @@ def _temperature(settings: Settings) -> Fields:
 
 
 def _biases(settings: Settings) -> Fields:
-    """OpenAI's biases end at 100, and -100 is its ban."""
+    """Return `logit_bias` within OpenAI's range of ±100, where -100 is a ban."""
     biases = settings.logit_bias | dict.fromkeys(settings.custom_token_bans, -100)
     return {"logit_bias": {str(token): min(max(bias, -100), 100) for token, bias in biases.items()}} if biases else {}
 
@@ -70,7 +74,7 @@ def _response_format(settings: Settings) -> Fields:
 
 
 def schema_of(settings: Settings) -> Fields:
-    """Servers take an empty schema for none."""
+    """Return the schema to send. Servers take an empty one for none, so that becomes "any JSON"."""
     return settings.json_schema or {"type": ["object", "array", "string", "number", "boolean", "null"]}
 
 
@@ -116,17 +120,17 @@ TEMPLATE_CHAT: Final[Mapping[str, ChatRule]] = {
 _RUNNING_USAGE: Final = {"stream_options": {"include_usage": True, "continuous_usage_stats": True}}
 
 OPENAI: Final = Dialect(
-    "OpenAI-compatible",
-    {**_OPENAI, **_BIASES},
-    _OPENAI_CHAT,
+    name="OpenAI-compatible",
+    settings={**_OPENAI, **_BIASES},
+    chat=_OPENAI_CHAT,
     chat_only={"json_schema": _response_format},
     mixes_calls_and_schema=True,
 )
 
 # Read from vllm/entrypoints/openai/{completion,chat_completion}/protocol.py.
 VLLM: Final = Dialect(
-    "vLLM",
-    {
+    name="vLLM",
+    settings={
         **_OPENAI,
         **_BIASES,
         **same("top_k", "min_p", "repetition_penalty", "skip_special_tokens"),
@@ -137,7 +141,7 @@ VLLM: Final = Dialect(
         "grammar_string": lambda s: {"structured_outputs": {"grammar": s.grammar_string}},
         "choices": lambda s: {"structured_outputs": {"choice": s.choices}},
     },
-    {**TEMPLATE_CHAT, "thinking_budget": "thinking_token_budget"},
+    chat={**TEMPLATE_CHAT, "thinking_budget": "thinking_token_budget"},
     text_only={"add_bos_token": "add_special_tokens"},
     always=_RUNNING_USAGE,
     scores_prompts=True,
@@ -146,8 +150,8 @@ VLLM: Final = Dialect(
 
 # Read from python/sglang/srt/entrypoints/openai/protocol.py.
 SGLANG: Final = Dialect(
-    "SGLang",
-    {
+    name="SGLang",
+    settings={
         **_OPENAI,
         **_BIASES,
         **same("min_p", "repetition_penalty", "skip_special_tokens", "regex"),
@@ -156,7 +160,7 @@ SGLANG: Final = Dialect(
         "ban_eos_token": "ignore_eos",
         "min_length": lambda s: {"min_tokens": min(s.min_length, s.max_new_tokens)},
     },
-    {**TEMPLATE_CHAT, "continues": "continue_final_message"},
+    chat={**TEMPLATE_CHAT, "continues": "continue_final_message"},
     text_only={"json_schema": lambda s: {"json_schema": json.dumps(schema_of(s))}},
     chat_only={"json_schema": _response_format},
     always=_RUNNING_USAGE,
@@ -172,9 +176,9 @@ def _ollama_thinking(chat: Chat) -> Fields | str:
 
 # Read from openai/openai.go.
 OLLAMA: Final = Dialect(
-    "Ollama",
-    _OPENAI,
-    {
+    name="Ollama",
+    settings=_OPENAI,
+    chat={
         "reasoning_effort": "reasoning_effort",
         "template_options": _ollama_thinking,
         "tool_choice": lambda chat: {"tools": []} if chat.tool_choice == "none" else "tool_choice",
@@ -189,11 +193,13 @@ OLLAMA: Final = Dialect(
 )
 
 TOKENLOOM: Final = Dialect(
-    "Tokenloom",
-    {**same(*Settings.model_fields), "json_schema": lambda s: {"json_schema": schema_of(s)}},
-    {**TEMPLATE_CHAT, "thinking_budget": "thinking_budget"},
+    name="Tokenloom",
+    settings={**same(*Settings.model_fields), "json_schema": lambda s: {"json_schema": schema_of(s)}},
+    chat={**TEMPLATE_CHAT, "thinking_budget": "thinking_budget"},
     always=_RUNNING_USAGE,
     seeds=2**64,
+    takes_empty_prompt=True,
+    takes_unlimited_length=True,
     mixes_calls_and_schema=True,
     tokenizer=lambda text: ("/v1/internal/encode", {"text": text}),
     scores_prompts=True,

@@ -15,30 +15,33 @@ LOADING_SECONDS: Final = 120
 _OWNERS: Final[Mapping[str, Dialect]] = {"llamacpp": LLAMA_CPP, "vllm": VLLM, "sglang": SGLANG, "tokenloom": TOKENLOOM}
 
 
-class Served(NamedTuple):
+class ServedModel(NamedTuple):
+    """The model that we ask a server for, and what the server says about it."""
+
     dialect: Dialect
     model: str
     context_size: int | None
     slots: int | None = None
-    """How many replies it writes at once, if it makes the others wait in line."""
+    """How many replies it decodes at once, if it queues the rest."""
 
 
-async def discover(connection: Connection, wanted: str | None) -> Served:
-    card = _choose(await _list_models(connection), wanted)
-    dialect = _OWNERS.get(str(card.get("owned_by")))
+async def discover(connection: Connection, wanted: str | None) -> ServedModel:
+    entry = _choose(await _list_models(connection), wanted)
+    dialect = _OWNERS.get(str(entry.get("owned_by")))
     if dialect is LLAMA_CPP:
-        return await _describe_llama_cpp(connection, card["id"])
+        return await _describe_llama_cpp(connection, entry["id"])
     if dialect is None:  # Ollama names each model's publisher as its owner
         dialect = OLLAMA if "models" in await _optional(connection, "/api/tags") else OPENAI
-    return Served(dialect, card["id"], _positive(card.get("max_model_len")))
+    return ServedModel(dialect=dialect, model=entry["id"], context_size=_positive(entry.get("max_model_len")))
 
 
-async def _describe_llama_cpp(connection: Connection, model: str) -> Served:
-    """Its list of models is open to all, so a wrong key first shows here. A router loads the model to answer."""
+async def _describe_llama_cpp(connection: Connection, model: str) -> ServedModel:
+    """Read llama.cpp's /props. A wrong key first shows here, and a router loads the model before it answers."""
     properties = await _optional(connection, f"/props?{urlencode({'model': model})}", needs_key=True)
     size = _positive((properties.get("default_generation_settings") or {}).get("n_ctx"))
     takes_tools = (properties.get("chat_template_caps") or {}).get("supports_tools", True)
-    return Served(llama_cpp_for(size, takes_tools), model, size, _positive(properties.get("total_slots")))
+    slots = _positive(properties.get("total_slots"))
+    return ServedModel(dialect=llama_cpp_for(size, takes_tools), model=model, context_size=size, slots=slots)
 
 
 def _positive(value: object) -> int | None:
@@ -57,17 +60,19 @@ async def _list_models(connection: Connection) -> list[dict[str, Any]]:
             if error.status != 503 or time.monotonic() > deadline:  # 503: it is still loading its model
                 raise
         await asyncio.sleep(0.2)
-    cards = answer.get("data") if isinstance(answer, dict) else None
-    return [card for card in cards if isinstance(card, dict) and "id" in card] if isinstance(cards, list) else []
+    entries = answer.get("data") if isinstance(answer, dict) else None
+    return (
+        [entry for entry in entries if isinstance(entry, dict) and "id" in entry] if isinstance(entries, list) else []
+    )
 
 
-def _choose(cards: list[dict[str, Any]], wanted: str | None) -> dict[str, Any]:
-    if not cards:
+def _choose(entries: list[dict[str, Any]], wanted: str | None) -> dict[str, Any]:
+    if not entries:
         raise ModelError("the server lists no model.")
-    for card in cards:
-        if not wanted or card["id"] in (wanted, f"{wanted}:latest"):
-            return card
-    names = ", ".join(str(card["id"]) for card in cards[:20])
+    for entry in entries:
+        if not wanted or entry["id"] in (wanted, f"{wanted}:latest"):
+            return entry
+    names = ", ".join(str(entry["id"]) for entry in entries[:20])
     raise ModelError(f"the server has no model {wanted}. Give --remote-model one of: {names}.")
 
 

@@ -13,17 +13,17 @@ from modules.engine.job import Piece, Update
 from modules.engine.logprobs import TokenLogprob
 from modules.errors import ModelError, TokenloomError, describe
 from modules.models.remote.connection import Connection
-from modules.models.remote.request import Request
+from modules.models.remote.request import ServerRequest
 from modules.models.remote.stream_reader import StreamReader, read_logprobs
 
 _RECANCEL_SECONDS: Final = 0.2
 
 
 class RemoteJob:
-    """Any thread may `cancel`. The rest runs on the model's event loop."""
+    """One streamed request. Any thread may `cancel` it, and the rest runs on the model's event loop."""
 
     def __init__(
-        self, index: int, seed: int, request: Request, rules: StopRules, send: Callable[[Update], None]
+        self, index: int, seed: int, request: ServerRequest, rules: StopRules, send: Callable[[Update], None]
     ) -> None:
         self.seed, self.is_urgent = seed, False
         self._index, self._request, self._send = index, request, send
@@ -31,7 +31,7 @@ class RemoteJob:
         is_thinking = THINK in rules.so_far and END_THINK not in rules.so_far
         self._reader = StreamReader(request.alternatives, is_thinking)
         self._logprobs: tuple[TokenLogprob, ...] = ()
-        self._scored: tuple[TokenLogprob, ...] = ()
+        self._prompt_logprobs: tuple[TokenLogprob, ...] = ()
         self._task: asyncio.Task[None] | None = None
         self._cancelled = self._finished = False
         self._submitted_at = time.perf_counter()
@@ -66,8 +66,8 @@ class RemoteJob:
         request, reader = self._request, self._reader
         if request.scoring:
             answer = await connection.post("/completions", request.scoring)
-            self._scored = read_logprobs(answer["choices"][0]["logprobs"], self._alternatives)
-            reader.prompt_tokens = len(self._scored)
+            self._prompt_logprobs = read_logprobs(answer["choices"][0]["logprobs"], self._alternatives)
+            reader.prompt_tokens = len(self._prompt_logprobs)
         if request.body is None:
             self._end("length")
             return
@@ -76,7 +76,7 @@ class RemoteJob:
             async for chunk in chunks:
                 text, logprobs = reader.add(chunk)
                 self._logprobs += logprobs
-                if reader.written or reader.finish_reason:
+                if reader.completion_tokens or reader.finish_reason:
                     self._first_token_at = self._first_token_at or time.perf_counter()
                     self._take(prefix + text)
                     prefix = ""
@@ -87,14 +87,14 @@ class RemoteJob:
         self._end(reader.reason, ending=reader.ending())
 
     def _take(self, text: str) -> None:
-        self._matcher.add(text, max(self._reader.written, 1))
+        self._matcher.add(text, max(self._reader.completion_tokens, 1))
         if self._matcher.stop is not None:
             self._end("stop")
         elif released := self._matcher.release():
             self._report(released)
 
     def _end(self, reason: FinishReason, error: TokenloomError | None = None, ending: str = "") -> None:
-        """The `ending` is in our own wording, which no stop should cut."""
+        """Send the last update. `ending` is markup of ours, such as tool calls, so stops are not matched in it."""
         text = self._matcher.release(finished=True)
         self._report(text + ending if self._matcher.stop is None else text, reason, error)
         self._finished = True
@@ -104,18 +104,24 @@ class RemoteJob:
             return
         now, reader = time.perf_counter(), self._reader
         first = self._first_token_at or now
-        piece, scored = Piece(text, reader.written, self._logprobs), self._scored
-        self._logprobs = self._scored = ()
-        counts = (reader.prompt_tokens, reader.cached_tokens)
-        times = (first - self._submitted_at, now - first)
-        self._send(
-            Update(
-                self._index, piece, *counts, *times, reason, self._matcher.stop, error, scored, self._matcher.withheld
-            )
+        update = Update(
+            index=self._index,
+            piece=Piece(text, reader.completion_tokens, self._logprobs),
+            prompt_tokens=reader.prompt_tokens,
+            cached_tokens=reader.cached_tokens,
+            prompt_seconds=first - self._submitted_at,
+            completion_seconds=now - first,
+            finish_reason=reason,
+            stop_string=self._matcher.stop,
+            error=error,
+            prompt_logprobs=self._prompt_logprobs,
+            withheld=self._matcher.withheld,
         )
+        self._logprobs = self._prompt_logprobs = ()
+        self._send(update)
 
 
 def _interrupt(task: asyncio.Task[None]) -> None:
-    """Until it ends: anyio, under httpx2, can swallow a cancel that comes just as a connection opens."""
+    """Cancel a task until it ends, because anyio can swallow a cancel that comes just as a connection opens."""
     if task.cancel():
         task.get_loop().call_later(_RECANCEL_SECONDS, _interrupt, task)

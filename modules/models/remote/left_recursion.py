@@ -1,7 +1,6 @@
-"""Find what llama.cpp cannot run in a GBNF grammar. It would only log that, and write with no grammar at all."""
+"""Find left recursion in a GBNF grammar. llama.cpp would only log it, and generate with no grammar at all."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from llguidance import gbnf_to_lark as gbnf
 
@@ -17,8 +16,8 @@ def is_left_recursive(grammar: str) -> bool:
     return has_cycle({name: _start(node, empty)[0] for name, node in rules.items()})
 
 
-def _start(node: Any, empty: Mapping[str, bool]) -> tuple[set[str], bool]:
-    """The rules that a node can begin with, and whether it can match nothing."""
+def _start(node: gbnf.ASTNode, empty: Mapping[str, bool]) -> tuple[set[str], bool]:
+    """Return the rules that a node can begin with, and whether it is nullable."""
     match node:
         case gbnf.RuleRefNode():
             return {node.name}, empty[node.name]
@@ -30,7 +29,7 @@ def _start(node: Any, empty: Mapping[str, bool]) -> tuple[set[str], bool]:
             names, is_empty = _start(node.node, empty)
             return names, is_empty or not node.min_times
     starts = [_start(child, empty) for child in node.children()]
-    may_vanish = [is_empty for _, is_empty in starts]
+    nullable = [is_empty for _, is_empty in starts]
     is_choice = isinstance(node, gbnf.AlternativeNode)
-    reached = starts if is_choice or all(may_vanish) else starts[: may_vanish.index(False) + 1]
-    return {name for names, _ in reached for name in names}, (any if is_choice else all)(may_vanish)
+    reached = starts if is_choice or all(nullable) else starts[: nullable.index(False) + 1]
+    return {name for names, _ in reached for name in names}, (any if is_choice else all)(nullable)

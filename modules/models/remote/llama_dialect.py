@@ -1,4 +1,4 @@
-"""llama.cpp's table. It has most of our samplers, and is told to run them in our order."""
+"""llama.cpp's dialect. It has most of our samplers, and is told to run them in our order."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -47,7 +47,7 @@ def _mirostat(settings: Settings) -> Fields | str:
 
 
 def _range(context_size: int, settings: Settings) -> Fields:
-    """It has no value for "all", and it allocates whatever it is sent."""
+    """Return the penalty range, at most the context: it has no value for "all", and allocates whatever it is sent."""
     tokens = min(settings.repetition_penalty_range or context_size, context_size)
     return dict.fromkeys(("repeat_last_n", "dry_penalty_last_n"), tokens)
 
@@ -61,7 +61,7 @@ def _biases(settings: Settings) -> Fields:
 
 
 def _tool_choice(chat: Chat) -> Fields:
-    """It takes no function's name, so it is offered only that function."""
+    """Return `tool_choice`. It takes no function's name, so a forced function is the only one that it is offered."""
     if isinstance(chat.tool_choice, str):
         return {"tool_choice": chat.tool_choice}
     name = chat.tool_choice["function"]["name"]
@@ -70,8 +70,8 @@ def _tool_choice(chat: Chat) -> Fields:
 
 # Read from tools/server/server-schema.cpp.
 LLAMA_CPP: Final = Dialect(
-    "llama.cpp",
-    {
+    name="llama.cpp",
+    settings={
         **same("top_k", "top_p", "min_p", "typical_p", "xtc_probability", "xtc_threshold", "dynatemp_exponent"),
         **same("presence_penalty", "frequency_penalty", "dry_multiplier", "dry_base", "dry_allowed_length"),
         **same("mirostat_tau", "mirostat_eta"),
@@ -88,16 +88,16 @@ LLAMA_CPP: Final = Dialect(
         "ban_eos_token": "ignore_eos",
         "json_schema": lambda s: {"json_schema": schema_of(s)},
     },
-    {**TEMPLATE_CHAT, "tool_choice": _tool_choice, "thinking_budget": "thinking_budget_tokens"},
+    chat={**TEMPLATE_CHAT, "tool_choice": _tool_choice, "thinking_budget": "thinking_budget_tokens"},
     always={"timings_per_token": True},  # the counts are then known at a stop of ours too
     always_continues=True,
     enforces_calls=False,
     tokenizer=lambda text: ("/tokenize", {"content": text, "add_special": True}),
-    seeds=2**32 - 1,  # the last one means "draw one"
+    seeds=2**32 - 1,  # the highest value asks for a random seed
 )
 
 
 def llama_cpp_for(context_size: int | None, takes_tools: bool) -> Dialect:
-    """The table for one model. The server drops tools without a word if the model's template knows none."""
+    """Return the dialect for one model. The server silently drops tools if the model's template has none."""
     ranges = {"repetition_penalty_range": partial(_range, context_size or LENGTH_WITHOUT_CONTEXT)}
     return replace(LLAMA_CPP, settings={**LLAMA_CPP.settings, **ranges}, takes_tools=takes_tools)

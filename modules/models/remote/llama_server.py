@@ -27,11 +27,13 @@ logger = logging.getLogger(__name__)
 START_SECONDS: Final = 1800  # hundreds of GB from a slow disk
 _POLL_SECONDS: Final = 0.05
 _HOST: Final = "127.0.0.1"
-_TROUBLE: Final = re.compile(r"(?<!\S)(error|failed|invalid|couldn't|out of memory)[ :]", re.IGNORECASE)
+_ERROR: Final = re.compile(r"(?<!\S)(error|failed|invalid|couldn't|out of memory)[ :]", re.IGNORECASE)
 _LOG_PREFIX: Final = re.compile(r"^[\d.]+ [A-Z] ")
 
 
 class LlamaServer:
+    """A llama-server process for one GGUF file."""
+
     def __init__(self, program: str, path: Path, options: LoadOptions) -> None:
         with socket.create_server((_HOST, 0)) as probe:
             self._port = probe.getsockname()[1]
@@ -45,12 +47,12 @@ class LlamaServer:
 
     @property
     def is_ready(self) -> bool:
-        """By its port, because after a crash the watchdog takes a moment to end."""
+        """Whether it is running. This probes its port, because the watchdog outlives a crash by a moment."""
         with socket.socket() as probe:
             return self._has_answered and probe.connect_ex((_HOST, self._port)) == 0
 
     def start(self) -> None:
-        """Also after a crash. Returns once the model is loaded."""
+        """Start it, or restart it after a crash, and return once the model is loaded."""
         with self._lock:
             if self.is_ready or self._closed.is_set():
                 return
@@ -108,10 +110,10 @@ class LlamaServer:
                     logger.debug("llama-server: %s", self._log[-1])
 
     def _cause(self) -> str:
-        """The first complaint is the cause, and the later ones follow from it."""
+        """Return the first error in its log, which caused any later ones."""
         lines = list(self._log)
-        complaints = [line for line in lines if _TROUBLE.search(line)] or lines[-1:] or ["it gave no reason"]
-        return complaints[0].rstrip(".")
+        errors = [line for line in lines if _ERROR.search(line)] or lines[-1:] or ["it gave no reason"]
+        return errors[0].rstrip(".")
 
 
 def _is_healthy(client: httpx2.Client) -> bool:

@@ -24,11 +24,11 @@ from modules.models.remote.runner import Runner
 from modules.reply_formats.reply_parser import stop_rules
 
 _PROBE_SECONDS: Final = 2  # between two probes
-_PATIENCE_SECONDS: Final = 3
+_PROBE_TIMEOUT_SECONDS: Final = 3
 
 
 class RemoteModel(Model):
-    """A `child` is the server at `address`, and ends with the model."""
+    """A model behind an HTTP API. A `child` is our own llama-server at `address`, which ends with the model."""
 
     path = "remote"
 
@@ -58,7 +58,7 @@ class RemoteModel(Model):
         )
 
     def is_reachable(self) -> bool:
-        """A child is not asked: if it has died, the next job starts it again."""
+        """Whether the server answers. A child is not probed, because the next job restarts it if it has died."""
         if time.monotonic() >= self._next_probe:
             self._next_probe = time.monotonic() + _PROBE_SECONDS
             try:
@@ -69,11 +69,11 @@ class RemoteModel(Model):
         return self._is_reachable
 
     async def _probe(self) -> None:
-        async with asyncio.timeout(_PATIENCE_SECONDS):
+        async with asyncio.timeout(_PROBE_TIMEOUT_SECONDS):
             await self._connection.get(f"{self._connection.address.base}/models")
 
     def encode(self, text: str) -> list[int] | None:
-        """With its BOS. None if the server does not tell."""
+        """Return a text's tokens with its BOS, or None if the server has no route for that."""
         if route := self._served.dialect.tokenizer:
             path, fields = route(text)
             fields |= {"model": self._served.model}  # llama.cpp's router serves several
@@ -84,7 +84,7 @@ class RemoteModel(Model):
         return guess_tokens(text) if (tokens := self.encode(text)) is None else len(tokens)
 
     def make_jobs(self, request: JobRequest) -> Jobs:
-        """Raises InputError, with the name of each setting that the server cannot honour."""
+        """Build a request for each choice, or raise an InputError that names the settings that the server lacks."""
         prompt, settings, dropped = self._fit(request.prompt, request.settings)
         log_prompt(prompt)
         rules, tasks = stop_rules(settings, self.ends_in_thinking(request.prompt)), []

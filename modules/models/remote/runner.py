@@ -16,6 +16,8 @@ T = TypeVar("T")
 
 
 class Runner:
+    """An event loop on a thread of its own, which runs a remote model's requests."""
+
     def __init__(self, connection: Connection, child: LlamaServer | None) -> None:
         self._connection, self._child = connection, child
         self._jobs: dict[asyncio.Task[None], RemoteJob] = {}
@@ -33,7 +35,7 @@ class Runner:
         return future.result()
 
     def submit(self, jobs: Sequence[RemoteJob], at_once: int) -> None:
-        """Jobs past `at_once` wait here, so that a server with one queue does not make other requests wait for all."""
+        """Start one request's jobs, `at_once` at a time, so that they do not fill the server's queue."""
         with self._lock:
             if self._closed:
                 raise ModelError("The model has been closed.")
@@ -73,7 +75,7 @@ class Runner:
         for job in self._jobs.values():
             job.cancel()
         await asyncio.gather(*self._jobs, return_exceptions=True)
-        for task in (others := asyncio.all_tasks() - {asyncio.current_task()}):  # someone waits for each
+        for task in (others := asyncio.all_tasks() - {asyncio.current_task()}):  # a thread in `wait_for` waits for each
             task.cancel()
         await asyncio.gather(*others, return_exceptions=True)
         await self._connection.close()

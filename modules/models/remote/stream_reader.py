@@ -18,7 +18,9 @@ _COMPLETE: Final = ("stop", "tool_calls", "function_call", "eos", "eos_token", "
 
 
 @dataclass
-class _Call:
+class _PartialCall:
+    """A tool call whose name and arguments are still arriving."""
+
     name: str = ""
     arguments: str = ""
 
@@ -29,13 +31,15 @@ class _Call:
 
 
 class StreamReader:
+    """Turns the chunks of one reply into text, log-probabilities and token counts."""
+
     def __init__(self, alternatives: int | None, is_thinking: bool) -> None:
-        """`is_thinking` says that the reply goes on from within its reasoning."""
-        self.prompt_tokens = self.cached_tokens = self.written = 0
+        """`is_thinking` says that the reply continues from within its reasoning."""
+        self.prompt_tokens = self.cached_tokens = self.completion_tokens = 0
         self.finish_reason: str | None = None
         self._alternatives, self._resumes_thinking, self._is_thinking = alternatives, is_thinking, False
         self._utf16 = codecs.getincrementaldecoder("utf-16-le")("replace")
-        self._calls: dict[object, _Call] = {}
+        self._calls: dict[object, _PartialCall] = {}
 
     def add(self, chunk: dict[str, Any]) -> tuple[str, tuple[TokenLogprob, ...]]:
         choice = (chunk.get("choices") or [{}])[0]
@@ -50,19 +54,20 @@ class StreamReader:
         for part in delta.get("tool_calls") or ():
             self._add_call(part)
         logprobs = () if self._alternatives is None else read_logprobs(choice.get("logprobs"), self._alternatives)
-        self.written += len(logprobs) or bool(text or delta.get("tool_calls"))  # a guess, until the server counts
+        if logprobs or text or delta.get("tool_calls"):
+            self.completion_tokens += len(logprobs) or 1  # an estimate, until the server reports its count
         self._count(chunk)
         return self._whole_characters(text), logprobs
 
     @property
     def reason(self) -> FinishReason:
-        """A reason that we do not know may mean that the reply was cut short, so it never passes for complete."""
+        """The finish reason. An unknown one may mean that the reply was cut short, so it becomes "length"."""
         if self.finish_reason == "content_filter":
             return "content_filter"
         return "stop" if self.finish_reason in _COMPLETE else "length"
 
     def ending(self) -> str:
-        """What follows the text of a reply that the server finished."""
+        """Return the markup that ends a finished reply: the close of its reasoning, and its tool calls."""
         is_cut = self.reason != "stop"
         if is_cut and not self._calls:
             return ""
@@ -71,7 +76,7 @@ class StreamReader:
         )
 
     def _whole_characters(self, text: str) -> str:
-        """JSON spells an emoji as two surrogates, and a server may send them in two chunks."""
+        """Join surrogate pairs, which a server may split between two chunks."""
         return self._utf16.decode(text.encode("utf-16-le", "surrogatepass"))
 
     def _end_thought(self) -> str:
@@ -81,7 +86,7 @@ class StreamReader:
     def _add_call(self, part: dict[str, Any]) -> None:
         function = part.get("function") or {}
         key = part["index"] if "index" in part else part.get("id") or next(reversed(self._calls), None)
-        call, arguments = self._calls.setdefault(key, _Call()), function.get("arguments") or ""
+        call, arguments = self._calls.setdefault(key, _PartialCall()), function.get("arguments") or ""
         call.name = function.get("name") or call.name
         call.arguments += arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
 
@@ -89,15 +94,15 @@ class StreamReader:
         if timings := chunk.get("timings"):  # llama.cpp
             self.cached_tokens = timings.get("cache_n", 0)
             self.prompt_tokens = self.cached_tokens + timings.get("prompt_n", 0)
-            self.written = timings.get("predicted_n", self.written)
+            self.completion_tokens = timings.get("predicted_n", self.completion_tokens)
         if usage := chunk.get("usage"):
             self.cached_tokens = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or self.cached_tokens
             self.prompt_tokens = usage.get("prompt_tokens") or self.prompt_tokens
-            self.written = usage.get("completion_tokens") or self.written
+            self.completion_tokens = usage.get("completion_tokens") or self.completion_tokens
 
 
 def read_logprobs(given: dict[str, Any] | None, alternatives: int) -> tuple[TokenLogprob, ...]:
-    """Either of OpenAI's forms: a list of tokens for a chat, or parallel lists for a text."""
+    """Parse either of OpenAI's forms: a list of tokens for a chat, or parallel lists for a text."""
     if not given:
         return ()
     entries = given.get("content") or []

@@ -18,7 +18,9 @@ _PR_SET_PDEATHSIG: Final = 1
 
 def main(command: list[str]) -> int:
     parent = os.getppid()
-    child = subprocess.Popen(command, stdin=subprocess.DEVNULL, preexec_fn=_tie if sys.platform == "linux" else None)
+    child = subprocess.Popen(
+        command, stdin=subprocess.DEVNULL, preexec_fn=_die_with_parent if sys.platform == "linux" else None
+    )
 
     def watch() -> None:
         os.read(0, 1)
@@ -36,8 +38,8 @@ def main(command: list[str]) -> int:
     return abs(child.returncode)
 
 
-def _tie() -> None:
-    """In case the watchdog itself is killed."""
+def _die_with_parent() -> None:
+    """Have Linux kill the child if the watchdog itself is killed."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 

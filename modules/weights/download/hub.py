@@ -8,7 +8,8 @@ from fnmatch import fnmatch
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, Final, NamedTuple
+from types import ModuleType
+from typing import Final, NamedTuple
 from urllib.parse import unquote, urlsplit
 
 from modules.errors import InputError, ModelError, TokenloomError, describe
@@ -17,7 +18,7 @@ from modules.weights.checkpoints import adapters
 from modules.weights.checkpoints.local import CHECKPOINTS, TOKENIZER_FILES, WEIGHTS, is_complete, parts_of
 from modules.weights.checkpoints.sizes import Preflight
 from modules.weights.download.progress import ProgressTracker, Report
-from modules.weights.download.resuming import UNFINISHED, Source, download
+from modules.weights.download.resuming import UNFINISHED, RemoteFile, download
 from modules.weights.download.retrying import refusal, retrying
 from modules.weights.download.staging import Staging
 
@@ -53,12 +54,12 @@ class NoModelError(ModelError):
 
 
 def disable_telemetry() -> None:
-    """The Hub's client reads this when it is first imported."""
+    """Turn the Hub client's telemetry off. Call it before that client is first imported."""
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
 
 def hub_name(text: str) -> str:
-    """The id that a link to the Hub stands for. Anything else stays as it is."""
+    """Return the id that a link to the Hub stands for. Anything else stays as it is."""
     link = re.fullmatch(r"(?:https?://)?([^/]+)(/.*)", text := text.strip(), re.IGNORECASE)
     mirror = urlsplit(os.environ.get("HF_ENDPOINT", "")).netloc
     if not link or link[1].lower() not in (*_HOSTS, mirror):
@@ -70,7 +71,7 @@ def hub_name(text: str) -> str:
 
 
 def fetch(name: str, report: Report, with_code: bool = False, preflight: Preflight | None = None) -> Path:
-    """A repository's model or adapter, or the checkpoint OWNER/REPOSITORY/FILE."""
+    """Return the path of a repository's model or adapter, or of OWNER/REPOSITORY/FILE, downloading it if need be."""
     parts, is_checkpoint = name.split("/"), name.endswith(CHECKPOINTS)
     if re.match(r"[\w.-]+:\d+(/|$)", name):
         raise ModelError(f"there is no such file or folder. If it is a server, write http://{name}.")
@@ -82,7 +83,7 @@ def fetch(name: str, report: Report, with_code: bool = False, preflight: Preflig
 
 
 def fetch_model(repository: str, report: Report, with_code: bool = False, preflight: Preflight | None = None) -> Path:
-    """The folder of a transformers model, or of a LoRA adapter."""
+    """Return the folder of a transformers model or a LoRA adapter, downloading it if need be."""
     with _hub(repository) as hub:
         for name in ("config.json", adapters.CONFIG):
             if isinstance(config := hub.try_to_load_from_cache(repository, name), str):
@@ -113,7 +114,7 @@ def cache_folder() -> Path:
 
 
 def hub_staging(name: str) -> Staging:
-    """For a repository's id, or OWNER/REPOSITORY/FILE."""
+    """Return the staging folder for a repository's id, or for OWNER/REPOSITORY/FILE."""
     folder = _repository_folder("/".join(name.split("/")[:2]))
     return Staging.of(name, folder / ".downloads", folder.with_name(".locks") / folder.name)
 
@@ -127,7 +128,7 @@ def _matches(name: str, patterns: Sequence[str]) -> bool:
 
 
 def _needed_files(repository: str, sizes: dict[str, int], with_code: bool) -> list[str]:
-    """Weights come last, so that a folder with all its weights has everything else too."""
+    """Return the files to fetch. Weights come last, so that a folder with all of them has everything else too."""
     names = [name for name in sizes if "/" not in name or fnmatch(name, _TEMPLATES)]
     shards = ([name for name in names if fnmatch(name, weights.replace(".", "*."))] for weights in WEIGHTS)
     if "config.json" in names and (weights := next(filter(None, shards), [])):
@@ -145,14 +146,14 @@ def _needed_files(repository: str, sizes: dict[str, int], with_code: bool) -> li
 class _Fetch:
     """Some files of one commit, on their way into the cache. Nothing goes in until all the weights have arrived."""
 
-    def __init__(self, hub: Any, repository: str, names: list[str], tracker: ProgressTracker) -> None:
+    def __init__(self, hub: ModuleType, repository: str, names: list[str], tracker: ProgressTracker) -> None:
         self._hub, self._repository, self._tracker = hub, repository, tracker
         self._folder, self._commit = _repository_folder(repository), "main"
         self._files = list(map(self._describe, names))
         self._total = sum(file.size for file in self._files)
 
     def run(self, staging: Staging, preflight: Preflight | None) -> Path:
-        """Returns the commit's folder."""
+        """Download the files, and return the commit's folder."""
         snapshot, blobs = self._folder / "snapshots" / self._commit, self._folder / "blobs"
         if preflight:
             self._check(preflight)
@@ -177,13 +178,13 @@ class _Fetch:
         return snapshot
 
     def _describe(self, name: str) -> _File:
-        """The first file's answer names the commit, which the others then keep to."""
+        """Fetch a file's metadata. The first answer pins the commit for the other files."""
         url = partial(self._hub.hf_hub_url, self._repository, name)
-        facts = retrying(partial(self._hub.get_hf_file_metadata, url(revision=self._commit)), self._tracker)
-        if not re.fullmatch("[0-9a-f]{40}", facts.commit_hash or ""):
+        metadata = retrying(partial(self._hub.get_hf_file_metadata, url(revision=self._commit)), self._tracker)
+        if not re.fullmatch("[0-9a-f]{40}", metadata.commit_hash or ""):
             raise ModelError("something other than the Hub answered, such as a network's sign-in page.")
-        self._commit = facts.commit_hash
-        return _File(name, url(revision=self._commit), facts.size or 0, facts.etag or "")
+        self._commit = metadata.commit_hash
+        return _File(name=name, url=url(revision=self._commit), size=metadata.size or 0, etag=metadata.etag or "")
 
     def _check(self, preflight: Preflight) -> None:
         size, last = sum(file.size for file in self._files if file.is_weights), self._files[-1].name
@@ -196,11 +197,11 @@ class _Fetch:
 
     def _download(self, file: _File, path: Path, before: int) -> None:
         sha256 = file.etag if file.is_resumable and len(file.etag) == 64 else None
-        source = Source(file.url, file.name, self._hub.utils.build_hf_headers(), sha256)
+        source = RemoteFile(url=file.url, name=file.name, headers=self._hub.utils.build_hf_headers(), sha256=sha256)
         download(source, path, self._tracker, lambda done, _: self._tracker.advance(before + done, self._total))
 
     def _link(self, file: _File, staged: Path | None) -> None:
-        """The Hub's client fetches a small file, and finds that it already has a staged one."""
+        """Add a file to the snapshot through the Hub's client, which finds a staged one among its blobs."""
         blob = self._folder / "blobs" / file.etag
         if staged and staged.exists():  # two files with the same bytes are staged as one
             blob.parent.mkdir(exist_ok=True)
@@ -211,8 +212,8 @@ class _Fetch:
 
 
 @contextmanager
-def _hub(repository: str) -> Iterator[Any]:
-    """The Hub's client, with its errors put in plain words."""
+def _hub(repository: str) -> Iterator[ModuleType]:
+    """Yield the Hub's client, with its errors put in plain words."""
     disable_telemetry()
     import huggingface_hub
     from huggingface_hub import errors

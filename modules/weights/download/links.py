@@ -9,7 +9,7 @@ from modules.errors import ModelError
 from modules.storage.content import file_name
 from modules.weights.checkpoints.sizes import Preflight
 from modules.weights.download.progress import ProgressTracker
-from modules.weights.download.resuming import Source, download
+from modules.weights.download.resuming import RemoteFile, download
 from modules.weights.download.retrying import refusal
 from modules.weights.download.staging import Staging
 
@@ -54,7 +54,7 @@ def fetch_link(url: str, target: Path, staging: Staging, tracker: ProgressTracke
     with staging.held(tracker):
         _require_free(target)
         try:
-            download(Source(url, target.name), staging.folder / target.name, tracker, advance)
+            download(RemoteFile(url=url, name=target.name), staging.folder / target.name, tracker, advance)
         except HfHubHTTPError as error:
             raise ModelError(f"the server {refusal(error.response.status_code)}") from error
         _require_free(target)  # a rename would replace what has been put there since

@@ -30,7 +30,7 @@ class Progress:
 
 
 Report = Callable[[Progress], None]
-"""It may raise, to cancel."""
+"""A callback for progress. It may raise, to cancel."""
 
 
 class ProgressTracker:

@@ -1,4 +1,4 @@
-"""Download one large file so that it can be interrupted at any byte, and goes on from there."""
+"""Download one large file so that it can be interrupted at any byte, and resumed from there."""
 
 import hashlib
 from collections.abc import Callable, Iterator, Mapping
@@ -17,7 +17,9 @@ _TIMEOUT_SECONDS: Final = 30
 
 
 @dataclass(frozen=True)
-class Source:
+class RemoteFile:
+    """A file to download."""
+
     url: str
     name: str
     """The file's own name, whose suffix says how it must begin."""
@@ -25,8 +27,11 @@ class Source:
     sha256: str | None = None
 
 
-def download(source: Source, path: Path, tracker: ProgressTracker, advance: Callable[[int, int], None]) -> None:
-    """`advance` gets the bytes that are here and their total, and may raise to stop. The Hub's client cannot resume."""
+def download(source: RemoteFile, path: Path, tracker: ProgressTracker, advance: Callable[[int, int], None]) -> None:
+    """Download or resume a file, which the Hub's client cannot do.
+
+    `advance` gets the bytes that are here and their total, and may raise to stop.
+    """
     from httpx2 import TransportError
 
     if path.exists():
@@ -40,7 +45,7 @@ def download(source: Source, path: Path, tracker: ProgressTracker, advance: Call
                 break
             partial.write_bytes(b"")
         except TransportError:
-            if partial.stat().st_size <= before:  # a connection that brought something is worth another
+            if partial.stat().st_size <= before:  # reconnect only while there is progress
                 raise
     if source.sha256 and _digest(partial) != source.sha256:
         partial.unlink()
@@ -48,7 +53,7 @@ def download(source: Source, path: Path, tracker: ProgressTracker, advance: Call
     partial.replace(path)
 
 
-def _append(source: Source, partial: Path, advance: Callable[[int, int], None]) -> bool:
+def _append(source: RemoteFile, partial: Path, advance: Callable[[int, int], None]) -> bool:
     """Fetch the rest of the file. False if the server's answer does not continue the bytes that are here."""
     from huggingface_hub import get_session, hf_raise_for_status
 
@@ -80,13 +85,13 @@ def _append(source: Source, partial: Path, advance: Callable[[int, int], None]) 
 
 
 def _continues(headers: Mapping[str, str], start: int, validator: bytes) -> bool:
-    """Some servers and CDNs ignore `If-Range`, so their answer is compared too."""
+    """Whether an answer continues the same file at `start`. Some servers and CDNs ignore `If-Range`."""
     is_same = not validator or _validator(headers) in (validator, b"")
     return is_same and headers.get("Content-Range", "").startswith(f"bytes {start}-")
 
 
 def _validator(headers: Mapping[str, str]) -> bytes:
-    """What `If-Range` takes: a strong ETag, or else the date."""
+    """Return the value for `If-Range`: a strong ETag, or else the date."""
     etag = headers.get("ETag", "")
     return (etag if etag and not etag.startswith("W/") else headers.get("Last-Modified", "")).encode()
 

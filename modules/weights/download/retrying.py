@@ -31,12 +31,12 @@ def retrying(request: Callable[[], _T], tracker: ProgressTracker) -> _T:
 
 
 def refusal(status: int) -> str:
-    """What a server did, to follow its name in a message."""
+    """Return the words that follow a server's name in a message about this status."""
     return f"is busy (status {status}). Try again later." if status in _BUSY else f"refused it with status {status}."
 
 
 def _retry_after(headers: Mapping[str, str]) -> float | None:
-    """From `Retry-After`, in seconds or as a date, or from the Hub's `RateLimit`."""
+    """Return the seconds to wait, from `Retry-After` as a number or a date, or from the Hub's `RateLimit`."""
     from huggingface_hub.utils import parse_ratelimit_headers  # type: ignore[attr-defined]
 
     if (value := headers.get("Retry-After", "")).isdecimal():

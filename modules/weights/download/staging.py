@@ -15,12 +15,14 @@ from modules.weights.download.progress import ProgressTracker
 
 @dataclass(frozen=True)
 class Staging:
+    """One download's folder, and the lock that guards it."""
+
     folder: Path
     lock: Path
 
     @classmethod
     def of(cls, name: str, parent: Path, locks: Path) -> Self:
-        """`parent` must be on the file system that the files will be moved to."""
+        """Return a download's staging. `parent` must be on the file system that the files will be moved to."""
         digest = sha256(name.encode(errors="replace")).hexdigest()[:16]
         return cls(parent / digest, locks / f"{digest}.lock")
 
