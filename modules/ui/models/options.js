@@ -10,10 +10,12 @@ const DRAFT_KINDS = ["transformers", "rwkv"];
 /**
  * Run the dialog. Returns a function that opens it for a model.
  * @param {Widget<ModelsServer>} widget @param {ModelsState} models
+ * @param {string} fields The HTML of the load options' fields, from form.py.
  */
-export function optionsDialog(widget, models) {
+export function optionsDialog(widget, models, fields) {
   const { server, onClick } = widget;
   const dialog = widget.find("dialog.options");
+  find(".sheet", dialog).insertAdjacentHTML("beforeend", fields);
   const [form, problem, loras] = [find("form", dialog), find(".problem", dialog), find(".loras", dialog)];
   /** @type {{name: string | null, options: string[], seen?: number}} */
   let editing;

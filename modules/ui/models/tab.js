@@ -8,11 +8,11 @@ import { listsDrawer } from "./listing.js";
 import { optionsDialog } from "./options.js";
 import { ModelsState } from "./state.js";
 
-/** @param {Widget<ModelsServer>} widget */
-export function start(widget) {
+/** @param {Widget<ModelsServer>} widget @param {string} optionFields */
+export function start(widget, optionFields) {
   const { find, onClick } = widget;
   const models = new ModelsState(widget, { drawStatus: (status) => drawCurrentModel(widget, status), drawListing });
-  const editOptions = optionsDialog(widget, models);
+  const editOptions = optionsDialog(widget, models, optionFields);
   const drawLists = listsDrawer(widget, models, editOptions);
 
   function drawListing() {

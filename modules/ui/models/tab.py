@@ -11,6 +11,7 @@ from modules.model_manager.options import OptionValues, options_for, parse_model
 from modules.model_manager.switcher import Switcher
 from modules.models.remote.address import is_url, with_scheme
 from modules.ui.header.widget import going_back, model_status, short_name
+from modules.ui.models.form import option_fields
 from modules.ui.models.listing import list_models
 from modules.ui.shared.field_names import name_fields
 from modules.ui.shared.following import Frame
@@ -121,7 +122,7 @@ def build_model_tab(workspace: Workspace) -> None:
 
     functions = [status, listing, options, load, amend, unload, cancel_load, going_back(workspace), delete, forget]
     functions += [start_download, cancel_download, discard_download]
-    widget("models/tab", functions, elem_id="models")
+    widget("models/tab", functions, elem_id="models", value=option_fields())
 
 
 def _changes(intent: Frame) -> OptionValues:
