@@ -1,4 +1,4 @@
-"""Prompt and decode speed beside llama.cpp's server, both through HTTP.
+"""Prefill and decode speed beside llama.cpp's server, both through HTTP.
 
 python -m benchmarks.against_llama_cpp LLAMA_CPP_PROGRAMS WORK_FOLDER [CASE ...]
 """
@@ -9,7 +9,7 @@ from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.clients import complete, decode_speed, prompt_speed
+from benchmarks.clients import complete, decode_speed, prefill_speed
 from benchmarks.common import MODELS, median_ratio, print_header, print_row, server, server_peaks
 from benchmarks.peer import Peer
 from modules.app.bench import CODE_TASKS, PROSE_TASKS, processor, prose
@@ -52,8 +52,8 @@ def in_turns(urls: Sequence[str], measure: Callable[[str, int], float]) -> list[
     return [[measure(url, turn) for url in urls] for turn in range(ROUNDS)]
 
 
-def long_prompt_speeds(urls: Sequence[str], context: str) -> list[list[float]]:
-    """One prompt, in instalments that the sides take turns at."""
+def long_prefill_speeds(urls: Sequence[str], context: str) -> list[list[float]]:
+    """Time the prefill of one long prompt, in instalments that the sides take turns at."""
     texts = [chat("", context[: len(context) * (turn + 1) // ROUNDS]) for turn in range(ROUNDS)]
     sides = zip(*([complete(url, text, 1) for url in urls] for text in texts), strict=True)
     return [[side[-1].prompt_tokens / sum(each.last - each.start for each in side) for side in sides]]
@@ -65,15 +65,15 @@ def compare(peer: Peer, case: Case) -> None:
     if case.draft:
         flags += ["--spec-type", "draft-simple", "--model-draft", peer.gguf(case.draft, "Q8_0"), *DRAFTING]
 
-    def read(url: str, turn: int) -> float:
-        return prompt_speed(url, [prose(turn * count + index, 1000 if count == 1 else 400) for index in range(count)])
+    def prefill(url: str, turn: int) -> float:
+        return prefill_speed(url, [prose(turn * count + index, 1000 if count == 1 else 400) for index in range(count)])
 
-    def writer(tasks: Sequence[str]) -> Callable[[str, int], float]:
-        def write(url: str, turn: int) -> float:
+    def decoder(tasks: Sequence[str]) -> Callable[[str, int], float]:
+        def decode(url: str, turn: int) -> float:
             asked = (tasks[(turn + index) % len(tasks)] for index in range(count))
             return decode_speed(url, [chat(task, context) for task in asked], TOKENS)
 
-        return write
+        return decode
 
     with ExitStack() as servers:
         urls = [servers.enter_context(server(MODELS[case.size], {}, "--nowebui", *own)) for own in case.ours.values()]
@@ -81,8 +81,8 @@ def compare(peer: Peer, case: Case) -> None:
         for url in urls:
             complete(url, "Warm up", 4)
         with busy_program() if case.is_core_taken else nullcontext():
-            columns = [long_prompt_speeds(urls, context) if context else in_turns(urls, read)]
-            columns += [in_turns(urls, writer(tasks)) for tasks in (PROSE_TASKS, CODE_TASKS)]
+            columns = [long_prefill_speeds(urls, context) if context else in_turns(urls, prefill)]
+            columns += [in_turns(urls, decoder(tasks)) for tasks in (PROSE_TASKS, CODE_TASKS)]
         for index, (name, peak) in enumerate(zip(case.ours, server_peaks(), strict=True)):
             cells = (median_ratio([(each[index], each[-1]) for each in rounds]) for rounds in columns)
             print_row([name, case.kind, *cells, f"{peak / 1e9:.2f} GB"])
@@ -90,6 +90,6 @@ def compare(peer: Peer, case: Case) -> None:
 
 if __name__ == "__main__":
     print(f"{processor()}\n")
-    print_header("SmolLM2", "llama.cpp", "Prompt", "Prose", "Code", "Our peak memory")
+    print_header("SmolLM2", "llama.cpp", "Prefill", "Prose", "Code", "Our peak memory")
     for name in sys.argv[3:] or CASES:
         compare(Peer(Path(sys.argv[1]), Path(sys.argv[2])), CASES[name])

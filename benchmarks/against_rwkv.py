@@ -26,10 +26,10 @@ class Package:
         self._model = RWKV(str(path.with_suffix("")), strategy)
 
     def speeds(self, prompts: list[list[int]], tokens: int) -> tuple[float, float]:
-        times, unread, state = [time.perf_counter()], prompts[0], None
+        times, new_tokens, state = [time.perf_counter()], prompts[0], None
         for _ in range(tokens + 1):
-            logits, state = self._model.forward(unread, state)
-            unread = [int(logits.argmax())]
+            logits, state = self._model.forward(new_tokens, state)
+            new_tokens = [int(logits.argmax())]
             times.append(time.perf_counter())
         return len(prompts[0]) / (times[1] - times[0]), tokens / (times[-1] - times[1])
 
@@ -40,9 +40,9 @@ def compare(path: Path) -> None:
         peer.call("speeds", [[1, 2, 3, 4]], 2)
     with server(str(path), {}, "--nowebui", "--no-speculation") as url:
         for turn in range(ROUNDS):
-            read = complete(url, prose(turn, 800), 1)
-            ours = read.prompt_tokens / (read.last - read.start), decode_speed(url, [prose(turn, 9)], TOKENS)
-            rounds.append((*ours, *peer.call("speeds", [list(range(1, read.prompt_tokens + 1))], TOKENS)))
+            prefill = complete(url, prose(turn, 800), 1)
+            ours = prefill.prompt_tokens / (prefill.last - prefill.start), decode_speed(url, [prose(turn, 9)], TOKENS)
+            rounds.append((*ours, *peer.call("speeds", [list(range(1, prefill.prompt_tokens + 1))], TOKENS)))
         [peak] = server_peaks()
     peer.close()
     cells = (median_ratio((each[column], each[column + 2]) for each in rounds) for column in (0, 1))
@@ -51,6 +51,6 @@ def compare(path: Path) -> None:
 
 if __name__ == "__main__":
     print(f"{processor()}\n")
-    print_header("Shape", "Prompt", "Decode", "Our peak memory")
+    print_header("Shape", "Prefill", "Decode", "Our peak memory")
     for size in sys.argv[2:] or SHAPES:
         compare(rwkv_checkpoint(Path(sys.argv[1]), size))

@@ -1,4 +1,4 @@
-"""Prompt speed, decode speed and memory beside `transformers.generate`, on a CPU.
+"""Prefill speed, decode speed and memory beside `transformers.generate`, on a CPU.
 
 python -m benchmarks.against_transformers [135M] [360M] [1.7B]
 """
@@ -65,15 +65,15 @@ class Transformers:
         return inputs.input_ids.numel() / (times[0] - start), (len(times) - 1) / max(times[-1] - times[0], 1e-9)
 
 
-def compare(size: str, prompt_peer: str) -> None:
+def compare(size: str, prefill_peer: str) -> None:
     name, (characters, tokens) = MODELS[size], WORK[size]
     checkpoint = sum(path.stat().st_size for path in weight_files(fetch_model(name, lambda _: None)))
-    ours, peers = Side(Ours, name), {dtype: Side(Transformers, name, dtype) for dtype in {"auto", prompt_peer}}
+    ours, peers = Side(Ours, name), {dtype: Side(Transformers, name, dtype) for dtype in {"auto", prefill_peer}}
     for side in (ours, *peers.values()):
         side.call("speeds", "Warm up", 3)
     prompts, decodes = [], []
     for turn in range(ROUNDS):
-        prompts.append([side.call("speeds", prose(turn, characters), 1)[0] for side in (ours, peers[prompt_peer])])
+        prompts.append([side.call("speeds", prose(turn, characters), 1)[0] for side in (ours, peers[prefill_peer])])
         decodes.append([side.call("speeds", question(turn), tokens)[1] for side in (ours, peers["auto"])])
     medians = [[median(side) for side in zip(*rounds, strict=True)] for rounds in (prompts, decodes)]
     speeds = [f"{our:.1f} / {their:.1f} = {our / their:.2f}×" for our, their in medians]
@@ -83,9 +83,9 @@ def compare(size: str, prompt_peer: str) -> None:
 
 
 if __name__ == "__main__":
-    # With bfloat16 instructions torch is fast but rounds the activations, so the fair peer for prompts is float32.
+    # With bfloat16 instructions torch is fast but rounds the activations, so the fair peer for prefill is float32.
     has_bfloat16 = re.search(r"\+(avx512bf16|amx-bf16|bf16)\b", get_host_cpu_features().flatten())
-    print(f"{processor()}. Prompt peer: transformers {'in float32' if has_bfloat16 else 'as it loads'}.\n")
-    print_header("SmolLM2", "Prompt, tokens/s", "Decode, tokens/s", "Peak memory: checkpoint + ours")
+    print(f"{processor()}. Prefill peer: transformers {'in float32' if has_bfloat16 else 'as it loads'}.\n")
+    print_header("SmolLM2", "Prefill, tokens/s", "Decode, tokens/s", "Peak memory: checkpoint + ours")
     for size in sys.argv[1:] or MODELS:
         compare(size, "float32" if has_bfloat16 else "auto")

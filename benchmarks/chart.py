@@ -5,7 +5,7 @@ from html import escape
 
 from modules.core.paths import SHIPPED
 
-SERIES = {"Prompt": "#8c959f", "Writing prose": "#4f6bed", "Writing code": "#1a9f7a"}
+SERIES = {"Prefill": "#8c959f", "Decode, prose": "#4f6bed", "Decode, code": "#1a9f7a"}
 LEFT, TOP, UNIT, BAR, ROW = 215, 64, 200, 11, 45  # pixels; UNIT is llama.cpp's speed
 
 

@@ -19,7 +19,7 @@ class Timing(NamedTuple):
 
 
 def complete(url: str, prompt: str, tokens: int) -> Timing:
-    """Each server keeps its other defaults. llama.cpp's top-k and min-p only make it faster."""
+    """Time one completion. Each server keeps its other defaults: llama.cpp's top-k and min-p only make it faster."""
     settings = {"max_tokens": tokens, "temperature": 0.7, "seed": 1, "stream_options": {"include_usage": True}}
     with closing(HTTPConnection(urlsplit(url).netloc)) as connection:
         start = time.perf_counter()
@@ -36,13 +36,13 @@ def at_once(url: str, prompts: Sequence[str], tokens: int) -> list[Timing]:
         return list(pool.map(lambda prompt: complete(url, prompt, tokens), prompts))
 
 
-def prompt_speed(url: str, prompts: Sequence[str]) -> float:
+def prefill_speed(url: str, prompts: Sequence[str]) -> float:
     timings = at_once(url, prompts, 1)
     return sum(each.prompt_tokens for each in timings) / (max(each.last for each in timings) - timings[0].start)
 
 
 def decode_speed(url: str, prompts: Sequence[str], tokens: int) -> float:
-    if len(prompts) > 1:  # so that no prompt is read while others are written
+    if len(prompts) > 1:  # prefill first, so that the timed run only decodes
         at_once(url, prompts, 1)
     timings = at_once(url, prompts, tokens)
     seconds = max(each.last for each in timings) - min(each.first for each in timings)

@@ -38,7 +38,7 @@ def print_header(*cells: str) -> None:
 
 
 def median_ratio(rounds: Iterable[tuple[float, float]]) -> str:
-    """A machine's speed drifts, so ours is compared with the peer's of the same round."""
+    """Format the median ratio. A machine's speed drifts, so ours is compared with the peer's of the same round."""
     _, ours, theirs = median_low((ours / theirs, ours, theirs) for ours, theirs in rounds)
     return f"{ours:.1f} / {theirs:.1f} = {ours / theirs:.2f}×"
 
@@ -71,7 +71,7 @@ def _call(recipe: tuple[Any, ...], method: str, arguments: tuple[object, ...]) -
 
 @contextmanager
 def server(model: str, preset: dict[str, Any], *more: str) -> Iterator[str]:
-    """The URL of a real server, whose page starts on the preset."""
+    """Start a real server and yield its URL. Its page starts on the preset."""
     with TemporaryDirectory() as folder:
         (Path(folder) / "presets").mkdir()
         (Path(folder) / "presets" / "Balanced.json").write_text(json.dumps(preset))
@@ -92,7 +92,7 @@ def server(model: str, preset: dict[str, Any], *more: str) -> Iterator[str]:
 
 
 def server_peaks() -> list[int]:
-    """The most memory that each of our running servers has had, oldest first. Linux only."""
+    """Return the most memory that each of our running servers has had, oldest first. Linux only."""
     ours = [child for child in psutil.Process().children() if str(SHIPPED / "server.py") in child.cmdline()]
     statuses = (Path(f"/proc/{child.pid}/status").read_text() for child in sorted(ours, key=psutil.Process.create_time))
     return [1024 * int(re.findall(r"VmHWM:\s*(\d+)", status)[0]) for status in statuses]

@@ -1,4 +1,4 @@
-"""What prefix reuse and batching gain, and what samplers and constraints cost: python -m benchmarks.engine [SIZE]"""
+"""What prefix caching and batching gain, and what samplers and constraints cost: python -m benchmarks.engine [SIZE]"""
 
 import sys
 import time
@@ -36,7 +36,7 @@ def prose_tokens(model: Model, start: int, count: int) -> str:
 
 
 def next_turn(model: Model, number: int) -> tuple[float, float]:
-    """Seconds to the first token of a 2,000-token chat, cold and then one turn later."""
+    """Return the seconds to the first token of a 2,000-token chat, cold and then one turn later."""
     chat = turn(prose_tokens(model, number, 1990))
     cold = generate_reply(model, chat, max_new_tokens=24, **ENDLESS).result()
     chat += f"{cold.text}<|im_end|>\n{turn('Thank you. Which of those points matters most, and why?')}"
@@ -46,7 +46,7 @@ def next_turn(model: Model, number: int) -> tuple[float, float]:
 
 
 def together(model: Model, jobs: int, number: int) -> float:
-    """Tokens a second, from when every job has begun until the first one ends."""
+    """Return tokens a second, from when every job has begun until the first one ends."""
     prompts = [turn(f"Write story number {number}{job} about a voyage.") for job in range(jobs)]
     begun, times = set(), []
     for reply in generate_reply(model, prompts, max_new_tokens=48, **ENDLESS):
@@ -61,7 +61,7 @@ def together(model: Model, jobs: int, number: int) -> float:
 
 
 def decode_speed(model: Model, prompt: str, settings: dict[str, Any]) -> float:
-    """Forced tokens come in a burst and would flatter a constraint, so only those that took a pass count."""
+    """Return tokens a second. Forced tokens would flatter a constraint, so only those that took a pass count."""
     times = [time.perf_counter() for _ in generate_reply(model, prompt, max_new_tokens=64, **settings)]
     return 1 / mean([later - earlier for earlier, later in pairwise(times) if later - earlier > 0.003][1:])
 
@@ -87,7 +87,12 @@ if __name__ == "__main__":
         print_row(["8 jobs at once", f"{eight:.1f} tokens/s", f"{one:.1f} for one", f"{eight / one:.2f}×"])
         overhead(model, 200)
         overhead(model, 4000)
-        cold, warm = medians(lambda number: next_turn(model, number))
+        cold, cached = medians(lambda number: next_turn(model, number))
         print_row(
-            ["The next turn of a 2,000-token chat", f"{warm:.2f} s", f"{cold:.1f} s cold", f"{cold / warm:.0f}× sooner"]
+            [
+                "The next turn of a 2,000-token chat",
+                f"{cached:.2f} s",
+                f"{cold:.1f} s cold",
+                f"{cold / cached:.0f}× sooner",
+            ]
         )

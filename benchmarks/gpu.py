@@ -34,7 +34,7 @@ class Ours:
             raise SystemExit(self._model.description)
 
     def speeds(self, prompts: Prompts, tokens: int) -> Speeds:
-        """The second run finds its prompts cached."""
+        """Return the prefill and decode speeds. The second run's prompts are cache hits."""
         seconds = []
         for count in (1, tokens):
             start = time.perf_counter()
@@ -60,13 +60,13 @@ class Transformers:
 
 
 def bandwidth() -> float:
-    """Bytes a second, by the card's data sheet."""
+    """Return the memory's bytes a second, by the card's data sheet."""
     card = torch.cuda.get_device_properties(0)
     return float(2 * card.memory_clock_rate * 1e3 * card.memory_bus_width / 8)
 
 
 def measure(sides: Sequence[tuple[Side, int]]) -> list[list[float]]:
-    """Each side with its number of requests. The first two rounds compile kernels and record graphs."""
+    """Time each side with its number of requests. The first two rounds compile kernels and record graphs."""
     random, rounds = np.random.default_rng(0), []
     for _ in range(2 + ROUNDS):
         prompts = ((side, random.integers(3, 250, (count, PROMPT)).tolist()) for side, count in sides)
@@ -97,6 +97,6 @@ def compare(folder: Path, shape: str) -> None:
 
 if __name__ == "__main__":
     print(f"{torch.cuda.get_device_name()}\n")
-    print_header("Shape", "Side", "Prompt, tokens/s", "Decode, tokens/s")
+    print_header("Shape", "Side", "Prefill, tokens/s", "Decode, tokens/s")
     for name in sys.argv[2:] or SHAPES:
         compare(Path(sys.argv[1]), name)

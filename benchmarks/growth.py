@@ -57,7 +57,7 @@ def lore(count: int) -> Work:
 
 
 def cases(model: LocalModel) -> dict[str, tuple[int, Callable[[int], Work]]]:
-    """Each has its usual size, and makes the work for a size."""
+    """Return each case's usual size, and a function that makes its work for a size."""
     schema, grammar = partial(compile_grammar, "json_schema"), partial(compile_grammar, "grammar_string")
     truncating = Settings(truncation_length=8192)
     return {
@@ -92,7 +92,7 @@ def cases(model: LocalModel) -> dict[str, tuple[int, Callable[[int], Work]]]:
 
 
 def measure(work: Work) -> tuple[float, float]:
-    """The least processor time of three runs in ms, and the peak of Python's own allocations in MB."""
+    """Return the least processor time of three runs in ms, and the peak of Python's own allocations in MB."""
     times = []
     for _ in range(3):
         start = time.process_time()

@@ -67,7 +67,7 @@ def main(name: str) -> None:
             speed = float(re.findall(r"([\d.]+) tokens/s", page.locator("article.assistant").inner_text())[-1])
             page.get_by_role("button", name="New chat", exact=True).click()
             page.locator("#chat .empty").wait_for()
-            time.sleep(1)  # the new chat is read ahead
+            time.sleep(1)  # the new chat is prefilled ahead
             return speed
 
         page.get_by_role("tab", name="Chat", exact=True).click()

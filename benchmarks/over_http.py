@@ -26,7 +26,7 @@ Stream = Callable[[str, int], Iterable[str]]
 
 
 def over_http(url: str, prompt: str, tokens: int) -> Iterator[str]:
-    """A light client, because it shares the cores with the model."""
+    """Stream a completion. The client is light, because it shares the cores with the model."""
     with closing(HTTPConnection(urlsplit(url).netloc)) as connection:
         body = json.dumps({"prompt": prompt, "max_tokens": tokens, "stream": True} | SETTINGS).encode()
         connection.request("POST", "/v1/completions", body)
@@ -36,7 +36,7 @@ def over_http(url: str, prompt: str, tokens: int) -> Iterator[str]:
 
 
 def measure(stream: Stream, prompt: str) -> tuple[float, float]:
-    """Milliseconds to the first token, and tokens a second after it."""
+    """Return the milliseconds to the first token, and tokens a second after it."""
     time.sleep(0.2)  # the other side's threads spin for a moment after their work
     start = time.perf_counter()
     first, *_, last = (time.perf_counter() for _ in stream(prompt, TOKENS))

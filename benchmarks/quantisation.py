@@ -14,7 +14,7 @@ import numpy as np
 from benchmarks.common import MODELS, print_header, print_row
 from benchmarks.peer import Peer
 from modules.app.bench import prose
-from modules.backends.contract import Feed, Logits
+from modules.backends.contract import BatchItem, Logits
 from modules.backends.transformers_loading import load_transformers
 from modules.core.load_options import LoadOptions
 from modules.engine.logprobs import log_softmax
@@ -29,7 +29,7 @@ def our_logprobs(size: str, weights: Any) -> list[Logits]:
     options = LoadOptions(cpu=True, weights=weights, no_speculation=True)
     backend, tokenizer = load_transformers(fetch_model(MODELS[size], lambda _: None), options)
     windows = np.reshape(tokenizer.encode(TEXT)[: WINDOW * WINDOWS[size]], (-1, WINDOW)).tolist()
-    results = (backend.forward([Feed(backend.open(), tokens, WINDOW // 2)])[0] for tokens in windows)
+    results = (backend.forward([BatchItem(backend.open(), tokens, WINDOW // 2)])[0] for tokens in windows)
     return [log_softmax(row) for logits in results for row in logits[:-1]]
 
 

@@ -13,7 +13,7 @@ from modules.weights.tokenizers.hugging_face import TransformersTokenizer
 
 
 class StopOnStrings(StoppingCriteria):  # type: ignore[misc]
-    """Each row or beam stops by itself. `prompt_length` counts padding, and for an encoder-decoder is 1."""
+    """Stops each row or beam at a stop string. `prompt_length` counts padding, and is 1 for an encoder-decoder."""
 
     def __init__(self, tokenizer: Any, custom_stopping_strings: str | Sequence[str], prompt_length: int) -> None:
         self._tokenizer = TransformersTokenizer(tokenizer)
@@ -32,7 +32,7 @@ class StopOnStrings(StoppingCriteria):  # type: ignore[misc]
         return torch.tensor([texts[row].stop is not None for row in rows], device=input_ids.device)
 
     def text(self, output_ids: torch.Tensor) -> str:
-        """One row of `generate`'s output as the reply's text, without the prompt and cut before its stop."""
+        """Return one row of `generate`'s output as the reply's text, without the prompt and cut before its stop."""
         text = self._new_text()
         return self._read(text, output_ids[self._prompt_length :].tolist()) + text.release(finished=True)
 

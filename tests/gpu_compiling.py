@@ -9,11 +9,12 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
+from modules.kernels.formats.int4 import INT4
+from modules.kernels.formats.int8 import INT8
 from modules.kernels.gpu.ops import GpuOps
 from modules.kernels.gpu.transfers import upload
-from modules.kernels.ops import Extent, Rotary, Run
-from modules.kernels.plans import plan_runs
-from modules.kernels.sampling_params import Draw
+from modules.kernels.plans import RecurrentSlice, RoPE, SequenceSlice, plan_recurrence
+from modules.kernels.sampling_params import DeviceSamplingParams
 
 SHARED_BYTES = 99 * 1024  # of the GeForce cards, which have the least
 
@@ -44,20 +45,20 @@ def launch_all(dtype):
     ops.layer_norm(rows(1, 2560), torch.ones(2, 2560), 1e-5)
     ops.swiglu(rows(1, 2 * 14336))
     for tokens, norms in [(1, None), (100, torch.ones(256))]:
-        plan = uploaded(ops.plan([Extent(0, tokens, [0, 1])], Rotary(torch.ones(64), 1)))
-        ops.attend(rows(tokens, 48 * 128), norms, 1e-5, 8192, ops.pool(2, 1, 8, 128), 0, plan)
+        plan = uploaded(ops.plan_attention([SequenceSlice(0, tokens, [0, 1])], RoPE(torch.ones(64), 1)))
+        ops.attend(rows(tokens, 48 * 128), norms, 1e-5, 8192, ops.kv_pool(2, 1, 8, 128), 0, plan)
     if dtype == torch.float32:
         return
-    for bits in (8, 4):
-        matrix = ops.matrix([rows(64, 4096)], bits)
+    for format in (INT8, INT4):
+        matrix = ops.quantise([rows(64, 4096)], format)
         for tokens in (1, 4, 100):
             ops.linear(rows(tokens, 4096), matrix, onto=rows(tokens, 64) if tokens == 4 else None)
-    plan, states = uploaded(plan_runs([Run(0, 1, [1])])), ops.states(2, 1, 2560 * 66)
-    ops.shift(rows(1, 2560), torch.ones(6, 2560), states, 0, 0, plan)
+    plan, states = uploaded(plan_recurrence([RecurrentSlice(0, 1, [1])])), ops.state_pool(2, 1, 2560 * 66)
+    ops.token_shift(rows(1, 2560), torch.ones(6, 2560), states, 0, 0, plan)
     for kinds, heads in [(3, 0), (5, 40), (6, 40)]:
-        ops.recur((rows(1, 2560),) * kinds, torch.ones(5, 2560), heads, states, 0, plan)
+        ops.wkv((rows(1, 2560),) * kinds, torch.ones(5, 2560), heads, states, 0, plan)
     none = np.empty(0, np.int64)
-    ops.sample(rows(1, 128256), [Draw(none, 1, none, none, 1, 0, 1, 0, 0)])
+    ops.sample(rows(1, 128256), [DeviceSamplingParams(none, 1, none, none, noise_key=0)])
 
 
 def compile_only(function, grid):

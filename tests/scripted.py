@@ -34,30 +34,30 @@ class ScriptedBackend(Backend):
         self.prompts.append([])
         return {"prompt": self.prompts[-1], "steps": None}
 
-    def forward(self, feeds):
+    def forward(self, items):
         self.passes += 1
         time.sleep(self.delay)
-        return [self._logits(*feed[:3]) for feed in feeds]
+        return [self._logits(*item[:3]) for item in items]
 
-    def fork(self, sequence):
+    def fork(self, cache):
         return {}
 
-    def reach(self, sequence, length):
+    def rewind_point(self, cache, length):
         return 0
 
-    def rewind(self, sequence, length):
+    def rewind(self, cache, length):
         return 0
 
-    def free(self, sequence):
+    def free(self, cache):
         pass
 
-    def _logits(self, sequence, tokens, count):
-        if sequence["steps"] is None:
-            sequence["prompt"] += tokens
+    def _logits(self, cache, tokens, count):
+        if cache["steps"] is None:
+            cache["prompt"] += tokens
         logits = np.full((count, self.width), -1e4, np.float32)
         if count:
-            sequence["steps"] = sequence["steps"] or iter(self.steps)
-            while isinstance(step := next(sequence["steps"], EOS), threading.Event):
+            cache["steps"] = cache["steps"] or iter(self.steps)
+            while isinstance(step := next(cache["steps"], EOS), threading.Event):
                 step.wait(30)
             if isinstance(step, Exception):
                 raise step
@@ -91,20 +91,20 @@ class OracleBackend(ScriptedBackend):
     def open(self, source=()):
         return []
 
-    def fork(self, sequence):
-        return list(sequence)
+    def fork(self, cache):
+        return list(cache)
 
-    def reach(self, sequence, length):
+    def rewind_point(self, cache, length):
         return length
 
-    def rewind(self, sequence, length):
-        del sequence[length:]
+    def rewind(self, cache, length):
+        del cache[length:]
         return length
 
-    def _logits(self, sequence, tokens, count):
-        sequence += tokens
+    def _logits(self, cache, tokens, count):
+        cache += tokens
         logits = np.full((count, self.width), -1e4, np.float32)
-        for piece, logit in self.steps(b"".join(map(self.tokenizer.piece, sequence)).decode(errors="replace")).items():
+        for piece, logit in self.steps(b"".join(map(self.tokenizer.piece, cache)).decode(errors="replace")).items():
             logits[:, EOS if piece is None else self.tokenizer.encode(piece)[0]] = logit
         return logits
 

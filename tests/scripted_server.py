@@ -32,7 +32,7 @@ def make_model(tokens, speed, tokenizer_name=None):
     tokenizer = TransformersTokenizer(AutoTokenizer.from_pretrained(tokenizer_name))
     script = tokenizer.encode(WORDS * tokens)[:tokens]
     model = scripted(*script, Ending(), min(tokenizer.ends), tokenizer=tokenizer, context_size=8192, delay=1 / speed)
-    model.backend.chunk = 8192  # as if the prompt were cached
+    model.backend.prefill_chunk = 8192  # as if the prompt were cached
     return model
 
 

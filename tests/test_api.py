@@ -98,7 +98,7 @@ def test_a_request_that_arrives_early_waits_for_the_model(tmp_path):
 
 @pytest.mark.parametrize(
     ("prompt", "params"),
-    [("a", {}), ("a", {"stream": False}), pytest.param("a" * Backend.chunk * 2000, {}, id="prefill")],
+    [("a", {}), ("a", {"stream": False}), pytest.param("a" * Backend.prefill_chunk * 2000, {}, id="prefill")],
 )
 def test_a_disconnect_ends_that_request_alone(prompt, params, tmp_path):
     with scripted(*"x" * 5000, delay=0.01) as model, serving(model, tmp_path) as server:

@@ -8,7 +8,7 @@ import sys
 import numpy as np
 import pytest
 
-from modules.backends.contract import Feed
+from modules.backends.contract import BatchItem
 from modules.backends.rwkv_loading import load_rwkv
 from modules.core.load_options import LoadOptions
 from modules.loader import load_model
@@ -58,7 +58,7 @@ def test_damaged_quantised_weights_are_quantised_again(change, tmp_path, monkeyp
 
 def test_a_damaged_rwkv_state_is_not_restored(tmp_path):
     backend, _ = load_rwkv(random_rwkv(tmp_path / "model.pth", "7"), LoadOptions(cpu=True))
-    backend.forward([Feed(sequence := backend.open(), [1, 2, 3], 1)])
+    backend.forward([BatchItem(sequence := backend.open(), [1, 2, 3], 1)])
     state = backend.export(sequence, 3)
     assert backend.export(backend.restore(state, 3), 3) == state
     with pytest.raises(ValueError, match="checksum"):

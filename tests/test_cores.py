@@ -46,19 +46,19 @@ def test_only_recent_work_of_others_on_our_cores_counts(monkeypatch):
         second(own, *busy)
         assert watcher.free() == watcher.free() == free
     second(0, 1, 1, 1, 1, 0, 0)
-    watcher.forget()
+    watcher.reset()
     assert watcher.free() == 4
 
 
 def test_what_ran_while_the_model_was_idle_is_forgotten(monkeypatch):
-    forgotten = []
-    monkeypatch.setattr(engine, "Cores", lambda: SimpleNamespace(free=lambda: 1, forget=lambda: forgotten.append(1)))
+    resets = []
+    monkeypatch.setattr(engine, "Cores", lambda: SimpleNamespace(free=lambda: 1, reset=lambda: resets.append(1)))
     with scripted("a") as model:
         generate_reply(model, "Hi").result()
-        forgotten.clear()
+        resets.clear()
         time.sleep(6 * WATCH_SECONDS)
         generate_reply(model, "Hi").result()
-        assert forgotten
+        assert resets
 
 
 @pytest.mark.skipif(numba.config.NUMBA_NUM_THREADS < 2, reason="needs two cores")

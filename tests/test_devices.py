@@ -45,7 +45,7 @@ def test_the_path_suits_the_gpu_and_the_flags(machine, flags, reason, monkeypatc
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (machine["free"], 0))
     monkeypatch.setattr(devices, "find_spec", lambda _: machine["triton"])
     options = LoadOptions(**load_options(parser().parse_args(flags.split())))
-    found = devices.obstacle(options, 16 * 10**9)
+    found = devices.unsupported_reason(options, 16 * 10**9)
     assert reason in found if reason else found is None
     assert devices.cache_budget(options, torch.device("cuda")) == machine["free"] // 2
 
@@ -75,7 +75,7 @@ def run_out_of_memory(monkeypatch, op):
 
 
 def test_a_load_that_runs_out_of_memory_gives_advice_and_keeps_nothing(tmp_path, monkeypatch):
-    taken = run_out_of_memory(monkeypatch, "pool")
+    taken = run_out_of_memory(monkeypatch, "kv_pool")
     with pytest.raises(ModelError, match=r"not enough memory.*--weights int8") as held:
         load_model(random_transformer(tmp_path), cpu=True)
     assert held.value.__cause__ and taken[0]() is None

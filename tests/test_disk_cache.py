@@ -1,4 +1,4 @@
-"""RWKV states on disk."""
+"""The disk cache of RWKV states."""
 
 import pytest
 
@@ -18,7 +18,7 @@ def reply_to(path, prompt, keep=True, **options):
 
 
 @pytest.mark.parametrize("version", ["7", "5.2"])
-def test_a_text_goes_on_after_a_restart_as_if_it_were_read_again(version, tmp_path):
+def test_a_text_goes_on_after_a_restart_as_if_it_were_prefilled_again(version, tmp_path):
     path, prompt = random_rwkv(tmp_path / "model.pth", version), tokens(300)
     following = prompt + ids(reply_to(path, prompt)) + tokens(9)
     assert reply_to(path, prompt).cached_tokens == 299
@@ -37,7 +37,7 @@ def test_only_what_was_asked_for_is_kept_and_only_for_that_model(tmp_path):
     assert reply_to(random_rwkv(path, "7", spread=0.1), prompt).cached_tokens == 0
 
 
-def test_states_keep_to_their_budget_and_a_damaged_one_is_read_again(tmp_path):
+def test_states_keep_to_their_budget_and_a_damaged_one_is_prefilled_again(tmp_path):
     path, folder, prompt = random_rwkv(tmp_path / "model.pth", "7"), tmp_path / "states", tokens(300)
     for _ in range(4):
         prompt += ids(reply_to(path, prompt)) + tokens(5)

@@ -1,4 +1,4 @@
-"""Batching and prefix reuse never change a reply."""
+"""Batching and the prefix cache never change a reply."""
 
 import random
 import threading
@@ -11,7 +11,7 @@ from modules.backends.rwkv_loading import load_rwkv
 from modules.backends.transformers_loading import load_transformers
 from modules.core.load_options import LoadOptions
 from modules.core.settings import Settings
-from modules.engine.prefix_cache import WARM_SEQUENCES
+from modules.engine.prefix_cache import CACHED_SEQUENCES
 from modules.errors import ModelError
 from modules.models.local import LocalModel
 from modules.text_generation import generate_reply
@@ -26,7 +26,7 @@ SEEDED = {"seed": 0, "max_new_tokens": 6, "ban_eos_token": True, "logprobs": 0}
 
 @contextmanager
 def watched(folder, kind, **options):
-    """A small model. `model.batches` lists the sizes of the feeds of each pass, and `model.before` runs before each."""
+    """A small model. `model.batches` has each pass's token counts, and `model.before` runs before each pass."""
     where, _, family = kind.rpartition("-")
     is_rwkv = family in ("rwkv4", "rwkv6", "rwkv7")
     path, load = (folder / f"{kind}.pth", load_rwkv) if is_rwkv else (folder / kind, load_transformers)
@@ -37,20 +37,20 @@ def watched(folder, kind, **options):
     chosen = LoadOptions(**place | {"no_speculation": True} | options)
     backend, tokenizer = load(path, chosen)
     if chosen.draft_model:
-        backend.junior, _ = load(path, LoadOptions(cpu=True, weights="int8"))
+        backend.draft_model, _ = load(path, LoadOptions(cpu=True, weights="int8"))
     if not is_rwkv:  # some architectures insist on their own tokenizer class
         tokenizer = TransformersTokenizer(sentencepiece_tokenizer())
-    backend.chunk, forward = 24, backend.forward
+    backend.prefill_chunk, forward = 24, backend.forward
 
-    def watched_forward(feeds):
-        model.before(feeds)
-        model.batches.append([len(feed.tokens) for feed in feeds])
-        model.guessed += sum(feed.logits - 1 for feed in feeds if 1 < feed.logits == len(feed.tokens))
-        return forward(feeds)
+    def watched_forward(items):
+        model.before(items)
+        model.batches.append([len(item.tokens) for item in items])
+        model.drafted += sum(item.logit_rows - 1 for item in items if 1 < item.logit_rows == len(item.tokens))
+        return forward(items)
 
     backend.forward = watched_forward
     with LocalModel(kind, lambda: (backend, tokenizer)) as model:
-        model.backend, model.batches, model.guessed, model.before = backend, [], 0, lambda feeds: None
+        model.backend, model.batches, model.drafted, model.before = backend, [], 0, lambda items: None
         yield model
 
 
@@ -59,7 +59,7 @@ def cold(folder, kind):
     """The same model, which reuses nothing."""
     with watched(folder, kind) as model:
         backend, rewind = model.backend, model.backend.rewind
-        backend.rewind = lambda sequence, length: rewind(sequence, 0)
+        backend.rewind = lambda cache, length: rewind(cache, 0)
         yield model
 
 
@@ -83,7 +83,7 @@ def write(model, prompt, **settings):
 
 def hold_first_pass(model):
     gate = threading.Event()
-    model.before = lambda feeds: gate.wait(30)
+    model.before = lambda items: gate.wait(30)
     return gate
 
 
@@ -123,7 +123,7 @@ def test_only_new_tokens_are_computed(tmp_path, kind):
             assert write(model, [*turn[:-3], 200, 201]).cached_tokens == (105 if "rwkv" in kind else 113)  # an edit
 
 
-def test_jobs_that_begin_alike_read_the_shared_part_once(tmp_path, kind):
+def test_jobs_that_begin_alike_prefill_the_shared_prefix_once(tmp_path, kind):
     with watched(tmp_path, kind) as model:
         list(
             generate_reply(model, [[*tokens(200), last] for last in range(130, 134)], **SEEDED | {"max_new_tokens": 1})
@@ -138,9 +138,9 @@ def test_an_agent_goes_on_after_its_stop_without_the_stops_tokens(tmp_path, kind
         reply = write(model, prompt, **settings)
         assert reply.stop_string == "Observation:"
         following = prompt + ids(reply)[:6] + tokens(8)
-        warm = write(model, following)
-        assert warm.cached_tokens == 66
-        assert ids(warm) == ids(write(fresh, following))
+        cached = write(model, following)
+        assert cached.cached_tokens == 66
+        assert ids(cached) == ids(write(fresh, following))
 
 
 def test_many_forced_spans_do_not_push_out_the_prompts_state(tmp_path):
@@ -169,14 +169,14 @@ def test_a_real_chat_reuses_its_history_and_equals_a_cold_one(real_model, tmp_pa
 
 
 @pytest.mark.parametrize("how", ["fail", "cancel"])
-def test_a_prompt_that_breaks_off_leaves_the_cache_true(tmp_path, kind, how):
+def test_an_interrupted_prefill_leaves_the_prefix_cache_correct(tmp_path, kind, how):
     first = tokens(40)
     with watched(tmp_path, kind) as model, cold(tmp_path, kind) as fresh:
         write(model, first)
         model.batches.clear()
         started = threading.Event()
 
-        def interrupt(feeds):
+        def interrupt(items):
             started.wait(30)
             if len(model.batches) == 1 and how == "fail":
                 raise MemoryError
@@ -191,14 +191,14 @@ def test_a_prompt_that_breaks_off_leaves_the_cache_true(tmp_path, kind, how):
                 broken.result()
         else:
             assert broken.result().finish_reason == "cancelled"
-        model.before = lambda feeds: None
+        model.before = lambda items: None
         for prompt in (first + tokens(3, 2), first + tokens(100, 1)):
             assert ids(write(model, prompt)) == ids(write(fresh, prompt))
 
 
 def test_a_job_that_breaks_its_batch_fails_alone(tmp_path):
-    def poison(feeds):
-        if any(250 in feed.tokens for feed in feeds):
+    def poison(items):
+        if any(250 in item.tokens for item in items):
             raise RuntimeError("poisoned")
 
     with watched(tmp_path, "llama") as model, cold(tmp_path, "llama") as fresh:
@@ -225,17 +225,17 @@ def test_past_the_budget_jobs_wait_and_all_come_out_right(tmp_path):
         assert ids(write(model, tokens(50), **settings)) == expected[0]
 
 
-def test_every_block_is_given_back(tmp_path):
+def test_every_kv_block_is_freed(tmp_path):
     with watched(tmp_path, "llama") as model:
         list(generate_reply(model, [tokens(70), tokens(130)], num_beams=3, max_new_tokens=5))
         model.backend.budget = 0
         write(model, tokens(3), max_new_tokens=0)
-        eventually(lambda: not any(model.backend._users))
+        eventually(lambda: not any(model.backend.kv_cache.ref_counts))
 
 
-def test_only_so_many_conversations_stay_warm(tmp_path):
+def test_only_so_many_conversations_stay_cached(tmp_path):
     with watched(tmp_path, "llama") as model:
-        prompts = [[first, *tokens(9)] for first in range(10, 11 + WARM_SEQUENCES)]
+        prompts = [[first, *tokens(9)] for first in range(10, 11 + CACHED_SEQUENCES)]
         for prompt in prompts:
             write(model, prompt)
         assert [write(model, prompt).cached_tokens for prompt in prompts[1::-1]] == [9, 0]
@@ -287,6 +287,6 @@ def test_every_reply_in_a_random_mix_equals_its_cold_solitary_run(tmp_path, kind
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_so_does_every_architecture(tmp_path, architecture):
+def test_a_random_mix_equals_cold_runs_in_every_architecture(tmp_path, architecture):
     with watched(tmp_path, architecture, no_speculation=False) as model, cold(tmp_path, architecture) as fresh:
         run_random_mix(model, fresh, seed=5, rounds=14)

@@ -73,7 +73,7 @@ def test_a_json_schema_in_any_form(real_model, schema):
     assert Pet.model_validate_json(write(real_model, json_schema=schema).text)
 
 
-def test_forced_tokens_are_read_in_one_pass():
+def test_forced_tokens_are_computed_in_one_pass():
     with oracle(lambda text: {"1": 1}) as model:
         assert write(model, regex="The number is [0-9], and then [0-9]").text == "The number is 1, and then 1"
     assert model.backend.passes == 2

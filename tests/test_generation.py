@@ -43,7 +43,7 @@ def test_cancel_ends_one_job_alone():
 
 def test_cancel_interrupts_a_long_prompt():
     with scripted("a", delay=0.02) as model:
-        generation = generate_reply(model, "p" * Backend.chunk * 200)
+        generation = generate_reply(model, "p" * Backend.prefill_chunk * 200)
         eventually(lambda: model.backend.passes)
         generation.cancel()
         reply = generation.result()

@@ -14,7 +14,7 @@ from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from modules.backends import devices
-from modules.backends.contract import Feed
+from modules.backends.contract import BatchItem
 from modules.backends.rwkv_loading import load_rwkv
 from modules.backends.transformers_loading import load_transformers
 from modules.core.load_options import LoadOptions
@@ -22,9 +22,11 @@ from modules.core.settings import Settings
 from modules.engine.sampling.sampler import Sampler
 from modules.errors import ModelError
 from modules.kernels.cpu.ops import CpuOps
-from modules.kernels.ops import Batch, Extent, Rotary, Run
-from modules.kernels.plans import plan_runs
-from modules.kernels.sampling_params import FAILED
+from modules.kernels.formats.int4 import INT4
+from modules.kernels.formats.int8 import INT8
+from modules.kernels.ops import Batch
+from modules.kernels.plans import RecurrentSlice, RoPE, SequenceSlice, plan_recurrence
+from modules.kernels.sampling_params import SAMPLING_FAILED
 from modules.loader import load_model
 from modules.text_generation import generate_reply
 from modules.weights.tokenizers.hugging_face import TransformersTokenizer
@@ -69,42 +71,43 @@ def test_row_ops_match_torch(ops, dtype):
     assert_close(ops.swiglu(rows), functional.silu(rows[:, :1100].float()) * rows[:, 1100:], dtype)
 
 
-@pytest.mark.parametrize("bits", [None, 8, 4])
-def test_products_match_torch_on_the_cpus_rounded_weights(ops, dtype, bits, tmp_path):
+@pytest.mark.parametrize("format", [None, INT8, INT4], ids=["exact", "int8", "int4"])
+def test_matmuls_match_torch_on_the_cpus_dequantised_weights(ops, dtype, format, tmp_path):
     parts = [(torch.randn(rows, 530) / 23).to(dtype) for rows in (20, 17)]
-    matrix, weights = ops.matrix(parts, bits), torch.from_numpy(CpuOps().matrix(parts, bits).gather(np.arange(37)))
-    if bits:
-        ops.save(matrix, tmp_path / "saved")
-        matrix = ops.restore(tmp_path / "saved")
+    matrix, on_cpu = (each.quantise(parts, format) if format else each.matrix(parts) for each in (ops, CpuOps()))
+    weights = torch.from_numpy(on_cpu.gather(np.arange(37)))
+    if format:
+        matrix.save(tmp_path / "saved")
+        matrix = ops.restore(tmp_path / "saved", format)
     for tokens in (1, 5, 70):
         rows, before, bias = torch.randn(tokens, 530).to(dtype), torch.randn(tokens, 37).to(dtype), torch.randn(37)
         assert_close(ops.linear(rows.to(ops.device), matrix, ops.array(bias)), rows.float() @ weights.T + bias, dtype)
         ops.linear(rows.to(ops.device), matrix, onto=(after := before.to(ops.device, copy=True)))
         assert_close(after, before + rows.float() @ weights.T, dtype)
-    if bits != 4:
+    if format is not INT4:
         assert_close(ops.embed(matrix, torch.tensor([36, 0], device=ops.device)), weights[[36, 0]], dtype)
 
 
 def test_attention_matches_torch_with_a_length_for_each_job(ops, dtype):
     window, normed = (5, True) if dtype == torch.float32 else (999, False)
-    size, rotary, norms = 20, Rotary(torch.rand(10), 1.1), torch.rand(2, 20) + 0.5
+    size, rope, norms = 20, RoPE(torch.rand(10), 1.1), torch.rand(2, 20) + 0.5
     jobs, blocks = [torch.randn(length, 10, size).to(dtype) for length in (70, 9)], [[3, 0], [1]]
-    pool, found = ops.pool(4, 2, 2, size).fill_(torch.nan), [[], []]
+    pool, found = ops.kv_pool(4, 2, 2, size).fill_(torch.nan), [[], []]
     for stretches in [[(0, 66), (0, 5)], [(66, 69), (5, 8)], [(69, 70), (8, 9)]]:
-        extents = [Extent(start, end - start, own) for (start, end), own in zip(stretches, blocks, strict=True)]
+        slices = [SequenceSlice(start, end - start, own) for (start, end), own in zip(stretches, blocks, strict=True)]
         qkv = torch.cat([job[start:end] for job, (start, end) in zip(jobs, stretches, strict=True)]).flatten(1)
-        plan, weights = on_device(ops, ops.plan(extents, rotary)), ops.array(norms.flatten()) if normed else None
+        plan, weights = on_device(ops, ops.plan_attention(slices, rope)), ops.array(norms.flatten()) if normed else None
         mixed = ops.attend(qkv.to(ops.device), weights, 1e-5, window, pool, 1, plan)
-        for rows, part in zip(found, mixed.split([extent.length for extent in extents]), strict=True):
+        for rows, part in zip(found, mixed.split([each.length for each in slices]), strict=True):
             rows.append(part)
     for job, rows in zip(jobs, found, strict=True):
         *turned, values = job.float().transpose(0, 1).split([6, 2, 2])
         positions = torch.arange(len(job))
-        angles, age = (positions[:, None] * rotary.frequencies).repeat(1, 2), positions[:, None] - positions
+        angles, age = (positions[:, None] * rope.inverse_frequencies).repeat(1, 2), positions[:, None] - positions
         for index, heads in enumerate(turned):
             heads = functional.rms_norm(heads, [size], norms[index], 1e-5) if normed else heads
             opposite = torch.cat([-heads[..., 10:], heads[..., :10]], -1)
-            turned[index] = (heads * angles.cos() + opposite * angles.sin()) * rotary.scale
+            turned[index] = (heads * angles.cos() + opposite * angles.sin()) * rope.scale
         expected = functional.scaled_dot_product_attention(
             *turned, values, (age >= 0) & (age < window), enable_gqa=True
         )
@@ -113,14 +116,14 @@ def test_attention_matches_torch_with_a_length_for_each_job(ops, dtype):
 
 @pytest.mark.parametrize(("kinds", "heads"), [(3, 0), (5, 2), (6, 2)], ids=["4", "6", "7"])
 def test_recurrences_of_several_jobs_match_the_cpus_and_keep_the_same_states(ops, dtype, kinds, heads):
-    plan = plan_runs([Run(0, 5, [2]), Run(1, 3, [3, 4, 5]), Run(1, 1, [6])])
+    plan = plan_recurrence([RecurrentSlice(0, 5, [2]), RecurrentSlice(1, 3, [3, 4, 5]), RecurrentSlice(1, 1, [6])])
     rows, vectors = tuple(torch.rand(kinds, 9, 24).to(dtype)), torch.rand(5, 24)
     pool, cpu, there = torch.rand(8, 2, 24 * (2 + (12 if heads else 3))), CpuOps(), on_device(ops, plan)
     ours, arrays = ops.array(pool), tuple(map(cpu.array, rows))
-    shifted = ops.shift(rows[0].to(ops.device), ops.array(vectors), ours, 1, 1, there)
-    assert_close(shifted, cpu.shift(arrays[0], vectors.numpy(), pool.numpy(), 1, 1, plan), dtype)
-    out = ops.recur(tuple(part.to(ops.device) for part in rows), ops.array(vectors), heads, ours, 1, there)
-    assert_close(out, cpu.recur(arrays, vectors.numpy(), heads, pool.numpy(), 1, plan), dtype)
+    shifted = ops.token_shift(rows[0].to(ops.device), ops.array(vectors), ours, 1, 1, there)
+    assert_close(shifted, cpu.token_shift(arrays[0], vectors.numpy(), pool.numpy(), 1, 1, plan), dtype)
+    out = ops.wkv(tuple(part.to(ops.device) for part in rows), ops.array(vectors), heads, ours, 1, there)
+    assert_close(out, cpu.wkv(arrays, vectors.numpy(), heads, pool.numpy(), 1, plan), dtype)
     assert_close(ours, pool, torch.float32)
 
 
@@ -128,7 +131,7 @@ def test_recurrences_of_several_jobs_match_the_cpus_and_keep_the_same_states(ops
 def test_whole_transformers_match_their_own_code(architecture, tmp_path):
     backend, _ = load_transformers(random_transformer(tmp_path, architecture, torch.float32), LoadOptions(**GPU))
     sequence, chunks = backend.open(), [TOKENS[:11], TOKENS[11:12]]
-    logits = [row for chunk in chunks for row in backend.forward([Feed(sequence, chunk, len(chunk))])[0]]
+    logits = [row for chunk in chunks for row in backend.forward([BatchItem(sequence, chunk, len(chunk))])[0]]
     assert "forward on the GPU" in backend.description
     np.testing.assert_allclose(logits, reference_logits(tmp_path)[:12], atol=5e-4)
 
@@ -137,7 +140,7 @@ def test_whole_transformers_match_their_own_code(architecture, tmp_path):
 def test_a_whole_model_in_16_bits_or_fewer_is_near_float32(weights, error, tmp_path):
     backend, _ = load_transformers(random_transformer(tmp_path, dtype=HALF), LoadOptions(weights=weights, **GPU))
     [found], expected = (
-        backend.forward([Feed(backend.open(), TOKENS[:8], 8)]),
+        backend.forward([BatchItem(backend.open(), TOKENS[:8], 8)]),
         reference_logits(tmp_path)[:8].numpy(),
     )
     assert 0 < np.linalg.norm(np.array(found) - expected) / np.linalg.norm(expected) < error
@@ -151,26 +154,26 @@ def test_whole_rwkv_models_match_the_package(version, tmp_path):
     np.testing.assert_allclose(logits_of(ours), logits_of(package), atol=1e-3)
 
 
-def test_draws_are_the_tokens_that_the_host_would_choose():
+def test_device_sampling_chooses_the_tokens_that_the_host_would():
     ops, tokenizer = devices.tuned_ops(LoadOptions(**GPU), None), TransformersTokenizer(sentencepiece_tokenizer())
     options = {
         "temperature": [0, 0.4, 2], "top_k": [1, 7, 999], "top_p": [0, 0.3, 0.9], "min_p": [0.05, 1],
         "repetition_penalty": [0.7, 3], "presence_penalty": [1.5], "frequency_penalty": [-0.5, 1],
         "dry_multiplier": [2], "no_repeat_ngram_size": [2], "ban_eos_token": [True], "logit_bias": [{5: 3, 9: -100}],
     }  # fmt: skip
-    chooser, logits, draws, expected = random.Random(0), torch.randn(300, 300) * 2, [], []
+    chooser, logits, params, expected = random.Random(0), torch.randn(300, 300) * 2, [], []
     logits[:, [2, *range(4, 12), 299]] += 3  # an end, the tokens that are penalised, and one without text
     for seed, row in enumerate(logits.numpy().copy()):
         chosen = {name: chooser.choice(values) for name, values in options.items() if chooser.random() < 0.3}
         tokens = np.array(chooser.choices(range(4, 12), k=30))
         sampler = Sampler(Settings(seed=seed, **chosen), tokenizer, tokens.tolist())
-        draws += sampler.draws(300, tokens, 20, []) or [None]
+        params += sampler.device_params(300, tokens, 20, []) or [None]
         sampler.mask_textless(row)
         row[list(sampler.bans(20))] = -np.inf
-        expected.append(sampler.choose(sampler.shape(row, tokens, 20), 20) if draws[-1] else logits[seed].tolist())
-    assert 0 < draws.count(None) < 60
-    assert [np.asarray(result).tolist() for result in ops.sample(ops.array(logits), draws)] == expected
-    assert ops.sample(ops.array(logits[:1] * torch.nan), [next(filter(None, draws))]) == [FAILED]
+        expected.append(sampler.choose(sampler.process(row, tokens, 20), 20) if params[-1] else logits[seed].tolist())
+    assert 0 < params.count(None) < 60
+    assert [np.asarray(result).tolist() for result in ops.sample(ops.array(logits), params)] == expected
+    assert ops.sample(ops.array(logits[:1] * torch.nan), [next(filter(None, params))]) == [SAMPLING_FAILED]
 
 
 class NoWaiting(TorchDispatchMode):
@@ -204,10 +207,10 @@ def replays(monkeypatch):
 
 
 @pytest.mark.parametrize("family", ["llama", "rwkv"])
-def test_batched_cached_and_guessed_replies_are_the_cpus(family, replays, tmp_path, monkeypatch):
+def test_batched_cached_and_speculated_replies_are_the_cpus(family, replays, tmp_path, monkeypatch):
     monkeypatch.setattr(
-        "modules.engine.speculative.cost_model.Curve.__call__", lambda *_: 0
-    )  # so that every guess is worth making
+        "modules.engine.speculative.cost_model.LatencyCurve.__call__", lambda *_: 0
+    )  # so that every draft token is worth verifying
     path = (
         random_rwkv(tmp_path / "model.pth", "7", layers=1, dtype=torch.float32)
         if family == "rwkv"
@@ -224,17 +227,19 @@ def test_batched_cached_and_guessed_replies_are_the_cpus(family, replays, tmp_pa
     from modules.kernels.gpu.ops import GpuOps
 
     sample = GpuOps.sample
-    monkeypatch.setattr(GpuOps, "sample", staticmethod(lambda rows, draws: passes.append(draws) or sample(rows, draws)))
+    monkeypatch.setattr(
+        GpuOps, "sample", staticmethod(lambda rows, params: passes.append(params) or sample(rows, params))
+    )
     with load_model(path, cpu=True) as cpu, load_model(path, **GPU | {"no_speculation": False}) as gpu:
         assert texts(gpu) == texts(cpu)
-    assert replays and any(len(draws) > 2 and all(draws) for draws in passes)
+    assert replays and any(len(params) > 2 and all(params) for params in passes)
 
 
 def test_graphs_are_kept_by_shape_within_a_limit_and_given_up_if_they_fail(caplog):
     from modules.kernels.gpu.graphs import MOST_GRAPHS, Graphs
 
-    def run(graphs, count, wanted=None):
-        batch = Batch(np.arange(count) + len(recorded), np.arange(wanted or count), ())
+    def run(graphs, count, logit_rows=None):
+        batch = Batch(np.arange(count) + len(recorded), np.arange(logit_rows or count), ())
         assert graphs.run(double, batch, None).tolist() == (batch.tokens * 2).tolist()
 
     def double(batch, pool):
@@ -247,7 +252,7 @@ def test_graphs_are_kept_by_shape_within_a_limit_and_given_up_if_they_fail(caplo
     graphs = Graphs(torch.device("cpu"), lambda step: recorded.append(step) or step)
     for count in [*range(1, MOST_GRAPHS + 1), 1, MOST_GRAPHS + 1, 1, 500]:
         run(graphs, count)
-    run(graphs, 9, wanted=1)
+    run(graphs, 9, logit_rows=1)
     assert len(recorded) == MOST_GRAPHS + 1
     run(graphs, 2)
     assert len(recorded) == MOST_GRAPHS + 2

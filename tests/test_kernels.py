@@ -11,12 +11,13 @@ from hypothesis import strategies as st
 
 from modules.kernels.cpu import compiling
 from modules.kernels.cpu.arena import aligned_empty
-from modules.kernels.cpu.matmul import Matrix
+from modules.kernels.cpu.matmul import PanelMatrix
 from modules.kernels.cpu.ops import CpuOps
 from modules.kernels.cpu.rows import exp
 from modules.kernels.cpu.shortlist import SHORTLISTED
 from modules.kernels.cpu.sparse import SparseMatrix
 from modules.kernels.cpu.vectors import LANES, PANEL
+from modules.kernels.formats.int4 import INT4
 from tests.servers import ROOT
 from tests.small_models import random_rwkv, random_transformer
 from tests.test_quantising import logits
@@ -26,16 +27,16 @@ TYPES = st.sampled_from([torch.bfloat16, torch.float16, torch.float32])
 
 
 @given(st.integers(1, 70), st.integers(1, 70), st.integers(0, 15), TYPES)
-def test_products_and_rows_match_torch_at_any_size(rows, columns, tokens, dtype):
+def test_matmul_and_gather_match_torch_at_any_size(rows, columns, tokens, dtype):
     torch.manual_seed(0)
     weight, inputs = torch.randn(rows, columns).to(dtype), torch.randn(tokens, columns)
-    matrix = Matrix.of(weight.split(20))
+    matrix = PanelMatrix.of(weight.split(20))
     np.testing.assert_allclose(matrix.multiply(inputs.numpy()), inputs @ weight.float().T, atol=3e-5)
     assert np.array_equal(matrix.gather(np.arange(rows)), weight.float())
 
 
 @given(st.integers(1, 70), st.integers(1, 300), st.integers(1, 60), TYPES)
-def test_the_sparse_product_matches_torch_in_any_company(rows, columns, tokens, dtype):
+def test_the_sparse_matmul_matches_torch_in_any_batch(rows, columns, tokens, dtype):
     torch.manual_seed(0)
     weight, inputs = torch.randn(rows, columns).to(dtype), torch.randn(tokens, columns)
     matrix = SparseMatrix(weight, aligned_empty)
@@ -45,12 +46,12 @@ def test_the_sparse_product_matches_torch_in_any_company(rows, columns, tokens, 
 
 
 @given(st.integers(1, 900), st.integers(1, 70), st.integers(0, 3), TYPES)
-def test_a_guessing_head_scores_its_favourites_exactly(rows, columns, tokens, dtype):
+def test_a_self_drafts_head_scores_its_shortlist_exactly(rows, columns, tokens, dtype):
     torch.manual_seed(0)
-    exact, inputs = Matrix.of([torch.randn(rows, columns).to(dtype)]), torch.randn(tokens, columns).numpy()
-    rough = exact.quantised(4)
-    guessed = CpuOps().rough_head(exact).multiply(inputs)
-    for found, right, rounded in zip(guessed, exact.multiply(inputs), rough.multiply(inputs), strict=True):
+    exact, inputs = PanelMatrix.of([torch.randn(rows, columns).to(dtype)]), torch.randn(tokens, columns).numpy()
+    quantised = exact.quantised(INT4)
+    drafted = CpuOps().self_draft_head(exact).multiply(inputs)
+    for found, right, rounded in zip(drafted, exact.multiply(inputs), quantised.multiply(inputs), strict=True):
         in_whole_panels = rounded[: rows - rows % PANEL]
         favourites = np.flatnonzero((in_whole_panels[:, None] <= in_whole_panels).sum(1) <= SHORTLISTED)
         assert np.array_equal(found[favourites], right[favourites])
@@ -85,19 +86,19 @@ def test_threads_keep_to_a_containers_quota(tmp_path, monkeypatch):
     compiling.use_threads(before)
 
 
-def test_a_token_gets_the_same_result_in_any_company():
-    matrix, inputs = Matrix.of([torch.randn(64, 4096).bfloat16()]), torch.randn(61, 4096).numpy()
+def test_a_token_gets_the_same_result_in_any_batch():
+    matrix, inputs = PanelMatrix.of([torch.randn(64, 4096).bfloat16()]), torch.randn(61, 4096).numpy()
     assert np.array_equal(matrix.multiply(inputs), np.concatenate([matrix.multiply(row[None]) for row in inputs]))
 
 
 def test_packing_in_place_needs_no_second_copy():
     weight = torch.randn(64, 10).bfloat16()
-    assert np.shares_memory(Matrix.of([weight], None).panels, weight.view(torch.uint16).numpy())
+    assert np.shares_memory(PanelMatrix.of([weight], None).panels, weight.view(torch.uint16).numpy())
 
 
 def test_a_wrong_shape_is_refused_before_memory_is_read():
     with pytest.raises(ValueError, match="cannot multiply"):
-        Matrix.of([torch.randn(16, 10).bfloat16()]).multiply(np.ones((1, 11), np.float32))
+        PanelMatrix.of([torch.randn(16, 10).bfloat16()]).multiply(np.ones((1, 11), np.float32))
 
 
 def test_exp_is_right_to_a_rounding_error():
@@ -116,10 +117,10 @@ from tests import test_kernels, test_quantising
 from tests.test_transformers import LoadOptions, assert_logits_match, load_transformers
 folder = pathlib.Path(sys.argv[1])
 assert_logits_match(folder, load_transformers(folder, LoadOptions(cpu=True, no_speculation=True))[0])
-test_kernels.test_the_sparse_product_matches_torch_in_any_company.hypothesis.inner_test(50, 90, 3, torch.bfloat16)
-for bits in (8, 4):
-    test_quantising.test_products_are_those_of_the_rounded_weights_in_any_company.hypothesis.inner_test(50, 90, 8, bits)
-    test_quantising.test_the_largest_sums_do_not_overflow_and_zeros_stay_zeros(bits)
+test_kernels.test_the_sparse_matmul_matches_torch_in_any_batch.hypothesis.inner_test(50, 90, 3, torch.bfloat16)
+for format in test_quantising.QUANTISED_FORMATS.values():
+    test_quantising.test_a_matmul_matches_the_dequantised_weights_in_any_batch.hypothesis.inner_test(50, 90, 8, format)
+    test_quantising.test_the_largest_sums_do_not_overflow_and_zeros_stay_zeros(format)
 """
     command, runs = [sys.executable, "-c", code, random_transformer(tmp_path / "model", "qwen3")], []
     avx2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"}

@@ -119,7 +119,7 @@ def test_a_weave_is_one_batch_whose_strands_each_replay_alone(smol):
             desk.ask("weave", None, temperature=0)
     with scripted(*"abcde") as model, desk_for(model, "p") as desk:
         model.backend.batches, forward, sizes = True, model.backend.forward, []
-        model.backend.forward = lambda feeds: sizes.append(len(feeds)) or forward(feeds)
+        model.backend.forward = lambda items: sizes.append(len(items)) or forward(items)
         desk.ask("weave", None)
         assert set(sizes) == {4}
 

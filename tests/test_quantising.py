@@ -6,68 +6,73 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from modules.backends.contract import Feed
+from modules.backends.contract import BatchItem
 from modules.backends.rwkv_loading import load_rwkv
 from modules.backends.transformers_loading import load_transformers
 from modules.core.load_options import LoadOptions
 from modules.engine.logprobs import log_softmax
 from modules.errors import InputError, ModelError
-from modules.kernels.cpu.matmul import Matrix
+from modules.kernels.cpu.matmul import PanelMatrix
+from modules.kernels.formats.int4 import INT4
+from modules.kernels.formats.registry import QUANTISED_FORMATS
 from modules.loader import load_model
 from modules.weights.download.hub import fetch_model
 from modules.weights.safetensors_reader import Weights
 from tests.small_models import SMOL, random_rwkv, random_transformer
 from tests.test_transformers import TOKENS
 
-BITS = st.sampled_from([8, 4])
+FORMATS = st.sampled_from(list(QUANTISED_FORMATS.values()))
+EVERY_FORMAT = pytest.mark.parametrize("format", QUANTISED_FORMATS.values(), ids=QUANTISED_FORMATS)
 
 
 def logits(path, tokens=TOKENS[:40], **options):
     load = load_rwkv if path.is_file() else load_transformers
     backend, _ = load(path, LoadOptions(cpu=True, no_speculation=True, **options))
-    return backend.forward([Feed(backend.open(), [token % 256 for token in tokens], len(tokens))])[0]
+    return backend.forward([BatchItem(backend.open(), [token % 256 for token in tokens], len(tokens))])[0]
 
 
 def error(found, true):
     return np.linalg.norm(found - true) / np.linalg.norm(true)
 
 
-@given(st.integers(1, 70), st.integers(1, 100), st.integers(1, 15), BITS)
-def test_products_are_those_of_the_rounded_weights_in_any_company(rows, columns, tokens, bits):
+@given(st.integers(1, 70), st.integers(1, 100), st.integers(1, 15), FORMATS)
+def test_a_matmul_matches_the_dequantised_weights_in_any_batch(rows, columns, tokens, format):
     torch.manual_seed(0)
     weight, inputs = torch.randn(rows, columns).bfloat16(), torch.randn(tokens, columns).numpy()
-    matrix = Matrix.of([weight]).quantised(bits)
+    matrix = PanelMatrix.of([weight]).quantised(format)
     rounded, product = matrix.gather(np.arange(rows)), matrix.multiply(inputs)
-    assert np.abs(rounded - weight.float().numpy()).max() <= weight.abs().max().item() * {8: 0.02, 4: 0.3}[bits]
+    assert np.abs(rounded - weight.float().numpy()).max() <= weight.abs().max().item() * {8: 0.02, 4: 0.3}[format.bits]
     slack = (
-        np.abs(rounded / matrix.sizes).sum(1) * np.abs(inputs * matrix.sizes).max() / {8: 4000, 4: 250}[bits]
+        np.abs(rounded / matrix.column_scales).sum(1)
+        * np.abs(inputs * matrix.column_scales).max()
+        / {12: 4000, 8: 250}[format.input_bits]
     )  # half a step of the inputs
     assert (np.abs(product - inputs @ rounded.T) <= slack + 1e-5).all()
     assert np.array_equal(product, np.concatenate([matrix.multiply(row[None]) for row in inputs]))
 
 
-@pytest.mark.parametrize("bits", [8, 4])
-def test_the_largest_sums_do_not_overflow_and_zeros_stay_zeros(bits):
+@EVERY_FORMAT
+def test_the_largest_sums_do_not_overflow_and_zeros_stay_zeros(format):
     weight = torch.tensor([[1.0] * 64, [-1.0] * 64, [0.0] * 64, [-1.0] + [0.88] * 63]).bfloat16()
     inputs = np.array([[3.0] * 64, [-3.0] * 64, [0.0] * 64, [3.0, 3.0, -3.0, -3.0] * 16], np.float32)
-    matrix = Matrix.of([weight]).quantised(bits)
+    matrix = PanelMatrix.of([weight]).quantised(format)
     np.testing.assert_allclose(matrix.multiply(inputs), inputs @ weight.float().numpy().T, atol=2)
 
 
-@pytest.mark.parametrize("bits", [8, 4])
-def test_the_weights_are_closer_than_llama_cpps_rounding(bits):
+@EVERY_FORMAT
+def test_the_weights_are_closer_than_llama_cpps_rounding(format):
     from gguf import GGMLQuantizationType, quants
 
-    weight, kind = torch.randn(64, 512).bfloat16(), GGMLQuantizationType[f"Q{bits}_0"]
+    weight, kind = torch.randn(64, 512).bfloat16(), GGMLQuantizationType[f"Q{format.bits}_0"]
     true = weight.float().numpy()
     theirs = quants.dequantize(quants.quantize(true, kind), kind)
-    assert error(Matrix.of([weight]).quantised(bits).gather(np.arange(64)), true) < error(theirs, true)
+    assert error(PanelMatrix.of([weight]).quantised(format).gather(np.arange(64)), true) < error(theirs, true)
 
 
 def test_small_columns_with_large_inputs_keep_their_precision():
     sizes = torch.tensor([1.0, 0.01] * 32)
     weight, inputs = (torch.randn(64, 64) * sizes).bfloat16(), (torch.randn(8, 64) / sizes).numpy()
-    assert error(Matrix.of([weight]).quantised(4).multiply(inputs), inputs @ weight.float().numpy().T) < 0.1
+    assert error(PanelMatrix.of([weight]).quantised(INT4).multiply(inputs), inputs @ weight.float().numpy().T) < 0.1
 
 
 def test_a_real_model_loses_little():
@@ -75,7 +80,9 @@ def test_a_real_model_loses_little():
     for weights in ("exact", "int8", "int4"):
         backend, tokenizer = load_transformers(folder, LoadOptions(cpu=True, weights=weights, no_speculation=True))
         tokens = tokenizer.encode("The ferry left at dawn, and nobody on board knew how wide the river had grown. " * 2)
-        found.append(np.array(list(map(log_softmax, backend.forward([Feed(backend.open(), tokens, len(tokens))])[0]))))
+        found.append(
+            np.array(list(map(log_softmax, backend.forward([BatchItem(backend.open(), tokens, len(tokens))])[0])))
+        )
     int8, int4 = ((np.exp(found[0]) * (found[0] - near)).sum(1).mean() for near in found[1:])
     assert 0 < int8 < 0.005 < int4 < 0.4
 

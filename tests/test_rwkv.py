@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from modules.backends.contract import Feed
+from modules.backends.contract import BatchItem
 from modules.backends.rwkv_loading import load_rwkv
 from modules.core.load_options import LoadOptions
 from modules.errors import ModelError
@@ -28,7 +28,7 @@ for path in sys.argv[2:]:
 def logits_of(backend):
     sequence = backend.open()
     chunks = [TOKENS[:9], TOKENS[9:10], TOKENS[10:]]
-    return np.concatenate([backend.forward([Feed(sequence, chunk, len(chunk))])[0] for chunk in chunks])
+    return np.concatenate([backend.forward([BatchItem(sequence, chunk, len(chunk))])[0] for chunk in chunks])
 
 
 def test_greedy_text_equals_the_packages_on_trained_checkpoints(shared_data):
@@ -66,7 +66,7 @@ def test_the_tuned_forward_matches_the_package(version, shape, tmp_path):
     tuned, general = (load_rwkv(path, LoadOptions(cpu=True, general_path=plain))[0] for plain in (False, True))
     assert tuned.description == f"tuned RWKV-{version} forward on the CPU, bfloat16 weights"
     np.testing.assert_allclose(logits_of(tuned), logits_of(general), atol=1e-3)
-    _, together = tuned.forward([Feed(tuned.open(), [5, 6], 2), Feed(tuned.open(), TOKENS, len(TOKENS))])
+    _, together = tuned.forward([BatchItem(tuned.open(), [5, 6], 2), BatchItem(tuned.open(), TOKENS, len(TOKENS))])
     assert np.array_equal(together, logits_of(tuned))
 
 
@@ -78,7 +78,7 @@ def test_tuned_logits_match_the_packages_on_trained_checkpoints(shared_data):
         np.testing.assert_allclose(logits_of(tuned), logits_of(general), atol=1e-3)
 
 
-def test_every_slot_is_given_back(tmp_path):
+def test_every_slot_is_freed(tmp_path):
     backend, _ = load_rwkv(random_rwkv(tmp_path / "model.pth", "7"), LoadOptions(cpu=True, cache_size=1e-9))
     free = len(backend._free)
     for _ in range(9):

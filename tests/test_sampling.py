@@ -54,13 +54,13 @@ def test_the_penalty_range_forgets_older_tokens():
         assert generate_reply(model, "p", **settings, repetition_penalty_range=1).result().text == "\0\1\0\1\0"
 
 
-def shaped(logits, prompt=(9,), reply=(), **settings):
+def processed(logits, prompt=(9,), reply=(), **settings):
     """The logits after the samplers, with -inf for the tokens that they drop."""
     pieces = {byte: bytes([byte]) for byte in range(256)}
     sampler = Sampler(
         Settings.parse({"seed": 0} | settings), GreedyTokenizer("bytes", pieces, frozenset({255})), prompt
     )
-    candidates = sampler.shape(np.array(logits, np.float32), np.array([*prompt, *reply]), len(reply))
+    candidates = sampler.process(np.array(logits, np.float32), np.array([*prompt, *reply]), len(reply))
     row = np.full(len(logits), -np.inf)
     row[candidates.ids] = candidates.logits
     return row
@@ -85,7 +85,7 @@ def test_samplers_agree_with_transformers(seed, fraction, count):
         ({"repetition_penalty": 1.3}, transformers.RepetitionPenaltyLogitsProcessor(1.3)),
     ]:
         expected = theirs(torch.tensor([seen]), torch.tensor(logits)[None])[0]
-        np.testing.assert_allclose(shaped(logits, seen, **settings), expected, rtol=1e-5, err_msg=str(settings))
+        np.testing.assert_allclose(processed(logits, seen, **settings), expected, rtol=1e-5, err_msg=str(settings))
 
 
 @pytest.mark.parametrize(
@@ -123,12 +123,12 @@ def test_samplers_agree_with_transformers(seed, fraction, count):
     ],
 )
 def test_worked_values(settings, weights):
-    found = softmax(shaped(np.log(list(SHARES.values())), **settings))
+    found = softmax(processed(np.log(list(SHARES.values())), **settings))
     np.testing.assert_allclose(found, np.divide(weights, sum(weights)), atol=2e-4)
 
 
 def test_presence_and_frequency_count_the_reply_and_decay():
-    found = shaped([0] * 4, [3], [0, 0, 1], presence_penalty=1, frequency_penalty=2, penalty_decay=0.5)
+    found = processed([0] * 4, [3], [0, 0, 1], presence_penalty=1, frequency_penalty=2, penalty_decay=0.5)
     assert found.tolist() == [-1 - 2 * (0.25 + 0.5), -3, 0, 0]
 
 
@@ -143,12 +143,12 @@ def test_presence_and_frequency_count_the_reply_and_decay():
     ],
 )
 def test_dry_penalises_what_would_extend_a_repeat(text, penalties):
-    found = shaped([0] * 128, list(text.encode()), dry_multiplier=3, dry_base=2)
+    found = processed([0] * 128, list(text.encode()), dry_multiplier=3, dry_base=2)
     assert {chr(token): -found[token] for token in np.flatnonzero(found)} == penalties
 
 
 def test_xtc_spares_a_line_break():
-    assert np.isfinite(shaped([-9] * 10 + [1, 0.5], xtc_probability=1)).all()
+    assert np.isfinite(processed([-9] * 10 + [1, 0.5], xtc_probability=1)).all()
 
 
 @pytest.mark.parametrize("tau", [2, 5])

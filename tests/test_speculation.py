@@ -1,4 +1,4 @@
-"""Guesses save passes, and never change a reply."""
+"""Draft tokens save passes, and never change a reply."""
 
 import json
 import random
@@ -9,12 +9,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from modules.app.bench import PROSE_TASKS
-from modules.backends.contract import Feed
+from modules.backends.contract import BatchItem
 from modules.backends.transformers_loading import load_transformers
 from modules.core.load_options import LoadOptions
 from modules.engine import scheduler
-from modules.engine.speculative.cost_model import Costs
-from modules.engine.speculative.drafters import LONGEST_MATCH, find_repeat
+from modules.engine.speculative.cost_model import LatencyModel
+from modules.engine.speculative.prompt_lookup import LONGEST_MATCH, prompt_lookup
 from modules.engine.speculative.speculator import Speculator
 from modules.errors import ModelError
 from modules.filters import Filter
@@ -40,15 +40,15 @@ class Machine:
         def charge(owner, cost):
             forward = owner.forward
 
-            def charged(feeds):
-                self.now += cost(sum(len(feed.tokens) for feed in feeds))
+            def charged(items):
+                self.now += cost(sum(len(item.tokens) for item in items))
                 self.drafts += owner is not backend
-                return forward(feeds)
+                return forward(items)
 
             owner.forward = charged
 
         charge(backend, lambda rows: 1 + self.row * (rows - 1))
-        if drafter := backend.junior or backend.rough:
+        if drafter := backend.draft_model or backend.self_draft:
             charge(drafter, lambda rows: self.draft)
         return Speculator(backend, lambda: self.now)
 
@@ -59,32 +59,32 @@ def machine(monkeypatch):
     return machine
 
 
-def guessing(folder, kind, source):
-    junior = {"draft_model": kind} if source == "junior" else {}
-    return watched(folder, kind, no_speculation=False, **junior)
+def speculating(folder, kind, source):
+    draft = {"draft_model": kind} if source == "draft model" else {}
+    return watched(folder, kind, no_speculation=False, **draft)
 
 
 @given(st.lists(st.integers(0, 2), min_size=1, max_size=40))
-def test_a_repeat_is_the_latest_of_the_longest_matches(text):
+def test_prompt_lookup_takes_the_latest_of_the_longest_matches(text):
     matches = [
         (length, at)
         for at in range(1, len(text))
         for length in range(1, min(at, LONGEST_MATCH) + 1)
         if text[at - length : at] == text[-length:]
     ]
-    assert find_repeat(np.array(text)) == ((text[max(matches)[1]], max(matches)[0]) if matches else None)
+    assert prompt_lookup(np.array(text)) == ((text[max(matches)[1]], max(matches)[0]) if matches else None)
 
 
 @pytest.mark.parametrize("kind", ["llama", "general-llama", "rwkv7", "rwkv6", "rwkv4"])
-@pytest.mark.parametrize("source", ["own", "junior"])
-def test_a_random_mix_with_guesses_equals_cold_runs_without(tmp_path, machine, kind, source):
-    with guessing(tmp_path, kind, source) as model, cold(tmp_path, kind) as fresh:
+@pytest.mark.parametrize("source", ["self-draft", "draft model"])
+def test_a_random_mix_with_speculation_equals_cold_runs_without(tmp_path, machine, kind, source):
+    with speculating(tmp_path, kind, source) as model, cold(tmp_path, kind) as fresh:
         run_random_mix(model, fresh, seed=len(kind), rounds=40)
-        assert model.guessed > 20 or (kind, source) == ("general-llama", "own")
+        assert model.drafted > 20 or (kind, source) == ("general-llama", "self-draft")
 
 
 @pytest.mark.parametrize("kind", ["llama", "rwkv7"])
-@pytest.mark.parametrize("source", ["own", "junior"])
+@pytest.mark.parametrize("source", ["self-draft", "draft model"])
 @pytest.mark.parametrize(
     "settings",
     [
@@ -94,25 +94,25 @@ def test_a_random_mix_with_guesses_equals_cold_runs_without(tmp_path, machine, k
     ],
 )
 def test_drafts_share_the_samplers_and_their_noise_and_so_save_passes(tmp_path, machine, kind, source, settings):
-    with guessing(tmp_path, kind, source) as model, cold(tmp_path, kind) as fresh:
+    with speculating(tmp_path, kind, source) as model, cold(tmp_path, kind) as fresh:
         reply, plain = (write(each, tokens(70), **LONG | settings) for each in (model, fresh))
         assert (ids(reply), reply.text) == (ids(plain), plain.text)
         assert [entry.logprob for entry in reply.logprobs] == [entry.logprob for entry in plain.logprobs]
         assert len(model.batches) < len(fresh.batches) * 0.65
 
 
-def test_repeats_are_guessed_without_any_drafter(tmp_path, machine):
-    with guessing(tmp_path, "general-llama", "own") as model:
+def test_prompt_lookup_drafts_without_any_drafter(tmp_path, machine):
+    with speculating(tmp_path, "general-llama", "self-draft") as model:
         reply = write(model, tokens(5), logit_bias={77: 100}, **LONG)
     assert ids(reply) == [77] * 120
     assert len(model.batches) < 40
 
 
-def test_it_backs_off_while_guesses_do_not_pay_and_comes_back(tmp_path, machine):
-    with guessing(tmp_path, "llama", "own") as model:
+def test_speculation_backs_off_while_it_does_not_pay_and_comes_back(tmp_path, machine):
+    with speculating(tmp_path, "llama", "self-draft") as model:
         machine.row, machine.draft = 1, 0.5
         write(model, tokens(9), **LONG)
-        assert model.guessed < 15
+        assert model.drafted < 15
         assert machine.drafts < 15
         machine.row, machine.draft = 0.02, 0.05
         write(model, tokens(9), max_new_tokens=250)
@@ -123,20 +123,20 @@ def test_it_backs_off_while_guesses_do_not_pay_and_comes_back(tmp_path, machine)
 
 @pytest.mark.parametrize("delay", [0.8, 20])
 def test_one_slow_pass_does_not_end_speculation(tmp_path, machine, delay):
-    def hiccup(feeds):
-        machine.now += delay * (len(feeds[0].tokens) == 2 and [2] not in model.batches)
+    def hiccup(items):
+        machine.now += delay * (len(items[0].tokens) == 2 and [2] not in model.batches)
 
-    with guessing(tmp_path, "llama", "junior") as model:
+    with speculating(tmp_path, "llama", "draft model") as model:
         model.before, machine.draft = hiccup, 0.3
         write(model, tokens(9), **LONG)
     assert len(model.batches) < 60
 
 
 def test_a_draft_that_starts_slowly_is_soon_tried_again(tmp_path, machine):
-    def warm_up(feeds):
+    def warm_up(items):
         machine.draft = 5 if len(model.batches) < 3 else 0.1
 
-    with guessing(tmp_path, "llama", "junior") as model:
+    with speculating(tmp_path, "llama", "draft model") as model:
         model.before, machine.draft = warm_up, 5
         write(model, tokens(9), **LONG)
     assert len(model.batches) < 70
@@ -144,17 +144,17 @@ def test_a_draft_that_starts_slowly_is_soon_tried_again(tmp_path, machine):
 
 def test_a_draft_that_is_always_wrong_is_soon_left_alone(tmp_path, machine):
     generator = np.random.default_rng(0)
-    with guessing(tmp_path, "llama", "junior") as model:
-        junior, machine.draft = model.backend.junior, 0.4
-        forward = junior.forward
-        junior.forward = lambda feeds: [generator.permuted(rows, axis=1) for rows in forward(feeds)]
+    with speculating(tmp_path, "llama", "draft model") as model:
+        draft, machine.draft = model.backend.draft_model, 0.4
+        forward = draft.forward
+        draft.forward = lambda items: [generator.permuted(rows, axis=1) for rows in forward(items)]
         write(model, tokens(9), max_new_tokens=300)
     assert 0 < machine.drafts < 60
 
 
 def test_a_drafter_that_fails_costs_no_reply(tmp_path, machine, caplog):
-    with guessing(tmp_path, "llama", "own") as model, cold(tmp_path, "llama") as fresh:
-        model.backend.rough.forward = lambda feeds: 1 / 0
+    with speculating(tmp_path, "llama", "self-draft") as model, cold(tmp_path, "llama") as fresh:
+        model.backend.self_draft.forward = lambda items: 1 / 0
         assert ids(write(model, tokens(9), **LONG)) == ids(write(fresh, tokens(9), **LONG))
     assert caplog.text.count("The draft model failed") == 1
 
@@ -167,27 +167,27 @@ def test_a_filter_sees_only_accepted_tokens(tmp_path, machine):
             seen.append(len(tokens))
             logits[random.Random(len(seen)).sample(range(3, 200), 40)] = -np.inf
 
-    with guessing(tmp_path, "llama", "own") as model:
+    with speculating(tmp_path, "llama", "self-draft") as model:
         write(model, tokens(9), filters=[Witness()], **LONG)
-        assert model.guessed > 20
+        assert model.drafted > 20
     assert seen == list(range(9, 129))
 
 
-@pytest.mark.parametrize("source", ["own", "junior"])
-def test_guesses_stay_within_a_small_cache_and_give_every_block_back(tmp_path, machine, source):
+@pytest.mark.parametrize("source", ["self-draft", "draft model"])
+def test_draft_tokens_stay_within_a_small_cache_and_free_every_block(tmp_path, machine, source):
     with cold(tmp_path, "llama") as fresh:
         block, settings = fresh.backend.cache_bytes(1), {"max_new_tokens": 206, "seed": 0, "ban_eos_token": True}
         expected = [generate_reply(fresh, tokens(50, seed), **settings).result().text for seed in range(4)]
-    junior = {"draft_model": "llama"} if source == "junior" else {}
-    with watched(tmp_path, "llama", cache_size=4.5 * block / 1e9, no_speculation=False, **junior) as model:
+    draft = {"draft_model": "llama"} if source == "draft model" else {}
+    with watched(tmp_path, "llama", cache_size=4.5 * block / 1e9, no_speculation=False, **draft) as model:
         replies = generate_reply(model, [tokens(50, seed) for seed in range(4)], **settings).results()
         assert [reply.text for reply in replies] == expected
         model.backend.budget = 0
         write(model, tokens(3), max_new_tokens=0)
-        eventually(lambda: not any(model.backend._users))
+        eventually(lambda: not any(model.backend.kv_cache.ref_counts))
 
 
-def test_a_real_model_writes_the_same_with_and_without(machine):
+def test_a_real_model_writes_the_same_with_and_without_speculation(machine):
     prompts = ["Once upon a time", "def merge(left, right):\n", "Facts about owls, as JSON:\n"]
     cases = [
         {"temperature": 0},
@@ -203,22 +203,24 @@ def test_a_real_model_writes_the_same_with_and_without(machine):
     assert machine.drafts > 20
 
 
-def test_a_real_models_rough_copy_mostly_agrees_with_it():
+def test_a_real_models_self_draft_mostly_agrees_with_it():
     """On 75% of these tokens, and with a plain 4-bit head on 56%."""
     backend, tokenizer = load_transformers(fetch_model(SMOL, lambda _: None), LoadOptions(cpu=True))
     tokens, sequence = tokenizer.encode(" ".join(PROSE_TASKS)), backend.open()
-    [exact], agreed = backend.forward([Feed(sequence, tokens, len(tokens))]), []
+    [exact], agreed = backend.forward([BatchItem(sequence, tokens, len(tokens))]), []
     for place in reversed(range(len(tokens))):
         backend.rewind(sequence, place)
-        agreed.append(backend.rough.forward([Feed(sequence, [tokens[place]], 1)])[0].argmax() == exact[place].argmax())
+        agreed.append(
+            backend.self_draft.forward([BatchItem(sequence, [tokens[place]], 1)])[0].argmax() == exact[place].argmax()
+        )
     assert np.mean(agreed) > 0.66
 
 
-def test_when_memory_is_short_no_copy_is_made(tmp_path, monkeypatch):
+def test_when_memory_is_short_no_self_draft_is_made(tmp_path, monkeypatch):
     monkeypatch.setattr("modules.backends.tuned.free_on", lambda _: 10**8)
-    with guessing(tmp_path, "llama", "own") as model:
+    with speculating(tmp_path, "llama", "self-draft") as model:
         assert model.backend.speculates
-        assert model.backend.rough is None
+        assert model.backend.self_draft is None
 
 
 def test_a_draft_that_cannot_serve_is_refused_by_name(tmp_path):
@@ -240,8 +242,8 @@ def test_a_known_small_relative_is_suggested(smol):
     assert advice(SMOL, smol) is None
 
 
-def test_a_slow_moment_does_not_hide_that_more_rows_are_cheap():
-    costs = Costs(kept=3, lifetime=200)
+def test_a_latency_spike_does_not_hide_that_more_rows_are_cheap():
+    costs = LatencyModel(kept=3, lifetime=200)
     for rows, seconds in 2 * [(1, 0.050), (3, 0.052), (4, 0.094), (6, 0.060), (8, 0.088)]:
         costs.record(0, 100, rows, seconds)
-    assert costs.curve(1, 100).known == {1: 0.050, 3: 0.052, 4: 0.060, 6: 0.060, 8: 0.088}
+    assert costs.curve(1, 100).measured == {1: 0.050, 3: 0.052, 4: 0.060, 6: 0.060, 8: 0.088}

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from modules.backends.contract import Feed
+from modules.backends.contract import BatchItem
 from modules.backends.general.packed import PackedLinear, PackedWeight
 from modules.backends.transformers_loading import load_transformers
 from modules.core.load_options import LoadOptions
@@ -36,11 +36,11 @@ def general(folder):
 
 
 def assert_logits_match(folder, backend=None):
-    """In chunks and then a token at a time, as the engine feeds them."""
+    """In chunks and then a token at a time, as the engine runs them."""
     backend = backend or general(folder)
     sequence = backend.open()
     chunks = [TOKENS[:12], TOKENS[12:-4], *([token] for token in TOKENS[-4:])]
-    logits = np.concatenate([backend.forward([Feed(sequence, chunk, len(chunk))])[0] for chunk in chunks])
+    logits = np.concatenate([backend.forward([BatchItem(sequence, chunk, len(chunk))])[0] for chunk in chunks])
     np.testing.assert_allclose(logits, reference_logits(folder), atol=5e-4)
     return backend
 
@@ -72,7 +72,7 @@ def test_a_reply_stays_right_past_longropes_switch(tmp_path):
     random_transformer(tmp_path, "phi3", rope_parameters=factors, original_max_position_embeddings=16)
     backend = general(tmp_path)
     sequence = backend.open()
-    *_, logits = backend.forward([Feed(sequence, TOKENS[start : start + 10], 1) for start in range(0, 150, 10)])
+    *_, logits = backend.forward([BatchItem(sequence, TOKENS[start : start + 10], 1) for start in range(0, 150, 10)])
     np.testing.assert_allclose(logits[0], reference_logits(tmp_path)[-1], atol=3e-4)
 
 
@@ -103,16 +103,16 @@ def test_the_tuned_forward_matches_transformers(architecture, config, tmp_path):
 def test_the_tuned_forward_matches_the_general_path_on_a_real_model():
     folder = fetch_model(SMOL, lambda _: None)
     backends = [load_transformers(folder, LoadOptions(cpu=True))[0], general(folder)]
-    tuned, plain = (backend.forward([Feed(backend.open(), TOKENS, 20)])[0] for backend in backends)
+    tuned, plain = (backend.forward([BatchItem(backend.open(), TOKENS, 20)])[0] for backend in backends)
     np.testing.assert_allclose(tuned, plain, atol=2e-3)
 
 
-def test_tuned_logits_do_not_depend_on_chunks_or_company(tmp_path):
+def test_tuned_logits_do_not_depend_on_chunks_or_the_batch(tmp_path):
     backend, _ = load_transformers(random_transformer(tmp_path, "mistral", sliding_window=70), LoadOptions(cpu=True))
-    [alone] = backend.forward([Feed(backend.open(), TOKENS, 1)])
+    [alone] = backend.forward([BatchItem(backend.open(), TOKENS, 1)])
     sequence, other = backend.open(), backend.open()
     for chunk in (TOKENS[:63], TOKENS[63:64], TOKENS[64:149], TOKENS[149:]):
-        _, logits = backend.forward([Feed(other, [5, 6], 2), Feed(sequence, chunk, 1)])
+        _, logits = backend.forward([BatchItem(other, [5, 6], 2), BatchItem(sequence, chunk, 1)])
     assert np.array_equal(logits, alone)
 
 

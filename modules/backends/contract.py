@@ -1,99 +1,103 @@
-"""What the engine needs from a back end."""
+"""The interface between the engine and a back end."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, Final, Literal, NamedTuple
+from typing import Any, Final, Generic, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from typing_extensions import TypeVar
 
-from modules.kernels.sampling_params import Draw
+from modules.kernels.sampling_params import DeviceSamplingParams
 
 Logits = NDArray[np.float32]
+Cache = TypeVar("Cache", default=Any)
+"""A back end's own record of one sequence, such as a block table. The engine only passes it back."""
 
-MOST_GUESSES: Final = 7  # that one pass checks for one sequence
+MAX_DRAFT_TOKENS: Final = 7  # that one pass verifies for one sequence
 
 
-class Feed(NamedTuple):
-    """New tokens for a sequence, and for how many of the last of them logits are wanted."""
+class BatchItem(NamedTuple, Generic[Cache]):
+    """One sequence's new tokens in a forward pass."""
 
-    sequence: Any
+    cache: Cache
     tokens: Sequence[int]
-    logits: int
-    draws: Sequence[Draw] = ()
-    """One for each row of logits, or none. With them, `forward` returns the tokens drawn in place of the rows."""
+    logit_rows: int
+    """How many of the last tokens need logits."""
+    sampling: Sequence[DeviceSamplingParams] = ()
+    """One for each row of logits, or none. With them, `forward` returns sampled tokens in place of the rows."""
 
 
-class Backend(ABC):
-    """For the engine's thread. A sequence is the back end's own record of the tokens that it has read."""
+class Backend(ABC, Generic[Cache]):
+    """A loaded model that computes logits, and owns every sequence's cache. Only the engine's thread may use it."""
 
     description: str
     path: Literal["tuned", "general"] = "general"
     budget: int
-    """The bytes that all sequences may take together."""
+    """The bytes that all sequences' caches may take together."""
     context_size: int | None = None
-    chunk: int = 256
-    """How many prompt tokens to read in a step. A cancel and the other jobs wait that long."""
+    prefill_chunk: int = 256
+    """How many tokens to prefill in a step. A cancel and the other jobs wait that long."""
     batches: bool = False
-    """Whether several feeds are faster together. If so, a `forward` that fails leaves its sequences as they were."""
+    """Whether several items are faster in one pass. If so, a `forward` that fails leaves its caches as they were."""
     recurrent: bool = False
     """Whether `rewind` can only go back to where some `forward` began."""
     speculates: bool = False
-    """Whether guesses can be read after a token, and taken back at no cost."""
-    draws_among: int = 0
-    """If it takes `draws`: how many logits a row has."""
-    rough: "Backend | None" = None
-    """A faster and less exact copy that reads the same sequences. What it adds to them must be taken back."""
-    junior: "Backend | None" = None
-    """A smaller model with the same tokens, and sequences of its own."""
+    """Whether it can verify draft tokens, and roll rejected ones back at no cost."""
+    device_vocabulary_size: int = 0
+    """The vocabulary size if it samples on its device, and else 0."""
+    self_draft: "Backend[Cache] | None" = None
+    """A quantised copy of the model that shares its caches. What it adds to them must be rolled back."""
+    draft_model: "Backend | None" = None
+    """A smaller model with the same vocabulary, and caches of its own."""
     identity: str = ""
-    """If sequences can be exported: it differs between models that compute differently."""
+    """The disk cache's key for this model, or empty if its caches cannot be exported."""
     decoder_start: Sequence[int] = ()
     """In an encoder-decoder model, what the decoder's tokens begin with. The prompt is then the `source`."""
 
     @abstractmethod
     def cache_bytes(self, length: int) -> int:
-        """The most that a sequence of this length takes."""
+        """Return the most memory that a sequence of this length takes."""
 
     @abstractmethod
-    def open(self, source: Sequence[int] = ()) -> Any:
-        """An empty sequence."""
+    def open(self, source: Sequence[int] = ()) -> Cache:
+        """Return the cache of an empty sequence."""
 
     @abstractmethod
-    def forward(self, feeds: Sequence[Feed]) -> list[Logits]:
-        """Read the new tokens. Each result is [feed.logits, vocabulary], and the caller may change it."""
+    def forward(self, items: Sequence[BatchItem[Cache]]) -> list[Logits]:
+        """Add each item's tokens to its cache. Returns [logit_rows, vocabulary] for each, which the caller owns."""
 
     @abstractmethod
-    def fork(self, sequence: Any) -> Any:
-        """A copy that goes its own way."""
+    def fork(self, cache: Cache) -> Cache:
+        """Return an independent copy, which shares memory where it can."""
 
     @abstractmethod
-    def rewind(self, sequence: Any, length: int) -> int:
-        """Forget all after `length` tokens, or more if it must. Returns the length that it reached."""
+    def rewind(self, cache: Cache, length: int) -> int:
+        """Drop all after `length` tokens, or more if it must. Returns the length that is left."""
 
-    def reach(self, sequence: Any, length: int) -> int:
-        """What `rewind` would return. Any thread may ask."""
+    def rewind_point(self, cache: Cache, length: int) -> int:
+        """Return what `rewind` would, and change nothing. Thread-safe."""
         return length
 
-    def rest(self, sequence: Any) -> None:  # noqa: B027
-        """Its job is over, and it waits for a prompt that continues it."""
+    def compact(self, cache: Cache) -> None:
+        """Free what only decode needs, as the sequence enters the prefix cache."""
 
     @abstractmethod
-    def free(self, sequence: Any) -> None:
-        """Give back what the sequence holds."""
+    def free(self, cache: Cache) -> None:
+        """Release the cache's memory."""
 
-    def export(self, sequence: Any, length: int) -> bytes:
-        """What it knew at a length that it can reach."""
+    def export(self, cache: Cache, length: int) -> bytes:
+        """Serialise the cache as it was at a rewind point."""
         raise NotImplementedError
 
-    def restore(self, exported: bytes, length: int) -> Any:
+    def restore(self, exported: bytes, length: int) -> Cache:
         raise NotImplementedError
 
-    def keep_to(self, cores: int) -> None:  # noqa: B027
-        """Other programs leave this many. It may use fewer threads, if that changes no result."""
+    def limit_threads(self, free_cores: int) -> None:
+        """Adapt to the cores that other programs leave, if that changes no result."""
 
     def warm_up(self) -> None:
         """Compile kernels now, and not during the first reply."""
-        sequence = self.open()
-        self.forward([Feed(sequence, [0], 1)])
-        self.free(sequence)
+        cache = self.open()
+        self.forward([BatchItem(cache, [0], logit_rows=1)])
+        self.free(cache)

@@ -2,7 +2,7 @@
 
 import os
 from importlib.util import find_spec
-from typing import Final
+from typing import Any, Final
 
 import torch
 
@@ -19,8 +19,8 @@ def is_on_cpu(options: LoadOptions) -> bool:
     return options.cpu or not (torch.accelerator.is_available() or (options.tuned_gpu and _is_interpreted()))
 
 
-def obstacle(options: LoadOptions, weight_bytes: int) -> str | None:
-    """Why no tuned forward can run on the device, if there is a reason."""
+def unsupported_reason(options: LoadOptions, weight_bytes: int) -> str | None:
+    """Return why no tuned forward can run on the device, or None if one can."""
     if options.general_path:
         return "as asked"
     if options.cpu_memory or ((options.gpu_memory or options.auto_devices) and not is_on_cpu(options)):
@@ -36,10 +36,11 @@ def obstacle(options: LoadOptions, weight_bytes: int) -> str | None:
     return "it does not fit one GPU" if weight_bytes + _SPARE_BYTES > free_on(torch.device("cuda")) else None
 
 
-def tuned_ops(options: LoadOptions, dtype: torch.dtype | None) -> Ops:
-    """`dtype` is what a GPU computes in."""
+def tuned_ops(options: LoadOptions, dtype: torch.dtype | None) -> Ops[Any]:
+    """Return the op set of the chosen device. `dtype` is what a GPU computes in."""
     if is_on_cpu(options):
-        return CpuOps(options.cache_type == "float16" if options.cache_type else options.weights != "exact")
+        half_cache = options.cache_type == "float16" if options.cache_type else options.weights != "exact"
+        return CpuOps(half_cache)
     from modules.kernels.gpu.ops import GpuOps  # it imports Triton
 
     dtype = dtype or torch.float32
@@ -48,17 +49,18 @@ def tuned_ops(options: LoadOptions, dtype: torch.dtype | None) -> Ops:
 
 
 def free_on(device: torch.device) -> int:
+    """Return the free bytes of a device's memory."""
     if device.type != "cuda":
         return free_memory()
-    torch.cuda.empty_cache()  # what loading used in passing
+    torch.cuda.empty_cache()  # release what loading used temporarily
     return int(torch.cuda.mem_get_info(device.index)[0])
 
 
 def cache_budget(options: LoadOptions, device: torch.device) -> int:
-    """Call once the weights are loaded. The other half is for activations and for other programs."""
+    """Return the bytes for the KV cache: by default half of what is free. Call it once the weights are loaded."""
     return int(options.cache_size * 1e9) if options.cache_size else free_on(device) // 2
 
 
 def _is_interpreted() -> bool:
-    """Triton's own switch, with which its kernels run slowly on a CPU."""
+    """Whether Triton's interpreter is on, which runs its kernels slowly on a CPU."""
     return os.environ.get("TRITON_INTERPRET") == "1"

@@ -68,9 +68,11 @@ def load_backend(
             if not backend.speculates:
                 raise ModelError(f"the model cannot verify draft tokens where it runs ({backend.description}).")
             # The draft model runs on the target's device, with a cache a quarter as large.
-            small = replace(draft_options(options), cpu=not backend.draws_among, cache_size=backend.budget / 4e9)
-            backend.junior, draft_tokenizer = _load(draft, small)
-            _check_draft(backend.junior, draft_tokenizer, tokenizer)
+            small = replace(
+                draft_options(options), cpu=not backend.device_vocabulary_size, cache_size=backend.budget / 4e9
+            )
+            backend.draft_model, draft_tokenizer = _load(draft, small)
+            _check_draft(backend.draft_model, draft_tokenizer, tokenizer)
         backend.description += f", with {Path(options.draft_model or '').name} as its draft"
     return backend, tokenizer
 

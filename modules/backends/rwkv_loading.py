@@ -7,7 +7,8 @@ from typing import Final
 import torch
 
 from modules.backends import devices
-from modules.backends.architectures.rwkv import VERSIONS, Rwkv
+from modules.backends.architectures.registry import RWKV_VERSIONS
+from modules.backends.architectures.rwkv import Rwkv
 from modules.backends.contract import Backend
 from modules.backends.general.rwkv_package import PackageBackend
 from modules.backends.kv_cache.slotted import SlottedBackend
@@ -37,13 +38,11 @@ def _backend(checkpoint: RwkvCheckpoint, options: LoadOptions) -> Backend:
     strategy = " ".join((options.rwkv_strategy or "").lower().split())
     if strategy == _ON_CPU or (not strategy and torch.mps.is_available()):
         strategy, options = "", replace(options, cpu=True)
-    reason = "--rwkv-strategy chose the package" if strategy else None
-    reason = reason or (None if checkpoint.version in VERSIONS else f"RWKV-{checkpoint.version} has no tuned forward")
-    size = footprint(checkpoint.path, devices.is_on_cpu(options)).size(options.weights)
-    if not (reason := reason or devices.obstacle(options, size)):
+    reason = "--rwkv-strategy chose the package" if strategy else _unsupported_reason(checkpoint, options)
+    if not reason:
         # In float16 the deeper layers overflow.
         ops = devices.tuned_ops(options, torch.bfloat16 if checkpoint.dtype == torch.bfloat16 else torch.float32)
-        network = Rwkv(checkpoint, Packer(ops, options.weights, [checkpoint.path]))
+        network = Rwkv(RWKV_VERSIONS[checkpoint.version], checkpoint, Packer(ops, options.weights, [checkpoint.path]))
         return SlottedBackend(network, checkpoint.count, type_name(checkpoint.dtype), options)
     if options.weights != "exact":
         raise ModelError(f"--weights {options.weights} needs the tuned forward ({reason}).")
@@ -53,3 +52,10 @@ def _backend(checkpoint: RwkvCheckpoint, options: LoadOptions) -> Backend:
     backend = PackageBackend(checkpoint, strategy or default, options)
     backend.description += f" ({reason})"
     return backend
+
+
+def _unsupported_reason(checkpoint: RwkvCheckpoint, options: LoadOptions) -> str | None:
+    if checkpoint.version not in RWKV_VERSIONS:
+        return f"RWKV-{checkpoint.version} has no tuned forward"
+    size = footprint(checkpoint.path, devices.is_on_cpu(options)).size(options.weights)
+    return devices.unsupported_reason(options, size)

@@ -11,17 +11,19 @@ from transformers.models.auto.tokenization_auto import get_tokenizer_config
 from transformers.utils import logging as transformers_logging
 
 from modules.backends import devices
-from modules.backends.architectures import llama
+from modules.backends.architectures.decoder import Decoder
+from modules.backends.architectures.registry import FAMILIES
 from modules.backends.contract import Backend
 from modules.backends.kv_cache.paged import PagedBackend
 from modules.backends.packer import Packer
 from modules.core.load_options import LoadOptions
 from modules.errors import ModelError
 from modules.kernels.cpu.ops import CpuOps
+from modules.kernels.ops import Ops
 from modules.weights.checkpoints.adapters import Adapter
 from modules.weights.checkpoints.local import weight_files
 from modules.weights.checkpoints.sizes import footprint
-from modules.weights.safetensors_reader import AdaptedWeights, Weights, type_name
+from modules.weights.safetensors_reader import EMBEDDING, AdaptedWeights, Weights, type_name
 from modules.weights.tokenizers.contract import Tokenizer
 from modules.weights.tokenizers.hugging_face import TransformersTokenizer
 
@@ -32,21 +34,21 @@ def load_transformers(
     _quieten()
     config = AutoConfig.from_pretrained(folder, trust_remote_code=options.trust_remote_code)
     weights, tokenizer = Weights(folder, adapters), _load_tokenizer(folder, config, options)
-    reason = _obstacle(folder, config, weights, options)
+    reason = _unsupported_reason(folder, config, weights, options)
     if reason and options.weights != "exact" and (options.cpu_memory or not devices.is_on_cpu(options)):
         raise ModelError(f"--weights {options.weights} needs a tuned forward, or --cpu and room in memory ({reason}).")
-    ops = CpuOps() if reason else devices.tuned_ops(options, weights.dtype)
+    ops: Ops[Any] = CpuOps() if reason else devices.tuned_ops(options, weights.dtype)
     packer = Packer(ops, options.weights, weight_files(folder), [file for each in adapters for file in each.files])
     if reason:
         from modules.backends.general.transformers_backend import load_general  # its imports take seconds
 
         return load_general(folder, config, weights, packer, options, reason), tokenizer
-    network = llama.Llama(config, AdaptedWeights(weights, config.tie_word_embeddings), packer)
+    network = Decoder(FAMILIES[config.model_type], config, AdaptedWeights(weights, config.tie_word_embeddings), packer)
     return PagedBackend(network, weights.count, type_name(weights.dtype), options), tokenizer
 
 
 def load_gguf(path: Path, options: LoadOptions) -> tuple[Backend, Tokenizer]:
-    """Without llama.cpp: transformers unpacks the weights to floats."""
+    """Load a GGUF file without llama.cpp. transformers dequantises its weights to floats."""
     from modules.backends.general.transformers_backend import TransformersBackend
     from modules.backends.general.transformers_network import load_gguf_network
 
@@ -63,11 +65,15 @@ def _quieten() -> None:
     transformers_logging.set_verbosity_error()
 
 
-def _obstacle(folder: Path, config: Any, weights: Weights, options: LoadOptions) -> str | None:
+def _unsupported_reason(folder: Path, config: Any, weights: Weights, options: LoadOptions) -> str | None:
     size = footprint(folder, devices.is_on_cpu(options)).size(options.weights)
-    if reason := devices.obstacle(options, size) or llama.obstacle(folder, config):
+    if reason := devices.unsupported_reason(options, size):
         return reason
-    readable = weights.dtype and "model.embed_tokens.weight" in weights
+    if config.model_type not in FAMILIES:
+        return f"{config.model_type} has no tuned forward"
+    if reason := FAMILIES[config.model_type].unsupported_reason(folder, config):
+        return reason
+    readable = weights.dtype and EMBEDDING in weights
     return None if readable else "the tuned forward reads only plain safetensors"
 
 
@@ -87,7 +93,7 @@ def _load_tokenizer(folder: Path, config: Any, options: LoadOptions) -> Transfor
 
 
 def _load_sentencepiece(folder: Path, declared: dict[str, Any]) -> Any:
-    """Only the generic class follows the file's own merge order and normaliser. Llama's would give other ids."""
+    """Load tokenizer.model with the generic class, because only that follows the file's merge order and normaliser."""
     try:
         model = SentencePieceProcessor(model_file=str(folder / "tokenizer.model"))
     except (OSError, RuntimeError) as error:

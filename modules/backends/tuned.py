@@ -1,4 +1,4 @@
-"""What the back ends of tuned forwards have in common: a batch in one pass, and a 4-bit copy that guesses."""
+"""The base of the tuned back ends, which run a whole batch in one pass and may have a self-draft."""
 
 import copy
 import logging
@@ -11,67 +11,71 @@ import numpy as np
 import torch
 
 from modules.backends.architectures.network import Network
-from modules.backends.contract import Backend, Feed, Logits
+from modules.backends.contract import Backend, BatchItem, Cache, Logits
 from modules.backends.devices import cache_budget, free_on
 from modules.core.load_options import LoadOptions
 from modules.kernels.cpu.compiling import use_threads
 from modules.kernels.ops import Batch
+from modules.kernels.plans import DeviceArray
 
 logger = logging.getLogger(__name__)
 
 CACHE_FULL: Final = "The cache is full. Use fewer beams or a shorter text, or raise --cache-size."
-_ROUGH_BYTES: Final = 0.5625  # a weight
+_SELF_DRAFT_BYTES: Final = 0.5625  # for each weight
 _SPARE_BYTES: Final = 1e9
 
-_N = TypeVar("_N", bound=Network)
+_Network = TypeVar("_Network", bound=Network[Any])
 
 
-class TunedBackend(Backend, Generic[_N]):
+class TunedBackend(Backend[Cache], Generic[_Network, Cache]):
+    """Runs a tuned forward. A subclass in `kv_cache/` manages its pool."""
+
     path, batches = "tuned", True
-    _pool: Any
 
-    def __init__(self, network: _N, weights: int, weight_type: str, options: LoadOptions) -> None:
+    def __init__(self, network: _Network, weight_count: int, weight_type: str, options: LoadOptions) -> None:
         self._network, self.speculates = network, not options.no_speculation
         device, place = network.ops.device, "GPU" if network.ops.sample else "CPU"
         shown = weight_type if options.weights == "exact" else options.weights
         self.description = f"tuned {network.name} forward on the {place}, {shown} weights"
         self._threads = self._most_threads = torch.get_num_threads()
-        self.chunk = network.ops.chunk(weights)
-        self.draws_among = network.vocabulary_size if network.ops.sample else 0
-        rough = network.rough() if _wants_rough_copy(weights, options, free_on(device)) else None
+        self.prefill_chunk = network.ops.prefill_chunk(weight_count)
+        self.device_vocabulary_size = network.vocabulary_size if network.ops.sample else 0
+        quantised = network.self_draft() if _wants_self_draft(weight_count, options, free_on(device)) else None
         self.budget = cache_budget(options, device)
-        self._make_pool()
+        self._allocate_cache()
         self.warm_up()
-        if rough:
-            self.rough = twin = copy.copy(self)
-            twin._network = rough
+        if quantised:
+            self.self_draft = twin = copy.copy(self)
+            twin._network = quantised
             twin.warm_up()
 
-    def keep_to(self, cores: int) -> None:
-        """Never fewer than half, so that a machine full of other work still gives the model a share."""
-        if (threads := min(max(cores, -(-self._most_threads // 2)), self._most_threads)) != self._threads:
+    def limit_threads(self, free_cores: int) -> None:
+        """Use a thread for each free core, but at least half of them, so that a busy machine still gives a share."""
+        threads = min(max(free_cores, -(-self._most_threads // 2)), self._most_threads)
+        if threads != self._threads:
             self._threads = use_threads(threads)
 
     @abstractmethod
-    def _make_pool(self) -> None: ...
+    def _allocate_cache(self) -> None: ...
 
-    def _compute(self, feeds: Sequence[Feed], places: Sequence[Any]) -> list[Logits]:
-        ends = accumulate(len(feed.tokens) for feed in feeds)
-        wanted = [row for feed, end in zip(feeds, ends, strict=True) for row in range(end - feed.logits, end)]
-        tokens = [token for feed in feeds for token in feed.tokens]
+    def _run(self, items: Sequence[BatchItem[Any]], plan: object, pool: DeviceArray) -> list[Logits]:
+        """Run one pass, and return each item's rows of logits, or its sampled tokens."""
+        ends = accumulate(len(item.tokens) for item in items)
+        rows = [row for item, end in zip(items, ends, strict=True) for row in range(end - item.logit_rows, end)]
+        tokens = [token for item in items for token in item.tokens]
         network = self._network
-        batch = Batch(np.array(tokens, np.int64), np.array(wanted, np.int64), network.plan(places))
-        logits = network.ops.run(network.forward, batch, self._pool)
+        batch = Batch(tokens=np.array(tokens, np.int64), logit_rows=np.array(rows, np.int64), plan=plan)
+        logits = network.ops.run(network.forward, batch, pool)
         if sample := network.ops.sample:
-            logits = sample(logits, [draw for feed in feeds for draw in feed.draws or repeat(None, feed.logits)])
-        ends = accumulate(feed.logits for feed in feeds)
-        return [logits[end - feed.logits : end] for feed, end in zip(feeds, ends, strict=True)]
+            logits = sample(logits, [each for item in items for each in item.sampling or repeat(None, item.logit_rows)])
+        ends = accumulate(item.logit_rows for item in items)
+        return [logits[end - item.logit_rows : end] for item, end in zip(items, ends, strict=True)]
 
 
-def _wants_rough_copy(weights: int, options: LoadOptions, free: int) -> bool:
+def _wants_self_draft(weight_count: int, options: LoadOptions, free: int) -> bool:
     if options.no_speculation or options.draft_model or options.weights != "exact":
         return False
-    if free < 2 * weights * _ROUGH_BYTES + _SPARE_BYTES:  # the cache needs room too
-        logger.info("Memory is too short for a 4-bit copy of the model, so only repeats are guessed.")
+    if free < 2 * weight_count * _SELF_DRAFT_BYTES + _SPARE_BYTES:  # the cache needs room too
+        logger.info("Memory is too short for a 4-bit self-draft, so speculation uses only prompt lookup.")
         return False
     return True

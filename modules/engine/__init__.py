@@ -1,1 +1,1 @@
-"""Tokens: jobs, sampling and raw stops, on the one thread that owns the model."""
+"""The inference engine: the scheduler, jobs, the prefix cache, sampling and speculation, on the model's own thread."""

@@ -18,10 +18,10 @@ class _Held(NamedTuple):
 
 
 class Backtracker:
-    """Free text goes back to a phrase's first token, which reads best.
+    """Backtracks from banned phrases. In free text it bans the phrase's first token, which gives the best prose.
 
-    Under a constraint that could rule out the only clean reply, so there it is a search: ban the last token, and step
-    further back from each dead end. If that finds no way out, the constraint wins.
+    Under a constraint, that could rule out the only clean reply. So there it searches depth-first: it bans the last
+    token, and steps further back from each dead end. If that finds no way out, the constraint wins.
     """
 
     def __init__(self, phrases: Phrases) -> None:
@@ -33,41 +33,41 @@ class Backtracker:
         self._dead_ends = 0
         self._pending = False
 
-    def banned(self, draft: DecodeState) -> Sequence[int]:
-        return self._banned.get(draft.written, ())
+    def banned(self, state: DecodeState) -> Sequence[int]:
+        return self._banned.get(state.generated, ())
 
-    def veto(self, draft: DecodeState, token: int) -> DecodeState | None:
-        """The draft to go on from, if the token cannot be accepted."""
-        if token in self.banned(draft):
-            return self.retreat(draft)
-        if not self._phrases or token in draft.tokenizer.ends:
+    def veto(self, state: DecodeState, token: int) -> DecodeState | None:
+        """Return the state to backtrack to if the token cannot be accepted, and else None."""
+        if token in self.banned(state):
+            return self.retreat(state)
+        if not self._phrases or token in state.tokenizer.ends:
             return None
         tokens = [*(held.token for held in self._held), token]
-        pieces = [draft.tokenizer.piece(each) for each in tokens]
-        start, self._pending = self._phrases.match(pieces, from_start=draft.written == len(self._held))
-        if start is None or draft.written in self._tolerated:
+        pieces = [state.tokenizer.piece(each) for each in tokens]
+        start, self._pending = self._phrases.match(pieces, from_start=state.generated == len(self._held))
+        if start is None or state.generated in self._tolerated:
             return None
-        if draft.written > self._searching_since + _WINDOW or not self._dead_ends:
-            self._searching_since, self._dead_ends = draft.written, 0
-        index = len(self._held) if draft.is_constrained else start
-        return self._ban(self._rewind(draft, index), tokens[index])
+        if state.generated > self._searching_since + _WINDOW or not self._dead_ends:
+            self._searching_since, self._dead_ends = state.generated, 0
+        index = len(self._held) if state.is_constrained else start
+        return self._ban(self._rewind(state, index), tokens[index])
 
-    def retreat(self, draft: DecodeState) -> DecodeState:
-        """From a position where every token is banned."""
+    def retreat(self, state: DecodeState) -> DecodeState:
+        """Step back from a dead end, where every token is banned. Returns the state to go on from."""
         self._dead_ends += 1
         if self._held and self._dead_ends <= _MOST_DEAD_ENDS:
             token = self._held[-1].token
-            return self._ban(self._rewind(draft, len(self._held) - 1), token)
+            return self._ban(self._rewind(state, len(self._held) - 1), token)
         self._tolerated.add(self._searching_since)
         self._banned, self._dead_ends = {}, 0
-        return self._rewind(draft, 0)
+        return self._rewind(state, 0)
 
-    def accept(self, draft: DecodeState, token: int, piece_of: Callable[[], Piece]) -> list[Piece]:
-        """Returns the pieces that can no longer be taken back."""
-        if not self._phrases or not (self._pending or draft.is_constrained):
+    def accept(self, state: DecodeState, token: int, piece_of: Callable[[], Piece]) -> list[Piece]:
+        """Accept a token, and return the pieces that can no longer be retracted."""
+        if not self._phrases or not (self._pending or state.is_constrained):
             return [*self.release(), piece_of()]
-        before = draft.copy()
-        self._held.append(_Held(token, before, piece_of()))
+        before = state.copy()
+        self._held.append(_Held(token=token, before=before, piece=piece_of()))
         return self.release(0 if self._pending else len(self._held) - _WINDOW)
 
     def release(self, count: int | None = None) -> list[Piece]:
@@ -75,12 +75,12 @@ class Backtracker:
         released, self._held = self._held[:count], self._held[count:]
         return [held.piece for held in released]
 
-    def _rewind(self, draft: DecodeState, index: int) -> DecodeState:
-        draft = self._held[index].before if index < len(self._held) else draft
+    def _rewind(self, state: DecodeState, index: int) -> DecodeState:
+        state = self._held[index].before if index < len(self._held) else state
         del self._held[index:]
-        return draft
+        return state
 
-    def _ban(self, draft: DecodeState, token: int) -> DecodeState:
-        self._banned = {at: tokens for at, tokens in self._banned.items() if at <= draft.written}
-        self._banned.setdefault(draft.written, []).append(token)
-        return draft
+    def _ban(self, state: DecodeState, token: int) -> DecodeState:
+        self._banned = {at: tokens for at, tokens in self._banned.items() if at <= state.generated}
+        self._banned.setdefault(state.generated, []).append(token)
+        return state

@@ -1,4 +1,4 @@
-"""All that a reply's tokens have changed so far. It moves only on accepted tokens. Beams and backtracking copy it."""
+"""A reply's sampler, filter and detokenizer state. Only accepted tokens change it. Beams and backtracking copy it."""
 
 import copy
 from collections.abc import Sequence
@@ -19,69 +19,69 @@ from modules.weights.tokenizers.contract import Tokenizer
 
 class DecodeState:
     def __init__(
-        self, tokenizer: Tokenizer, sampler: Sampler, text: Detokenizer, gates: list[FilterState], budget: int
+        self, tokenizer: Tokenizer, sampler: Sampler, text: Detokenizer, filters: list[FilterState], budget: int
     ) -> None:
         self.tokenizer, self.sampler, self.text, self.budget = tokenizer, sampler, text, budget
-        self._gates = gates
-        self.written = 0
+        self._filters = filters
+        self.generated = 0
         self.ending: FinishReason | None = None
 
     @property
     def has_filters(self) -> bool:
-        return bool(self._gates)
+        return bool(self._filters)
 
     @property
     def is_constrained(self) -> bool:
-        return any(gate.is_open for gate in self._gates)
+        return any(filter.is_active for filter in self._filters)
 
     @property
     def is_complete(self) -> bool:
-        return any(gate.finished() for gate in self._gates)
+        return any(filter.finished() for filter in self._filters)
 
     def copy(self) -> Self:
         twin = copy.copy(self)
         twin.sampler, twin.text = self.sampler.copy(), self.text.copy()
-        twin._gates = [gate.copy() for gate in self._gates]
+        twin._filters = [filter.copy() for filter in self._filters]
         return twin
 
     def forced(self) -> Sequence[int]:
-        """Tokens that must come next. They skip the other filters, so only a filter that is alone can force any."""
-        active = [gate for gate in self._gates if gate.is_open]
+        """Return the tokens that must come next. They bypass other filters, so only a sole filter can force any."""
+        active = [filter for filter in self._filters if filter.is_active]
         return active[0].forced() if len(active) == 1 or (active and active[0].overrules) else ()
 
     def candidates(self, logits: Logits, tokens: NDArray[np.int64], banned: Sequence[int] = ()) -> Candidates | None:
-        """What may come next, or None if bans leave nothing. Filters win over the settings' bans, not over `banned`."""
+        """Return what may come next, or None if all is banned. Filters overrule the settings' bans, not `banned`."""
         self.sampler.mask_textless(logits)
-        for gate in self._gates:
-            gate.apply(logits, tokens)
-            if gate.is_open and gate.overrules:
+        for filter in self._filters:
+            filter.apply(logits, tokens)
+            if filter.is_active and filter.overrules:
                 break
-        if self._gates and not logits.max() > -np.inf:
+        if self._filters and not logits.max() > -np.inf:
             raise InputError(
                 "No token satisfies the constraints: they conflict, or the model cannot spell what they need."
             )
         logits[list(banned)] = -np.inf
-        bans = list(self.sampler.bans(self.written))
-        lifted = logits[bans]
+        bans = list(self.sampler.bans(self.generated))
+        unbanned = logits[bans]
         logits[bans] = -np.inf
         if (bans or banned) and logits.max() == -np.inf:
-            if not self.is_constrained or lifted.max(initial=-np.inf) == -np.inf:
+            if not self.is_constrained or unbanned.max(initial=-np.inf) == -np.inf:
                 return None
-            logits[bans] = lifted
-        return self.sampler.shape(logits, tokens, self.written)
+            logits[bans] = unbanned
+        return self.sampler.process(logits, tokens, self.generated)
 
     def accept(self, token: int) -> str:
-        """Returns the text that became certain, and sets `ending` if the reply is over."""
-        self.written += 1
+        """Add a token, and return the text that became final. Sets `ending` if the reply is over."""
+        self.generated += 1
         if token in self.tokenizer.ends:
             self.ending = "stop"
             return ""
         self.sampler.accept(token)
         self.text.add_token(token)
-        for gate in self._gates:
-            gate.accept(token)
+        for filter in self._filters:
+            filter.accept(token)
         if self.text.stop is not None or self.is_complete:
             self.ending = "stop"
-        elif self.written == self.budget:
+        elif self.generated == self.budget:
             self.ending = "length"
         return self.text.release()

@@ -17,7 +17,7 @@ class Detokenizer(StopMatcher):
         self._strip = " " if leading_space else ""
         self._piece, self._specials = tokenizer.piece, tokenizer.specials
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._written = 0
+        self._generated = 0
 
     def copy(self) -> Self:
         twin = copy.copy(self)
@@ -25,10 +25,10 @@ class Detokenizer(StopMatcher):
         return twin
 
     def add_token(self, token: int) -> None:
-        self._written += 1
+        self._generated += 1
         is_special = token in self._specials
         if is_special and self._rules.hides_specials:
             text = self._piece(token).decode(errors="replace")
         elif text := self._decoder.decode(self._piece(token)):
             text, self._strip = text.removeprefix(self._strip), ""
-        self.add(text, self._written, is_special)
+        self.add(text, self._generated, is_special)

@@ -2,7 +2,8 @@
 
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections import abc
+from collections.abc import Callable
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -13,12 +14,12 @@ from modules.engine.disk_cache import DiskCache
 from modules.engine.job import Job
 from modules.engine.prefix_cache import PrefixCache
 from modules.engine.scheduler import Scheduler
-from modules.engine.sequence import Lane
+from modules.engine.sequence import Sequence
 from modules.errors import InputError, ModelError
 from modules.weights.tokenizers.contract import Tokenizer
 
 Load = Callable[[], tuple[Backend, Tokenizer]]
-States = tuple[Path, int]  # where a recurrent model's are kept, and in how many bytes
+DiskCacheSpace = tuple[Path, int]  # the disk cache's folder, and its size in bytes
 
 
 class ModelInfo(NamedTuple):
@@ -29,13 +30,15 @@ class ModelInfo(NamedTuple):
     path: Literal["tuned", "general"]
     speculates: bool
     context_size: int | None
-    decoder_start: Sequence[int]
-    keeps_states: bool
+    decoder_start: abc.Sequence[int]
+    has_disk_cache: bool
 
 
 class Engine:
-    def __init__(self, load: Load, states: States | None = None) -> None:
-        self._states = states
+    """Loads a model on a thread of its own, and runs the scheduler there. Its public methods are thread-safe."""
+
+    def __init__(self, load: Load, disk_space: DiskCacheSpace | None = None) -> None:
+        self._disk_space = disk_space
         self._jobs: list[Job] = []
         self._requests = 0
         self._changed = threading.Condition()
@@ -61,13 +64,14 @@ class Engine:
             self._jobs += jobs
             self._changed.notify()
 
-    def cached_tokens(self, tokens: Sequence[int]) -> int:
-        prefixes = self._prefixes()
-        return prefixes.would_reuse(Lane(tokens)) if prefixes and tokens else 0
+    def cached_tokens(self, tokens: abc.Sequence[int]) -> int:
+        prefix_cache = self._prefix_cache()
+        return prefix_cache.cached_tokens(Sequence(tokens)) if prefix_cache and tokens else 0
 
-    def keep_on_disk(self, prompt: Sequence[int]) -> None:
-        if (prefixes := self._prefixes()) and prefixes.shelf:
-            prefixes.shelf.expect(Lane(prompt).tokens)
+    def keep_on_disk(self, prompt: abc.Sequence[int]) -> None:
+        prefix_cache = self._prefix_cache()
+        if prefix_cache and prefix_cache.disk:
+            prefix_cache.disk.expect(Sequence(prompt).tokens)
 
     def close(self) -> None:
         with self._changed:
@@ -86,16 +90,23 @@ class Engine:
         except BaseException as error:
             loaded.set_exception(error)
             return
-        prefixes = PrefixCache(
-            backend, DiskCache(backend, *self._states) if self._states and backend.identity else None
+        disk = DiskCache(backend, *self._disk_space) if self._disk_space and backend.identity else None
+        prefix_cache = PrefixCache(backend, disk)
+        self._prefix_cache = weakref.ref(prefix_cache)  # a closed engine must not hold the model
+        info = ModelInfo(
+            tokenizer=tokenizer,
+            description=backend.description,
+            path=backend.path,
+            speculates=backend.speculates,
+            context_size=backend.context_size,
+            decoder_start=backend.decoder_start,
+            has_disk_cache=disk is not None,
         )
-        self._prefixes = weakref.ref(prefixes)  # a closed engine must not hold the model
-        about = backend.description, backend.path, backend.speculates, backend.context_size, backend.decoder_start
-        loaded.set_result(ModelInfo(tokenizer, *about, keeps_states=prefixes.shelf is not None))
-        scheduler, cores = Scheduler(backend, prefixes), Cores()
+        loaded.set_result(info)
+        scheduler, cores = Scheduler(backend, prefix_cache), Cores()
         while jobs := self._wait_for_jobs(cores):
             try:
-                backend.keep_to(cores.free())
+                backend.limit_threads(cores.free())
                 scheduler.step(jobs)
             except BaseException as error:  # not one job's fault, but nobody may be left waiting
                 for job in jobs:
@@ -105,10 +116,10 @@ class Engine:
     def _wait_for_jobs(self, cores: Cores) -> list[Job]:
         with self._changed:
             self._jobs = [job for job in self._jobs if not job.finished]
-            if not self._changed.wait_for(self._is_wanted, WATCH_SECONDS):
-                self._changed.wait_for(self._is_wanted)
-                cores.forget()
+            if not self._changed.wait_for(self._has_work, WATCH_SECONDS):
+                self._changed.wait_for(self._has_work)
+                cores.reset()
             return list(self._jobs)
 
-    def _is_wanted(self) -> bool:
+    def _has_work(self) -> bool:
         return bool(self._jobs) or self._closed

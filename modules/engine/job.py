@@ -1,8 +1,8 @@
-"""One reply in the making. It owns its random numbers, samplers, filters, stop state and cancellation."""
+"""A job generates one reply. It owns its random numbers, samplers, filters, stop state and cancellation."""
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from traceback import clear_frames
 from typing import NamedTuple, Protocol
@@ -11,22 +11,25 @@ from modules.core.events import FinishReason
 from modules.core.stopping import StopMatcher
 from modules.engine.decode_state import DecodeState
 from modules.engine.logprobs import TokenLogprob
-from modules.engine.sampling.sampler import Guesser
-from modules.engine.sequence import Lane
+from modules.engine.sampling.sampler import DraftSampler
+from modules.engine.sequence import Sequence
 from modules.errors import ModelError, TokenloomError, describe, is_out_of_memory
-from modules.kernels.sampling_params import Draw
+from modules.kernels.sampling_params import DeviceSamplingParams
 
 
 class Piece(NamedTuple):
-    """What some tokens added. `text` is certain: it will not be taken back, and cannot become part of a stop."""
+    """The output of some tokens. `text` is final: it will not be retracted, and cannot become part of a stop."""
 
     text: str
-    written: int
+    generated: int
+    """How many tokens the reply has so far."""
     logprobs: tuple[TokenLogprob, ...] = ()
 
 
 @dataclass(frozen=True)
 class Update:
+    """What a job sends its caller: a piece of the reply, and the figures so far."""
+
     index: int
     piece: Piece
     prompt_tokens: int
@@ -41,31 +44,31 @@ class Update:
 
 
 class Task(Protocol):
-    """What a caller holds of a job, local or remote. Only the last of its updates has a finish reason."""
+    """A caller's handle on a job, local or remote. Only the last of its updates has a finish reason."""
 
     seed: int
     is_urgent: bool
     """Whether a person is waiting at the page, so that it goes before programs' jobs."""
 
     def cancel(self) -> None:
-        """From any thread, at any time, and more than once."""
+        """Ask the job to end. Thread-safe and idempotent."""
 
 
 class Job(ABC):
-    """Any thread may `cancel`. The rest is for the engine's thread."""
+    """The base of local jobs. Any thread may `cancel`, and the rest is for the engine's thread."""
 
-    takes_guesses = False
+    speculates = False
 
-    def __init__(self, index: int, lane: Lane, draft: DecodeState, send: Callable[[Update], None]) -> None:
-        self.lanes = [lane]
-        self.seed = draft.sampler.seed
+    def __init__(self, index: int, sequence: Sequence, state: DecodeState, send: Callable[[Update], None]) -> None:
+        self.sequences = [sequence]
+        self.seed = state.sampler.seed
         self.cancelled = self.finished = self.is_urgent = False
         self.request = 0
         """The same for jobs that were submitted together."""
-        self.kept_length = lane.length
+        self.kept_length = sequence.length
         """The tokens of the prompt and of the reply without its stop."""
-        self._index, self._send, self._budget = index, send, draft.budget
-        self._prompt_tokens, self._scorer = len(lane.source) or lane.length, lane.scorer
+        self._index, self._send, self._budget = index, send, state.budget
+        self._prompt_tokens, self._scorer = len(sequence.source) or sequence.length, sequence.scorer
         self._cached: int | None = None
         self._submitted_at = time.perf_counter()
         self._first_token_at: float | None = None
@@ -73,25 +76,25 @@ class Job(ABC):
     def cancel(self) -> None:
         self.cancelled = True
 
-    def note_reuse(self, tokens: int) -> None:
+    def note_cache_hit(self, tokens: int) -> None:
         if self._cached is None:
-            self._cached = min(tokens, self.lanes[0].prompt_length)
+            self._cached = min(tokens, self.sequences[0].prompt_length)
 
     def prepare(self) -> None:
-        """Before each step, also while the job waits."""
+        """Do what needs no logits. It is called before each step, also while the job waits."""
         if self.cancelled or not (self._budget or self._scorer):
             self._end("cancelled" if self.cancelled else "length")
 
-    def guesser(self) -> Guesser | None:
-        """None if guesses are of no use now."""
+    def draft_sampler(self) -> DraftSampler | None:
+        """Return a sampler for its draft tokens, or None if speculation is of no use now."""
         return None
 
-    def draws(self, width: int) -> Sequence[Draw]:
-        """How a back end may choose the tokens of the coming pass. Empty if the job has to see the logits."""
-        return ()
+    def device_sampling(self, vocabulary_size: int) -> list[DeviceSamplingParams]:
+        """Return sampling parameters for each row of the coming pass, or none if the job has to see the logits."""
+        return []
 
     def advance(self) -> None:
-        """Every lane has its logits."""
+        """Choose the next token. Every sequence must have its logits."""
         self._first_token_at = self._first_token_at or time.perf_counter()
         if self._budget:
             self._take_logits()
@@ -123,11 +126,20 @@ class Job(ABC):
         now = time.perf_counter()
         first = self._first_token_at or now
         self.finished = reason is not None
-        counts = (self._prompt_tokens, self._cached or 0)
-        times = (first - self._submitted_at, now - first)
-        scored = self._scorer.take() if self._scorer else ()
-        stop, withheld = (matcher.stop, matcher.withheld) if matcher else (None, "")
-        self._send(Update(self._index, piece, *counts, *times, reason, stop, error, scored, withheld))
+        update = Update(
+            index=self._index,
+            piece=piece,
+            prompt_tokens=self._prompt_tokens,
+            cached_tokens=self._cached or 0,
+            prompt_seconds=first - self._submitted_at,
+            completion_seconds=now - first,
+            finish_reason=reason,
+            stop_string=matcher.stop if matcher else None,
+            error=error,
+            prompt_logprobs=self._scorer.take() if self._scorer else (),
+            withheld=matcher.withheld if matcher else "",
+        )
+        self._send(update)
 
 
 def _explain(cause: BaseException) -> str:

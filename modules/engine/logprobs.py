@@ -1,4 +1,4 @@
-"""How likely the model found a token, before any sampler or filter."""
+"""Log-probabilities, as the model gives them before any sampler or filter."""
 
 import math
 from collections.abc import Sequence
@@ -42,7 +42,7 @@ def log_softmax(logits: Logits) -> Logits:
 def describe_token(
     tokenizer: Tokenizer, logprobs: Logits | None, token: int, alternatives: int | None
 ) -> tuple[TokenLogprob, ...]:
-    """One entry, or none if they were not asked for."""
+    """Return a token's entry with its top alternatives, or no entry if none was asked for."""
     if logprobs is None or alternatives is None:
         return ()
     best = _likeliest(logprobs, alternatives) if alternatives else []
@@ -51,7 +51,7 @@ def describe_token(
 
 
 def _likeliest(logprobs: Logits, count: int) -> list[int]:
-    """Best first. The peaks of some groups give a floor in one quick pass, and few tokens are above it."""
+    """Return the top tokens, best first. The maxima of some groups give a threshold, so few tokens need sorting."""
     groups = min(max(_GROUPS, count), len(logprobs))
     peaks = logprobs[: len(logprobs) // groups * groups].reshape(-1, groups).max(axis=0)
     above = np.flatnonzero(logprobs >= np.sort(peaks)[-min(count, groups)])
@@ -59,7 +59,7 @@ def _likeliest(logprobs: Logits, count: int) -> list[int]:
 
 
 class PromptScorer:
-    """Collects the log-probability of each token of a prompt but the first, as the prompt is read."""
+    """Collects the log-probability of each token of a prompt but the first, during prefill."""
 
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], alternatives: int) -> None:
         self._tokenizer, self._prompt, self._alternatives = tokenizer, prompt, alternatives
@@ -78,6 +78,6 @@ class PromptScorer:
             self._entries += describe_token(self._tokenizer, log_softmax(row), token, self._alternatives)
 
     def take(self) -> tuple[TokenLogprob, ...]:
-        """Those that have not been taken yet."""
+        """Return the entries that are new since the last call."""
         entries, self._entries = tuple(self._entries), []
         return entries

@@ -1,66 +1,66 @@
-"""Sequences that finished jobs left behind, so that a prompt that begins the same way computes only the rest."""
+"""The prefix cache: finished jobs' sequences, so that a prompt that begins like one of them prefills only the rest."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Final
 
 from modules.backends.contract import Backend
 from modules.engine.disk_cache import DiskCache
-from modules.engine.sequence import Lane
+from modules.engine.sequence import Sequence
 
-WARM_SEQUENCES: Final = 16
-_STOP_TOKENS: Final = 16
+CACHED_SEQUENCES: Final = 16
+_STOP_TOKENS: Final = 16  # the longest tail of a cached sequence that may be only its stop
 
 
 class PrefixCache:
-    """Reuse goes by exact tokens, so nothing stale, such as the tokens of a stop, can reach another prompt."""
+    """Matches by exact tokens, so nothing stale, such as the tokens of a stop, can reach another prompt."""
 
-    def __init__(self, backend: Backend, shelf: DiskCache | None = None) -> None:
-        self._backend, self.shelf = backend, shelf
-        self._warm: list[Lane] = []  # the most recently used last
+    def __init__(self, backend: Backend, disk: DiskCache | None = None) -> None:
+        self._backend, self.disk = backend, disk
+        self._cached: list[Sequence] = []  # the oldest first
 
-    def start(self, lane: Lane, running: Sequence[Lane]) -> None:
-        """Open a lane as far in as any warm or running one allows. Its last token is always left to read."""
-        length, lender = self._best_offer(lane, running)
-        saved, path = self.shelf.offer(lane) if self.shelf else (0, None)
-        if self.shelf and path and saved > length:
-            self.shelf.lend(lane, saved, path)
-        if lane.is_open:
+    def open(self, sequence: Sequence, running: Iterable[Sequence]) -> None:
+        """Open a sequence with the longest cache hit from a cached or running one, or from the disk."""
+        length, source = self._longest_hit(sequence, running)
+        on_disk, path = self.disk.lookup(sequence) if self.disk else (0, None)
+        if self.disk and path and on_disk > length:
+            self.disk.restore(sequence, on_disk, path)
+        if sequence.is_open:
             return
         if length:
-            lane.borrow(lender, length)
+            sequence.open_from(source, length)
         else:
-            lane.open(self._backend)
+            sequence.open(self._backend)
 
-    def would_reuse(self, lane: Lane) -> int:
-        """Any thread may ask, because a warm lane no longer changes."""
-        return max(self._best_offer(lane, ())[0], self.shelf.offer(lane)[0] if self.shelf else 0)
+    def cached_tokens(self, sequence: Sequence) -> int:
+        """Return how many of its tokens are cached. Thread-safe, because a cached sequence no longer changes."""
+        return max(self._longest_hit(sequence, ())[0], self.disk.lookup(sequence)[0] if self.disk else 0)
 
-    def _best_offer(self, lane: Lane, running: Sequence[Lane]) -> tuple[int, Lane]:
-        offers = ((other.could_lend(lane), other) for other in [*self._warm, *running])
-        return max(offers, key=lambda offer: offer[0], default=(0, lane))
-
-    def keep(self, lane: Lane) -> None:
-        """Take over a lane's sequence. It replaces those that it continues, also if they end in a stop."""
-        if not lane.read:
-            return lane.close()
-        if self.shelf:
-            self.shelf.keep(lane)
-        lane.rest()
-        for other in list(self._warm):
-            shared = lane.shared_with(other)
-            if shared == lane.length < other.length and not self._backend.recurrent:
-                return lane.close()
+    def insert(self, sequence: Sequence) -> None:
+        """Take over a finished sequence. It replaces those that it continues, also if they end in a stop."""
+        if not sequence.computed:
+            return sequence.close()
+        if self.disk:
+            self.disk.save(sequence)
+        sequence.compact()
+        for other in list(self._cached):
+            shared = sequence.common_prefix(other)
+            if shared == sequence.length < other.length and not self._backend.recurrent:
+                return sequence.close()
             if shared >= max(min(other.length, other.prompt_length), other.length - _STOP_TOKENS):
-                self._warm.remove(other)
+                self._cached.remove(other)
                 other.close()
-        self._warm.append(lane)
-        if len(self._warm) > WARM_SEQUENCES:
-            self._warm.pop(0).close()
+        self._cached.append(sequence)
+        if len(self._cached) > CACHED_SEQUENCES:
+            self._cached.pop(0).close()
         return None
 
-    def shrink(self, room: int) -> None:
-        """Let the oldest go until the rest fit."""
-        excess = sum(self._backend.cache_bytes(lane.length) for lane in self._warm) - room
-        while self._warm and excess > 0:
-            excess -= self._backend.cache_bytes(self._warm[0].length)
-            self._warm.pop(0).close()
+    def evict(self, room: int) -> None:
+        """Evict the oldest sequences until the rest fit in `room` bytes."""
+        excess = sum(self._backend.cache_bytes(sequence.length) for sequence in self._cached) - room
+        while self._cached and excess > 0:
+            excess -= self._backend.cache_bytes(self._cached[0].length)
+            self._cached.pop(0).close()
+
+    def _longest_hit(self, sequence: Sequence, running: Iterable[Sequence]) -> tuple[int, Sequence]:
+        hits = ((other.cache_hit_for(sequence), other) for other in [*self._cached, *running])
+        return max(hits, key=lambda hit: hit[0], default=(0, sequence))

@@ -1,137 +1,146 @@
-"""One step of the engine: choose the jobs, feed the model, and let each job take its logits."""
+"""The scheduler: continuous batching with chunked prefill. A step admits jobs, runs one pass, and advances them."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Final, NamedTuple
 
-from modules.backends.contract import MOST_GUESSES, Backend, Feed
+from modules.backends.contract import MAX_DRAFT_TOKENS, Backend, BatchItem
 from modules.engine.job import Job
 from modules.engine.prefix_cache import PrefixCache
-from modules.engine.sequence import Lane
+from modules.engine.sequence import Sequence
 from modules.engine.speculative.speculator import Speculator
 
 RUNNING_JOBS: Final = 32
-_WORTH_WAITING: Final = 16  # tokens of a prompt that an earlier job is about to read
+_WORTH_WAITING: Final = 16  # shared prompt tokens that an earlier job is about to prefill
 
 
-class _Turn(NamedTuple):
+class _Scheduled(NamedTuple):
+    """A sequence in this step's batch, and how many of its tokens are to be computed."""
+
     job: Job
-    lane: Lane
+    sequence: Sequence
     tokens: int
 
 
 class Scheduler:
-    def __init__(self, backend: Backend, prefixes: PrefixCache) -> None:
-        self._backend, self._prefixes = backend, prefixes
+    def __init__(self, backend: Backend, prefix_cache: PrefixCache) -> None:
+        self._backend, self._prefix_cache = backend, prefix_cache
         self._speculator = Speculator(backend) if backend.speculates else None
 
-    def step(self, jobs: Sequence[Job]) -> None:
+    def step(self, jobs: list[Job]) -> None:
         for job in jobs:
-            with self._on_behalf_of(job):
+            with self._isolated(job):
                 job.prepare()
         running = self._admit(_in_fair_order([job for job in jobs if not job.finished]))
         if self._speculator:
-            self._speculator.follow(running)
-        turns = self._plan(running)
-        for batch in [turns] if self._backend.batches and turns else [[turn] for turn in turns]:
+            self._speculator.sync(running)
+        scheduled = self._schedule(running)
+        for batch in [scheduled] if self._backend.batches and scheduled else [[each] for each in scheduled]:
             self._run(batch)
 
     def _admit(self, jobs: list[Job]) -> list[Job]:
-        """Run the first jobs that fit. One that loses its place is preempted, and its prefill is done again later."""
+        """Open and return the first jobs that fit. The rest are preempted, and prefill again later."""
         running: list[Job] = []
-        room, spare = self._backend.budget, MOST_GUESSES if self._speculator else 0
+        room, spare = self._backend.budget, MAX_DRAFT_TOKENS if self._speculator else 0
         for job in jobs[:RUNNING_JOBS]:
-            need = sum(self._backend.cache_bytes(lane.length + spare) for lane in job.lanes)
+            need = sum(self._backend.cache_bytes(sequence.length + spare) for sequence in job.sequences)
             if running and need > room:
                 break
             running.append(job)
             room -= need
         for job in jobs[len(running) :]:
-            for lane in job.lanes:
-                lane.close()
-        earlier: list[Lane] = []
+            for sequence in job.sequences:
+                sequence.close()
+        earlier: list[Sequence] = []
         for job in running:
-            with self._on_behalf_of(job):
-                for lane in job.lanes:
-                    if not lane.is_open and not _should_wait(lane, earlier):
-                        self._prefixes.start(lane, earlier)
-                        job.note_reuse(lane.read)
-                    earlier.append(lane)
-        self._prefixes.shrink(room)  # only now, because a lane that was just started may share what goes
+            with self._isolated(job):
+                for sequence in job.sequences:
+                    if not sequence.is_open and not _should_wait(sequence, earlier):
+                        self._prefix_cache.open(sequence, earlier)
+                        job.note_cache_hit(sequence.computed)
+                    earlier.append(sequence)
+        self._prefix_cache.evict(room)  # only now, so that the sequences just opened could still hit what goes
         return [job for job in running if not job.finished]
 
-    def _plan(self, running: list[Job]) -> list[_Turn]:
-        """Every reply gets its next token. Prompts share one chunk, the shortest first, so a long one stalls nobody."""
-        lanes = [(job, lane) for job in running for lane in job.lanes if lane.is_open and lane.read < lane.length]
-        turns, room = [], self._backend.chunk
-        for job, lane in sorted(lanes, key=lambda pair: pair[1].length - pair[1].read):
-            if lane.length - lane.read == 1:
-                turns.append(_Turn(job, lane, 1))
+    def _schedule(self, running: list[Job]) -> list[_Scheduled]:
+        """Schedule every decode. Prefills share one chunk, the shortest first, so that a long one stalls nobody."""
+        pending = [
+            (sequence.length - sequence.computed, job, sequence)
+            for job in running
+            for sequence in job.sequences
+            if sequence.is_open and sequence.computed < sequence.length
+        ]
+        scheduled, room = [], self._backend.prefill_chunk
+        for left, job, sequence in sorted(pending, key=lambda entry: entry[0]):
+            if left == 1:
+                scheduled.append(_Scheduled(job, sequence, tokens=1))
             elif room:
-                turns.append(_Turn(job, lane, min(room, lane.length - lane.read)))
-                room -= turns[-1].tokens
-        return turns
+                scheduled.append(_Scheduled(job, sequence, tokens=min(room, left)))
+                room -= scheduled[-1].tokens
+        return scheduled
 
-    def _run(self, turns: list[_Turn]) -> None:
-        if not (turns := [turn for turn in turns if not turn.job.finished and not turn.job.cancelled]):
+    def _run(self, batch: list[_Scheduled]) -> None:
+        batch = [each for each in batch if not each.job.finished and not each.job.cancelled]
+        if not batch:
             return
-        forward, advance = partial(self._forward, turns), partial(self._advance, turns)
-        if self._speculator and all(lane.length - lane.read == 1 for _, lane, _ in turns):
-            self._speculator.run([(job, lane) for job, lane, _ in turns], forward, advance)
+        forward, advance = partial(self._forward, batch), partial(self._advance, batch)
+        if self._speculator and all(sequence.length - sequence.computed == 1 for _, sequence, _ in batch):
+            self._speculator.run([(job, sequence) for job, sequence, _ in batch], forward, advance)
         elif forward():
             advance()
 
-    def _forward(self, turns: list[_Turn]) -> bool:
+    def _forward(self, batch: list[_Scheduled]) -> bool:
+        """Run one pass, and return whether it worked. If not, retry each sequence alone, so that only one job fails."""
         try:
-            feeds = [self._feed(turn) for turn in turns]
-            results = self._backend.forward(feeds)
+            items = [self._batch_item(each) for each in batch]
+            results = self._backend.forward(items)
         except Exception as error:
-            for turn in turns:
-                if len(turns) == 1:
-                    self._fail(turn.job, error)
-                elif not turn.job.finished and self._forward([turn]):  # find out whose fault it is
-                    self._advance([turn])
+            for each in batch:
+                if len(batch) == 1:
+                    self._fail(each.job, error)
+                elif not each.job.finished and self._forward([each]):
+                    self._advance([each])
             return False
-        for turn, feed, logits in zip(turns, feeds, results, strict=True):
-            turn.lane.record(feed, logits)
+        for each, item, logits in zip(batch, items, results, strict=True):
+            each.sequence.record(item, logits)
         return True
 
-    def _feed(self, turn: _Turn) -> Feed:
-        feed, width = turn.lane.feed(turn.tokens), self._backend.draws_among
-        return feed._replace(draws=turn.job.draws(width)) if width and feed.logits else feed
+    def _batch_item(self, scheduled: _Scheduled) -> BatchItem:
+        item, width = scheduled.sequence.batch_item(scheduled.tokens), self._backend.device_vocabulary_size
+        return item._replace(sampling=scheduled.job.device_sampling(width)) if width and item.logit_rows else item
 
-    def _advance(self, turns: list[_Turn]) -> None:
-        """A job goes on for as long as it chooses what was guessed."""
-        for job in dict.fromkeys(turn.job for turn in turns):
-            with self._on_behalf_of(job):
-                while not job.finished and all(lane.logits is not None for lane in job.lanes):
+    def _advance(self, batch: list[_Scheduled]) -> None:
+        """Let each job sample for as long as it accepts its draft tokens, and roll back the rest."""
+        for job in dict.fromkeys(each.job for each in batch):
+            with self._isolated(job):
+                while not job.finished and all(sequence.logits is not None for sequence in job.sequences):
                     job.advance()
-                for lane in job.lanes:
-                    lane.take_back()
+                for sequence in job.sequences:
+                    sequence.roll_back()
 
     @contextmanager
-    def _on_behalf_of(self, job: Job) -> Iterator[None]:
-        """A job that fails, fails alone. One that ends leaves its sequence warm."""
+    def _isolated(self, job: Job) -> Iterator[None]:
+        """Let an error fail only this job. If the job finishes, its sequences go to the prefix cache."""
         try:
             yield
             if job.finished:
-                for lane in job.lanes:
-                    if self._backend.recurrent:  # while the states from before a stop are still at hand
-                        lane.unread(job.kept_length)
-                    self._prefixes.keep(lane)
+                for sequence in job.sequences:
+                    if self._backend.recurrent:  # now, while it still has the snapshots from before a stop
+                        sequence.rewind(job.kept_length)
+                    self._prefix_cache.insert(sequence)
         except Exception as error:
             self._fail(job, error)
 
     def _fail(self, job: Job, error: Exception) -> None:
-        for lane in job.lanes:  # nobody knows how far it got, so none of it is kept
-            lane.close()
+        for sequence in job.sequences:  # its cache may be half written, so none of it is kept
+            sequence.close()
         job.fail(error)
 
 
 def _in_fair_order(jobs: list[Job]) -> list[Job]:
-    """The page's jobs go first. Then each request has its first job, the oldest first, then each its second."""
+    """Sort the page's jobs first. Then each request has its first job, the oldest first, then each its second."""
     earlier: Counter[int] = Counter()
     ranks = {}
     for job in jobs:
@@ -140,7 +149,7 @@ def _in_fair_order(jobs: list[Job]) -> list[Job]:
     return sorted(jobs, key=ranks.__getitem__)
 
 
-def _should_wait(lane: Lane, earlier: list[Lane]) -> bool:
-    """Whether an earlier job has yet to read a long stretch that this one begins with too."""
-    reading = (other for other in earlier if other.length - other.read > _WORTH_WAITING)
-    return any(lane.shared_with(other) - other.read > _WORTH_WAITING for other in reading)
+def _should_wait(sequence: Sequence, earlier: list[Sequence]) -> bool:
+    """Whether an earlier job is about to prefill a long prefix of this sequence, which will then be a cache hit."""
+    prefilling = (other for other in earlier if other.length - other.computed > _WORTH_WAITING)
+    return any(sequence.common_prefix(other) - other.computed > _WORTH_WAITING for other in prefilling)

@@ -1,43 +1,45 @@
-"""One line of tokens, and how much of it a back end has read. A job has one, or one a beam."""
+"""A sequence of tokens, with its cache in a back end. A job has one, or one for each beam."""
 
-from collections import deque
-from collections.abc import Sequence
+from collections import abc, deque
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from modules.backends.contract import Backend, Feed, Logits
+from modules.backends.contract import Backend, BatchItem, Logits
 from modules.engine.logprobs import PromptScorer
 
 
-class Lane:
+class Sequence:
+    """Tokens, and how many of them are computed. It is open while it holds a cache."""
+
     def __init__(
         self,
-        tokens: Sequence[int] | NDArray[np.int64],
+        tokens: abc.Sequence[int] | NDArray[np.int64],
         source: tuple[int, ...] = (),
         scorer: PromptScorer | None = None,
     ) -> None:
         self._buffer = np.array(tokens, np.int64)
         self.length = self.prompt_length = len(tokens)
         self.source, self.scorer = source, scorer
-        self.read = 0
+        self.computed = 0
+        """How many of its tokens are in the cache."""
         self.logits: Logits | int | None = None
-        """For the token that comes next, once everything is read. A back end that draws gives that token."""
-        self.guesses: list[int] = []
-        """Tokens that may come next. The coming pass reads them too."""
-        self.lent = 0
-        """How many tokens the sequence holds beyond `read`, until they are taken back."""
-        self._ahead: deque[tuple[int, Logits]] = deque()  # guesses that were read, and the logits after each
-        self._held: tuple[Backend, Any] | None = None
+        """For the next token, once all are computed. A back end that samples gives the token itself."""
+        self.draft_tokens: list[int] = []
+        """Tokens that may come next, which the coming pass verifies."""
+        self.uncommitted = 0
+        """How many speculative tokens the cache holds beyond `computed`, until they are accepted or rolled back."""
+        self._draft_logits: deque[tuple[int, Logits]] = deque()  # each draft token, and the logits after it
+        self._held: tuple[Backend, Any] | None = None  # the back end, and its cache
 
     @property
     def tokens(self) -> NDArray[np.int64]:
         return self._buffer[: self.length]
 
     @property
-    def guessed_tokens(self) -> NDArray[np.int64]:
-        return np.append(self.tokens, self.guesses) if self.guesses else self.tokens
+    def tokens_with_draft(self) -> NDArray[np.int64]:
+        return np.append(self.tokens, self.draft_tokens) if self.draft_tokens else self.tokens
 
     @property
     def is_open(self) -> bool:
@@ -49,105 +51,116 @@ class Lane:
         return self.scorer.scored if self.scorer and not self.scorer.is_done else self.length - 1
 
     def append(self, token: int) -> None:
+        """Add a token. If it is the next draft token, that is accepted, and its logits are ready."""
         if self.length == len(self._buffer):
             self._buffer = np.resize(self._buffer, 2 * self.length)
         self._buffer[self.length] = token
         self.length += 1
         self.logits = None
-        if self._ahead and self._ahead[0][0] == token:
-            self.logits = self._ahead.popleft()[1]
-            self.read, self.lent = self.read + 1, self.lent - 1
+        if self._draft_logits and self._draft_logits[0][0] == token:
+            self.logits = self._draft_logits.popleft()[1]
+            self.computed, self.uncommitted = self.computed + 1, self.uncommitted - 1
         else:
-            self._ahead.clear()
+            self._draft_logits.clear()
 
-    def become(self, tokens: NDArray[np.int64]) -> None:
-        """Keep what was read of these tokens, except the last."""
+    def replace_tokens(self, tokens: NDArray[np.int64]) -> None:
+        """Switch to other tokens. The common prefix stays cached, but the last token is always computed again."""
         kept = min(_common_length(self.tokens, tokens), len(tokens) - 1)
         self._buffer, self.length, self.logits = tokens.copy(), len(tokens), None
-        if kept < self.read:
-            self.unread(kept)
+        if kept < self.computed:
+            self.rewind(kept)
 
-    def shared_with(self, other: "Lane") -> int:
-        """How many tokens both begin with."""
+    def common_prefix(self, other: "Sequence") -> int:
+        """Return how many tokens both begin with."""
         return _common_length(self.tokens, other.tokens) if self.source == other.source else 0
 
-    def could_lend(self, other: "Lane") -> int:
-        """How many tokens the other would not have to read."""
-        return self.reach(min(self.shared_with(other), other.reusable))
+    def cache_hit_for(self, other: "Sequence") -> int:
+        """Return how many of the other's tokens this one's cache could supply."""
+        return self.rewind_point(min(self.common_prefix(other), other.reusable))
 
-    def reach(self, length: int) -> int:
+    def rewind_point(self, length: int) -> int:
+        """Return the greatest length, up to this one, that its cache can go back to."""
         held = self._held
-        return held[0].reach(held[1], min(length, self.read)) if held else 0
+        return held[0].rewind_point(held[1], min(length, self.computed)) if held else 0
 
     def export(self, length: int) -> bytes:
         assert self._held
         return self._held[0].export(self._held[1], length)
 
     def open(self, backend: Backend) -> None:
-        self.resume(backend, backend.open(self.source), 0)
+        """Open with an empty cache."""
+        self.attach(backend, backend.open(self.source), 0)
 
-    def resume(self, backend: Backend, sequence: Any, length: int) -> None:
-        self._held, self.read = (backend, sequence), length
+    def attach(self, backend: Backend, cache: object, length: int) -> None:
+        """Open with a cache that holds its first `length` tokens."""
+        self._held, self.computed = (backend, cache), length
 
-    def borrow(self, other: "Lane", length: int) -> None:
-        """Open with another lane's first tokens."""
+    def open_from(self, other: "Sequence", length: int) -> None:
+        """Open with a fork of another sequence's cache, for its first `length` tokens."""
         assert other._held
-        backend, sequence = other._held
-        fork = backend.fork(sequence)
-        self.resume(backend, fork, backend.rewind(fork, length))
+        backend, cache = other._held
+        fork = backend.fork(cache)
+        self.attach(backend, fork, backend.rewind(fork, length))
 
-    def fork(self) -> "Lane":
-        twin = Lane(self.tokens, self.source)
+    def fork(self) -> "Sequence":
+        twin = Sequence(self.tokens, self.source)
         twin.prompt_length = self.prompt_length
-        twin.borrow(self, self.read)
+        twin.open_from(self, self.computed)
         return twin
 
-    def cut(self, length: int) -> None:
-        """Keep the first tokens. The last of them is read again, for its logits."""
+    def truncate(self, length: int) -> None:
+        """Keep the first tokens. The last of them is computed again, for its logits."""
         self.length, self.logits = length, None
-        self.unread(length - 1)
+        self.rewind(length - 1)
 
-    def unread(self, length: int) -> None:
-        self.lent = 0
-        self._ahead.clear()
+    def rewind(self, length: int) -> None:
+        """Drop from the cache all after `length` tokens, and keep the tokens themselves."""
+        self.uncommitted = 0
+        self._draft_logits.clear()
         if self._held:
-            self.read = self._held[0].rewind(self._held[1], min(length, self.read))
+            self.computed = self._held[0].rewind(self._held[1], min(length, self.computed))
 
-    def lend(self) -> Feed:
-        """For a rough copy of the model: what it has not read of the last token and the guesses."""
+    def roll_back(self) -> None:
+        """Drop the uncommitted tokens from the cache."""
+        if self.uncommitted:
+            self.rewind(self.computed)
+
+    def compact(self) -> None:
+        """Keep only the computed tokens, and what the prefix cache needs of their cache."""
         assert self._held
-        tokens = self.guessed_tokens[self.read + self.lent :].tolist()
-        self.lent += len(tokens)
-        return Feed(self._held[1], tokens, 1)
+        self.length, self.logits = self.computed, None
+        self._held[0].compact(self._held[1])
 
-    def take_back(self) -> None:
-        if self.lent:
-            self.unread(self.read)
-
-    def rest(self) -> None:
+    def self_draft_item(self) -> BatchItem:
+        """Return the self-draft's next batch item. Its tokens enter the shared cache as uncommitted."""
         assert self._held
-        self.length, self.logits = self.read, None
-        self._held[0].rest(self._held[1])
+        tokens = self.tokens_with_draft[self.computed + self.uncommitted :].tolist()
+        self.uncommitted += len(tokens)
+        return BatchItem(cache=self._held[1], tokens=tokens, logit_rows=1)
 
-    def feed(self, most: int) -> Feed:
+    def batch_item(self, max_tokens: int) -> BatchItem:
+        """Return its part of the next pass: up to `max_tokens` that are not computed yet, and its draft tokens."""
         assert self._held
-        backend, sequence = self._held
-        end = min(self.length, self.read + most)
-        if backend.recurrent and self.read < self.prompt_length - 1:  # a regenerate will want to go back to here
+        backend, cache = self._held
+        end = min(self.length, self.computed + max_tokens)
+        if backend.recurrent and self.computed < self.prompt_length - 1:  # a regenerate needs a snapshot here
             end = min(end, self.prompt_length - 1)
-        wanted = end - self.read if self.reusable < self.length - 1 else int(end == self.length)
-        return Feed(sequence, self._buffer[self.read : end].tolist() + self.guesses, wanted + len(self.guesses))
+        rows = end - self.computed if self.reusable < self.length - 1 else int(end == self.length)
+        tokens = self._buffer[self.computed : end].tolist() + self.draft_tokens
+        return BatchItem(cache=cache, tokens=tokens, logit_rows=rows + len(self.draft_tokens))
 
-    def record(self, feed: Feed, logits: Logits) -> None:
+    def record(self, item: BatchItem, logits: Logits) -> None:
+        """Take the result of a pass over `batch_item`."""
         if self.scorer and not self.scorer.is_done:
-            self.scorer.add(self.read, logits)
-        self.lent = len(self.guesses)
-        self.read += len(feed.tokens) - self.lent
-        self.logits = logits[-1 - self.lent] if self.read == self.length else None
-        self._ahead, self.guesses = deque(zip(self.guesses, logits[len(logits) - self.lent :], strict=True)), []
+            self.scorer.add(self.computed, logits)
+        self.uncommitted = drafted = len(self.draft_tokens)
+        self.computed += len(item.tokens) - drafted
+        self.logits = logits[-1 - drafted] if self.computed == self.length else None
+        self._draft_logits = deque(zip(self.draft_tokens, logits[len(logits) - drafted :], strict=True))
+        self.draft_tokens = []
 
     def close(self) -> None:
-        held, self._held, self.read = self._held, None, 0
+        held, self._held, self.computed = self._held, None, 0
         if held:
             held[0].free(held[1])
 

@@ -14,8 +14,8 @@ from modules.weights.tokenizers.contract import Tokenizer
 _MOST_TAKEN_BACK: Final = 4
 
 
-def open_tail(vocabulary: Vocabulary, tokens: Sequence[int]) -> list[int]:
-    """The longest end of a prompt that some other token begins with."""
+def healable_tail(vocabulary: Vocabulary, tokens: Sequence[int]) -> list[int]:
+    """Return the longest end of a prompt that some other token begins with."""
     tail: list[int] = []
     for token in reversed(tokens[1:][-_MOST_TAKEN_BACK:]):
         if token in vocabulary.specials or not _is_text(vocabulary.pieces[token]):
@@ -26,8 +26,8 @@ def open_tail(vocabulary: Vocabulary, tokens: Sequence[int]) -> list[int]:
     return tail
 
 
-class Healing(Filter):
-    """The tail is written again: token by token, or the rest of it as the start of a longer one."""
+class HealingFilter(Filter):
+    """Forces the tail to be generated again: token by token, or the rest of it as the start of a longer token."""
 
     def __init__(self, tail: Sequence[int]) -> None:
         self._tail = list(tail)
@@ -40,21 +40,21 @@ class Healing(Filter):
 
 
 class HealedDetokenizer(Detokenizer):
-    """The tail belongs to the prompt, so it is no part of the reply, and no stop matches in it."""
+    """Leaves out the tail, which belongs to the prompt: it is no part of the reply, and no stop matches in it."""
 
-    def __init__(self, tokenizer: Tokenizer, rules: StopRules, typed: bytes) -> None:
+    def __init__(self, tokenizer: Tokenizer, rules: StopRules, tail: bytes) -> None:
         super().__init__(tokenizer, rules)
-        self._typed = typed
+        self._prompt_tail = tail
 
-    def is_typed(self, token: int) -> bool:
-        return bool(self._typed) and self._typed.startswith(self._piece(token))
+    def is_in_tail(self, token: int) -> bool:
+        return bool(self._prompt_tail) and self._prompt_tail.startswith(self._piece(token))
 
     def add_token(self, token: int) -> None:
-        if self.is_typed(token):
-            self._typed = self._typed.removeprefix(self._piece(token))
+        if self.is_in_tail(token):
+            self._prompt_tail = self._prompt_tail.removeprefix(self._piece(token))
             return
-        if self._typed:
-            self._strip, self._typed = self._typed.decode(), b""
+        if self._prompt_tail:
+            self._strip, self._prompt_tail = self._prompt_tail.decode(), b""
         super().add_token(token)
 
 
@@ -62,7 +62,7 @@ class HealedDecodeState(DecodeState):
     text: HealedDetokenizer
 
     def accept(self, token: int) -> str:
-        self.budget += self.text.is_typed(token)  # it adds nothing to the reply
+        self.budget += self.text.is_in_tail(token)  # it adds nothing to the reply
         return super().accept(token)
 
 

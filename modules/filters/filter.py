@@ -13,7 +13,7 @@ from modules.filters.vocabulary import Vocabulary
 
 
 class Filter:
-    """Override what you need. A filter has state, so each job needs a new one. The engine's thread calls it."""
+    """Decides which tokens may come next, on the engine's thread. It has state, so each job needs a new one."""
 
     trigger: str | None = None
     """If set, the filter begins once the reply has this text in it, such as `</think>`."""
@@ -21,10 +21,10 @@ class Filter:
     _has_job = False
 
     def start(self) -> None:
-        """Called in the caller's thread, once `vocabulary` is set and before anything streams."""
+        """Prepare. It is called in the caller's thread, once `vocabulary` is set and before anything streams."""
 
     def allowed(self) -> Iterable[int] | NDArray[np.bool_] | None:
-        """The ids that may come next, a mask over all ids, or None for any. `vocabulary.ends` end the reply."""
+        """Return the ids that may come next, a mask over all ids, or None for any. `vocabulary.ends` end a reply."""
         return None
 
     def apply(self, logits: NDArray[np.float32], tokens: NDArray[np.int64]) -> NDArray[np.float32] | None:
@@ -40,10 +40,10 @@ class Filter:
         return None
 
     def accept(self, token: int) -> None:
-        """The token is now part of the reply."""
+        """Take note of a token that is now part of the reply."""
 
     def forced(self) -> Sequence[int]:
-        """Tokens that are certain to come next. The model reads them in one pass."""
+        """Return the tokens that are certain to come next. They are computed in one pass."""
         return ()
 
     def finished(self) -> bool:
@@ -51,7 +51,7 @@ class Filter:
         return False
 
     def copy(self) -> Self:
-        """For beams, and for taking back a banned phrase."""
+        """Return an independent copy, for beams and for backtracking from a banned phrase."""
         return copy.deepcopy(self)
 
 

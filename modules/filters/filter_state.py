@@ -1,4 +1,4 @@
-"""A filter as one job runs it: it may wait for its turn, and its failures name it."""
+"""A filter as one job runs it: it may wait for a trigger or a prefix, and its failures name it."""
 
 import copy
 from collections.abc import Iterator
@@ -14,28 +14,28 @@ from modules.filters.vocabulary import Vocabulary
 
 
 def trigger_of(text: str | None) -> str:
-    """Without the whitespace at its end, which tokenizers join to the word that follows."""
+    """Return a trigger without the whitespace at its end, which tokenizers join to the word that follows."""
     return (text or "").rstrip() or text or ""
 
 
 class FilterState:
     def __init__(self, filter: Filter, vocabulary: Vocabulary, skip: int = 0, tokens: int | None = None) -> None:
-        """It ignores the first `skip` tokens. One for a number of `tokens` overrules later filters meanwhile."""
+        """Start a filter after `skip` tokens. With `tokens`, it runs for that many, and overrules later filters."""
         filter.vocabulary = vocabulary
         self._filter, self._skip, self._left = filter, skip, tokens
         self._trigger = trigger_of(filter.trigger).encode()
         self._seen = b""  # the start of the trigger, if the reply ends in it
         self.overrules = tokens is not None
-        with self._blame():
+        with self._named_errors():
             filter.start()
 
     @property
-    def is_open(self) -> bool:
+    def is_active(self) -> bool:
         return not self._skip and not self._trigger and self._left != 0
 
     def copy(self) -> Self:
         twin = copy.copy(self)
-        with self._blame():
+        with self._named_errors():
             twin._filter = self._filter.copy()
         return twin
 
@@ -44,17 +44,17 @@ class FilterState:
             vocabulary = self._filter.vocabulary
             logits[vocabulary.cached((self._trigger, self._seen), self._overshooting)] = -np.inf
             logits[list(vocabulary.ends)] = -np.inf
-        elif self.is_open:
-            with self._blame():
+        elif self.is_active:
+            with self._named_errors():
                 if (returned := self._filter.apply(logits, tokens)) is not None:
                     logits[:] = returned
                 if not logits.max() < np.inf:
                     raise ValueError("it made logits that are not numbers")
 
     def accept(self, token: int) -> None:
-        if self.is_open:
+        if self.is_active:
             self._left = self._left and self._left - 1
-            with self._blame():
+            with self._named_errors():
                 self._filter.accept(token)
         elif self._trigger:
             text, trigger = self._seen + self._filter.vocabulary.pieces[token], self._trigger
@@ -63,21 +63,21 @@ class FilterState:
         self._skip = max(self._skip - 1, 0)
 
     def forced(self) -> list[int]:
-        with self._blame():
+        with self._named_errors():
             return [int(token) for token in self._filter.vocabulary.checked(self._filter.forced())]
 
     def finished(self) -> bool:
-        with self._blame():
-            return self.is_open and self._filter.finished()
+        with self._named_errors():
+            return self.is_active and self._filter.finished()
 
     def _overshooting(self) -> NDArray[np.int64]:
-        """Tokens that finish the trigger and go on with text that the filter would never see."""
+        """Return the tokens that finish the trigger and go on with text that the filter would never see."""
         pieces = enumerate(self._filter.vocabulary.pieces)
         after = (token for token, piece in pieces if (self._seen + piece).partition(self._trigger)[2].strip())
         return np.fromiter(after, np.int64)
 
     @contextmanager
-    def _blame(self) -> Iterator[None]:
+    def _named_errors(self) -> Iterator[None]:
         try:
             yield
         except (TokenloomError, KeyboardInterrupt):

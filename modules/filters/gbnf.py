@@ -51,7 +51,7 @@ def has_cycle(uses: Mapping[str, set[str]]) -> bool:
 
 
 def _narrow(escape: re.Match[str]) -> str:
-    """llguidance's parser garbles `\\u` escapes."""
+    """Rewrite a `\\u` escape, which llguidance's parser garbles."""
     if digits := escape[1] or escape[2]:
         return f"\\x{int(digits, 16):02x}" if int(digits, 16) < 256 else chr(int(digits, 16))
     return escape[0]
@@ -86,16 +86,16 @@ def _write(node: Any, names: Mapping[str, str]) -> str:
 
 
 def _character_class(text: str) -> str:
-    """Every character as its code, because Rust's classes give `&&`, `--` and `~~` a meaning."""
+    """Write a class with every character as its code, because Rust's classes give `&&`, `--` and `~~` a meaning."""
     negated = text.startswith("[^")
-    characters, parts, at = _CHARACTER.findall(text[1 + negated : -1]), [], 0
+    characters, parts, at = _CHARACTER.findall(text[2 if negated else 1 : -1]), [], 0
     while ahead := characters[at : at + 3]:
         taken = 3 if len(ahead) == 3 and ahead[1] == "-" else 1
         if _point(ahead[0]) > _point(ahead[taken - 1]):
             raise InputError(f"a backwards range in {text}")
         parts.append("-".join(map(_code, ahead[:taken:2])))
         at += taken
-    return f"[{'^' * negated}{''.join(parts)}]"
+    return f"[{'^' if negated else ''}{''.join(parts)}]"
 
 
 def _point(written: str) -> int:

@@ -31,7 +31,7 @@ class _Tokens:
         self.tokens = [_SPECIAL + p if t in specials or not p else p for t, p in enumerate(vocabulary.pieces)]
         self.eos_token_id = len(self.tokens)
         self.tokens.append(_SPECIAL + b"<end>")
-        # The vocabulary keeps llguidance's tokenizer, which keeps this. The collector cannot see through that circle.
+        # The vocabulary keeps llguidance's tokenizer, which keeps this. Python cannot collect a cycle through Rust.
         self._vocabulary: Vocabulary = weakref.proxy(vocabulary)
 
     def __call__(self, text: str) -> list[int]:

@@ -21,4 +21,4 @@ class ForcedPrefix(Filter):
         self._tokens = self._tokens[1:]
 
     def forced(self) -> list[int]:
-        return self._tokens[: len(self._tokens) - self._heal]
+        return self._tokens[:-1] if self._heal else self._tokens[:]

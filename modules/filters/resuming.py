@@ -14,7 +14,7 @@ from modules.filters.vocabulary import Vocabulary
 
 _START: Final = re.compile(r"^|\W|(?<!\w)\w")  # anywhere but inside a word
 _MOST_STARTS, _MOST_WHOLE_TRIES = 2000, 16
-_GLANCE: Final = 12  # characters, which rule out nearly every start
+_PRECHECK: Final = 12  # characters, which rule out nearly every start
 
 
 def constrained_part(may_start: StartTest, settings: Settings, vocabulary: Vocabulary) -> str:
@@ -27,13 +27,13 @@ def constrained_part(may_start: StartTest, settings: Settings, vocabulary: Vocab
     text = text.split(trigger_of(settings.constraint_trigger) or END_THINK, 1)[-1]
     after_prefix = text.removeprefix(settings.forced_prefix).removeprefix(settings.forced_prefix.lstrip())
     places = (start.start() for start in islice(_START.finditer(text), 1, _MOST_STARTS))
-    later = (text[place:] for place in places if fits(text[place : place + _GLANCE]))
+    later = (text[place:] for place in places if fits(text[place : place + _PRECHECK]))
     parts = chain([text, after_prefix, f" {text}", f"\n{text}"], islice(later, _MOST_WHOLE_TRIES))  # a chat trims it
     return next(filter(fits, parts), "")
 
 
 def require_allowed(settings: Settings, vocabulary: Vocabulary, kept: str, picked: str) -> None:
-    """For a token that the user puts after the part of a reply that is kept."""
+    """Raise if the constraint forbids a token that the user picks to follow the kept part of a reply."""
     is_waiting = trigger_of(settings.constraint_trigger) not in kept or (THINK in kept and END_THINK not in kept)
     if settings.constraints and not is_waiting and not settings.forced_prefix.startswith(kept + picked):
         may_start = start_test(constraint_grammars(settings), vocabulary)

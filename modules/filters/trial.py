@@ -52,7 +52,7 @@ _trial_of: Final = lru_cache(maxsize=32)(_Trial)
 
 
 def _try_out(grammar: str) -> str:
-    """The limit is on processor time, so that a busy machine does not refuse a good grammar."""
+    """Compile a grammar in a child, and return its problem, if any. The limit is on processor time, not the clock."""
     deadline = time.monotonic() + _MOST_SLOWDOWN * CONSTRAINT_SECONDS
     with tempfile.TemporaryFile() as source:
         source.write(grammar.encode())
@@ -66,7 +66,7 @@ def _try_out(grammar: str) -> str:
 
 
 def _processor_seconds(pid: int) -> float:
-    """With its children, because on Windows a virtual environment's Python only launches the real one."""
+    """Return a process's time with its children's, because on Windows a virtual environment's Python is a launcher."""
     with suppress(psutil.Error):
         process = psutil.Process(pid)
         return float(sum(sum(each.cpu_times()[:2]) for each in (process, *process.children())))

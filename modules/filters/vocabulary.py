@@ -34,7 +34,7 @@ class Vocabulary:
         return pieces
 
     def spell(self, text: str, specials: bool = False) -> list[int]:
-        """The tokens for exactly this text in the middle of a reply, split as the model is used to where possible."""
+        """Return tokens for exactly this text in the middle of a reply: the tokenizer's own, where those fit."""
         encode, data = self.tokenizer.encode, text.encode()
         # Some tokenizers put a space before what they encode.
         for attempt, skipped in ((text, 0), (text.removeprefix(" "), 0), (f"\n{text}", self._line_break_tokens)):
@@ -45,12 +45,12 @@ class Vocabulary:
 
     def checked(self, tokens: Iterable[int]) -> NDArray[np.int64]:
         ids = np.fromiter(tokens, np.int64)
-        if len(strangers := ids[(ids < 0) | (ids > self.tokenizer.ids[-1])]):
-            raise ValueError(f"the token id {strangers[0]} is not in the vocabulary")
+        if len(unknown := ids[(ids < 0) | (ids > self.tokenizer.ids[-1])]):
+            raise ValueError(f"the token id {unknown[0]} is not in the vocabulary")
         return ids
 
     def cached(self, key: Hashable, make: Callable[[], _T]) -> _T:
-        """For tables that take a while to build, and serve every job on this model."""
+        """Return a table that is slow to build, and is built once for all of this model's jobs."""
         with self._lock:
             if key not in self._cache:
                 self._cache[key] = make()

@@ -97,7 +97,7 @@ class ReplyBuilder:
             prompt_tokens=update.prompt_tokens,
             cached_tokens=update.cached_tokens,
             dropped_tokens=self._dropped,
-            completion_tokens=update.piece.written,
+            completion_tokens=update.piece.generated,
             prompt_seconds=update.prompt_seconds,
             completion_seconds=update.completion_seconds,
             logprobs=tuple(self._logprobs),
@@ -114,7 +114,7 @@ class ReplyBuilder:
     def _modify(self, update: Update) -> FinishReason | None:
         text, self.error = self._text, update.error
         try:
-            text.add(update.piece.text, update.piece.written)
+            text.add(update.piece.text, update.piece.generated)
             if text.stop is not None:
                 self.job.cancel()  # before a slow modifier runs on the finished reply
             if text.stop is not None or update.finish_reason:

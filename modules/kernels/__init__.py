@@ -1,1 +1,1 @@
-"""The op set that back ends compute with."""
+"""The op set that tuned forwards compute with (ops.py), its weight formats, and its CPU and GPU kernels."""

@@ -16,7 +16,7 @@ def with_checksum(data: bytes) -> bytes:
 
 
 def verified(stored: bytes) -> bytes:
-    """The data that `with_checksum` was given. Raises ValueError if it has changed."""
+    """Return the data that `with_checksum` was given. Raises ValueError if it has changed."""
     data = stored[:-_DIGEST_BYTES]
     _require_equal(xxh3_64_digest(data), stored[-_DIGEST_BYTES:])
     return data
@@ -30,7 +30,7 @@ def save_arrays(path: Path, arrays: Sequence[NDArray[Any]]) -> None:
 
 
 def load_arrays(path: Path, count: int) -> list[NDArray[Any]]:
-    """The arrays that `save_arrays` wrote. Raises if they have changed."""
+    """Load the arrays that `save_arrays` wrote. Raises if they have changed."""
     with path.open("rb") as file:
         arrays = [np.load(file) for _ in range(count)]
         _require_equal(_digest(arrays), file.read())

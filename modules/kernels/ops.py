@@ -1,128 +1,153 @@
-"""The op set that tuned forwards are written over. Arrays, matrices, pools and plans belong to the device."""
+"""The op set that tuned forwards are written over, once for all devices."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from modules.kernels.sampling_params import Draw
+from modules.kernels.formats.quantised import QuantisedFormat
+from modules.kernels.plans import Array, AttentionPlan, HostArray, RecurrencePlan, RoPE, SequenceSlice
+from modules.kernels.sampling_params import DeviceSamplingParams
 
-
-class Extent(NamedTuple):
-    """One sequence's part of a batch: `length` tokens from `position` on, and its blocks in the pool."""
-
-    position: int
-    length: int
-    blocks: Sequence[int]
+Plan = TypeVar("Plan")
 
 
-class Run(NamedTuple):
-    """The same in a recurrent model: the slot of the state to start from, and slots for those after its last tokens."""
+class Batch(NamedTuple, Generic[Array, Plan]):
+    """The inputs of one forward pass. All are arrays, so that a recorded pass can be replayed on another batch."""
 
-    source: int
-    length: int
-    targets: Sequence[int]
-
-
-class Rotary(NamedTuple):
-    frequencies: torch.Tensor
-    scale: float
+    tokens: Array
+    logit_rows: Array
+    """The indices of the tokens whose logits are computed."""
+    plan: Plan
 
 
-class Batch(NamedTuple):
-    """All that a pass depends on, as arrays: so a pass can be replayed on others of the same shapes."""
+class Matmul(Protocol[Array]):
+    """Weights on a device that activations can be multiplied by."""
 
-    tokens: Any
-    wanted: Any
-    """The rows whose logits are computed."""
-    plan: Any
+    def multiply(self, inputs: Array, onto: Array | None = None) -> Array:
+        """Return `inputs @ weights.T`, added in place to `onto` if there is one."""
 
 
-class Ops(Protocol):
-    """Activations are [tokens, width], and support arithmetic, slices and indexing by an array of rows."""
+class Matrix(Matmul[Array], Protocol[Array]):
+    """Weights that can also serve as an embedding table."""
+
+    def gather(self, rows: Array) -> Array:
+        """Return some rows, dequantised."""
+
+
+class SavableMatrix(Matrix[Array], Protocol[Array]):
+    """Quantised weights, which are kept on disk because quantising is slow."""
+
+    def save(self, path: Path) -> None: ...
+
+
+class Ops(Protocol[Array]):
+    """One device's ops. Activations are [tokens, width], and a pool is one array that holds every sequence's cache."""
 
     device: torch.device
     block_size: int
-    quantised_format: str
-    """It changes whenever what `save` writes does."""
+    """The tokens in a block of the paged KV cache."""
+    saved_layout: str
+    """Names the layout in which matrices are saved. It changes whenever that does."""
 
     @property
-    def sample(self) -> Callable[[Any, Sequence[Draw | None]], Sequence[Any]] | None:
-        """On a device with its own memory. For each row of logits: the token drawn, or without a draw the row."""
+    def sample(self) -> Callable[[Array, Sequence[DeviceSamplingParams | None]], Sequence[Any]] | None:
+        """Samples on a device with its own memory. A row with parameters gives a token, and any other its logits."""
 
-    def chunk(self, weights: int) -> int:
-        """How many prompt tokens a model of this many weights should read in one pass."""
+    def prefill_chunk(self, weights: int) -> int:
+        """Return how many tokens a model with this many weights should prefill in one pass."""
 
-    def run(self, forward: Callable[[Batch, Any], Any], batch: Batch, pool: Any) -> Any:
-        """`forward(batch, pool)`, with the batch on the device. The result holds until the next run."""
+    def run(
+        self, forward: Callable[[Batch[Array, Any], Array], Array], batch: Batch[HostArray, Any], pool: Array
+    ) -> Array:
+        """Move the batch to the device, and return `forward(batch, pool)`. The result is valid until the next run."""
 
     # Weights
 
-    def array(self, tensor: torch.Tensor) -> Any: ...
+    def array(self, tensor: torch.Tensor) -> Array:
+        """Return a float32 copy on the device."""
 
-    def matrix(self, parts: Sequence[torch.Tensor], bits: int | None = None) -> Any:
-        """Weights stacked by rows, for `linear` and `embed`. `bits` quantises them."""
+    def matrix(self, parts: Sequence[torch.Tensor]) -> Matrix[Array]:
+        """Stack the parts by rows, and keep their values."""
 
-    def sparse_matrix(self, weight: torch.Tensor) -> Any:
-        """For `squared_relu_linear` alone."""
+    def quantise(self, parts: Sequence[torch.Tensor], format: QuantisedFormat) -> SavableMatrix[Array]:
+        """Stack the parts by rows, and quantise them."""
 
-    def rough(self, part: Any) -> Any:
-        """A 4-bit copy of a matrix, and anything else as it is."""
+    def restore(self, path: Path, format: QuantisedFormat) -> Matrix[Array]:
+        """Load a matrix that was saved. Raises if the file has changed since."""
 
-    def rough_head(self, head: Any) -> Any:
-        """Likewise, for `linear` alone. Only the highest results need to be close."""
+    def sparse_matrix(self, weight: torch.Tensor) -> Matmul[Array]:
+        """Return weights that are only for `squared_relu_linear`."""
 
-    def save(self, matrix: Any, path: Path) -> None: ...
+    def self_draft(self, part: object) -> object:
+        """Return a 4-bit copy of a matrix, and any other part of a layer as it is."""
 
-    def restore(self, path: Path) -> Any:
-        """The matrix that `save` wrote. Raises if the file has changed since."""
+    def self_draft_head(self, head: Matmul[Array]) -> Matmul[Array]:
+        """Return a 4-bit copy of the LM head. Only its highest logits need to be accurate."""
 
-    # Rows
+    # Activations
 
-    def embed(self, matrix: Any, tokens: Any) -> Any: ...
+    def embed(self, matrix: Matrix[Array], tokens: Array) -> Array: ...
 
-    def linear(self, rows: Any, matrix: Any, bias: Any = None, onto: Any = None) -> Any:
-        """The result is added in place to `onto`, if there is one."""
+    def linear(self, rows: Array, matrix: Matmul[Array], bias: Array | None = None, onto: Array | None = None) -> Array:
+        """Return `rows @ matrix.T + bias`, added in place to `onto` if there is one."""
 
-    def squared_relu_linear(self, rows: Any, matrix: Any) -> Any: ...
+    def squared_relu_linear(self, rows: Array, matrix: Matmul[Array]) -> Array:
+        """Return `relu(rows) ** 2 @ matrix.T`."""
 
-    def rms_norm(self, rows: Any, weight: Any, epsilon: float) -> Any: ...
+    def rms_norm(self, rows: Array, weight: Array, epsilon: float, /) -> Array: ...
 
-    def layer_norm(self, rows: Any, weight_and_bias: Any, epsilon: float) -> Any: ...
+    def layer_norm(self, rows: Array, weight_and_bias: Array, epsilon: float, /) -> Array: ...
 
-    def swiglu(self, rows: Any) -> Any: ...
+    def swiglu(self, rows: Array, /) -> Array: ...
 
-    def sigmoid(self, rows: Any) -> Any: ...
+    def sigmoid(self, rows: Array, /) -> Array: ...
 
-    def tanh(self, rows: Any) -> Any: ...
+    def tanh(self, rows: Array, /) -> Array: ...
 
-    def to_host(self, array: Any) -> Any:
-        """As a float32 NumPy array."""
+    def to_host(self, array: Array) -> NDArray[np.float32]: ...
 
     # Attention
 
-    def block_bytes(self, layers: int, key_heads: int, head_size: int) -> int: ...
+    def kv_block_bytes(self, layers: int, kv_heads: int, head_size: int) -> int: ...
 
-    def pool(self, blocks: int, layers: int, key_heads: int, head_size: int) -> Any:
-        """Keys and values. `pool[a] = pool[b]` copies a block."""
+    def kv_pool(self, blocks: int, layers: int, kv_heads: int, head_size: int) -> Array:
+        """Allocate the blocks of a paged KV cache. `pool[a] = pool[b]` copies one."""
 
-    def plan(self, extents: Sequence[Extent], rotary: Rotary) -> Any:
-        """What `attend` needs to know of a batch, worked out once for all layers."""
+    def plan_attention(self, slices: Sequence[SequenceSlice], rope: RoPE) -> AttentionPlan[HostArray]: ...
 
-    def attend(self, qkv: Any, norms: Any, epsilon: float, window: int, pool: Any, layer: int, plan: Any) -> Any:
-        """Normalise queries and keys if there are `norms`, rotate them, store keys and values, and attend."""
+    def attend(
+        self,
+        qkv: Array,
+        qk_norms: Array | None,
+        epsilon: float,
+        window: int,
+        pool: Array,
+        layer: int,
+        plan: AttentionPlan[Array],
+    ) -> Array:
+        """Apply the QK norms, if any, and RoPE, store the keys and values in the pool, and attend."""
 
     # Recurrence
 
-    def states(self, slots: int, layers: int, size: int) -> Any:
-        """A float32 pool. A layer's state is the last input of each of its two mixes, and then its memory."""
+    def state_pool(self, slots: int, layers: int, size: int) -> Array:
+        """Allocate float32 states. A layer's is the last input of its time mix and channel mix, then its WKV state."""
 
-    def shift(self, rows: Any, shares: Any, pool: Any, layer: int, which: int, plan: Any) -> Any:
-        """[share, token, width]: each token moved towards the one before it. `which` is the mix, 0 or 1."""
+    def token_shift(
+        self, rows: Array, mixes: Array, pool: Array, layer: int, which: int, plan: RecurrencePlan[Array]
+    ) -> Array:
+        """Interpolate each token towards the one before it, once for each row of `mixes`.
 
-    def recur(self, rows: tuple[Any, ...], vectors: Any, heads: int, pool: Any, layer: int, plan: Any) -> Any:
-        """RWKV's memory, with the norm and the gate that follow it.
+        The result is [mix, token, width]. `which` is 0 in the time mix, and 1 in the channel mix.
+        """
+
+    def wkv(
+        self, rows: tuple[Array, ...], vectors: Array, heads: int, pool: Array, layer: int, plan: RecurrencePlan[Array]
+    ) -> Array:
+        """Run RWKV's WKV recurrence, with the norm and the gate that follow it.
 
         Version  Rows                                        Vectors
         4        receptance, key, value (and no heads)       decay, bonus

@@ -1,49 +1,101 @@
-"""What kernels need to know of a batch, as arrays. It is worked out on the host, once for all layers."""
+"""Batch metadata for the attention and recurrence kernels. It is computed on the host, once for all layers."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
+import torch
+from numpy.typing import NDArray
 
-from modules.kernels.ops import Extent, Rotary, Run
-
-
-class AttentionPlan(NamedTuple):
-    cos: Any
-    sin: Any
-    slots: Any
-    """Each token's block, times the block size, plus its place there."""
-    spans: Any
-    """A few tokens of one sequence: the first of them, how many, its position, and the row of `tables`."""
-    tables: Any
+HostArray = NDArray[Any]
 
 
-class RunPlan(NamedTuple):
-    runs: Any
-    """A sequence's first token in the batch, its tokens, and the slot that it starts from."""
-    keep: Any
-    """The slot for the state after each token, or -1."""
+class DeviceArray(Protocol):
+    """What a forward may do with a device's arrays, which are NumPy's on a CPU and torch's on a GPU."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    def __len__(self) -> int: ...
+    def __iter__(self) -> Iterator[Any]: ...
+    def __getitem__(self, index: Any, /) -> Any: ...
+    def __setitem__(self, index: Any, value: Any, /) -> None: ...
+    def __add__(self, other: Any, /) -> Any: ...
+    def __sub__(self, other: Any, /) -> Any: ...
+    def __mul__(self, other: Any, /) -> Any: ...
 
 
-def plan_attention(extents: Sequence[Extent], rotary: Rotary, block: int, span: int, width: int = 0) -> AttentionPlan:
-    tables = np.zeros((len(extents), width or max(len(extent.blocks) for extent in extents)), np.int64)
+Array = TypeVar("Array", bound=DeviceArray)
+
+
+class SequenceSlice(NamedTuple):
+    """One sequence's part of a batch in an attention model: `length` tokens from `position` on."""
+
+    position: int
+    length: int
+    blocks: Sequence[int]
+    """Its block table in the paged KV cache."""
+
+
+class RecurrentSlice(NamedTuple):
+    """One sequence's part of a batch in a recurrent model."""
+
+    source: int
+    """The slot of the state to start from."""
+    length: int
+    targets: Sequence[int]
+    """The slots for the states after its last tokens."""
+
+
+class RoPE(NamedTuple):
+    """A rotary position embedding."""
+
+    inverse_frequencies: torch.Tensor
+    scale: float
+
+
+class AttentionPlan(NamedTuple, Generic[Array]):
+    """What the attention kernels need to know of a batch."""
+
+    cos: Array
+    sin: Array
+    slots: Array
+    """Where each token is stored: its block times the block size, plus its offset in the block."""
+    spans: Array
+    """A row for each few tokens of a sequence: first index in the batch, count, position, and block table."""
+    block_tables: Array
+
+
+class RecurrencePlan(NamedTuple, Generic[Array]):
+    """What the recurrence kernels need to know of a batch."""
+
+    slices: Array
+    """A row for each sequence: first index in the batch, count, and the slot that it starts from."""
+    target_slots: Array
+    """The slot for the state after each token, or -1 if that is not kept."""
+
+
+def plan_attention(
+    slices: Sequence[SequenceSlice], rope: RoPE, block: int, span: int, width: int = 0
+) -> AttentionPlan[HostArray]:
+    """Plan a batch for blocks and spans of the given sizes. A `width` pads the block tables."""
+    tables = np.zeros((len(slices), width or max(len(each.blocks) for each in slices)), np.int64)
     places: list[tuple[int, int]] = []
     spans = []
-    for row, (position, count, blocks) in enumerate(extents):
+    for row, (position, count, blocks) in enumerate(slices):
         tables[row, : len(blocks)] = blocks
         spans += [(len(places) + at, min(span, count - at), position + at, row) for at in range(0, count, span)]
         places += [(row, position + at) for at in range(count)]
     table_rows, positions = np.array(places, np.int64).T
-    angles = positions[:, None].astype(np.float32) * rotary.frequencies.numpy()
-    cos, sin = (turn(angles) * np.float32(rotary.scale) for turn in (np.cos, np.sin))
+    angles = positions[:, None].astype(np.float32) * rope.inverse_frequencies.numpy()
+    cos, sin = (function(angles) * np.float32(rope.scale) for function in (np.cos, np.sin))
     slots = tables[table_rows, positions // block] * block + positions % block
-    return AttentionPlan(cos, sin, slots, np.array(spans, np.int64), tables)
+    return AttentionPlan(cos=cos, sin=sin, slots=slots, spans=np.array(spans, np.int64), block_tables=tables)
 
 
-def plan_runs(runs: Sequence[Run]) -> RunPlan:
+def plan_recurrence(slices: Sequence[RecurrentSlice]) -> RecurrencePlan[HostArray]:
     table: list[tuple[int, int, int]] = []
-    keep: list[int] = []
-    for source, length, targets in runs:
-        table.append((len(keep), length, source))
-        keep += [*[-1] * (length - len(targets)), *targets]
-    return RunPlan(np.array(table, np.int64), np.array(keep, np.int64))
+    slots: list[int] = []
+    for source, length, targets in slices:
+        table.append((len(slots), length, source))
+        slots += [*[-1] * (length - len(targets)), *targets]
+    return RecurrencePlan(slices=np.array(table, np.int64), target_slots=np.array(slots, np.int64))

@@ -1,22 +1,24 @@
-"""What the engine tells a device that samples for it."""
+"""Sampling parameters for a device that samples, so that its logits need not be copied to the host."""
 
 from typing import Any, Final, NamedTuple
 
-FAILED: Final = -1  # the token from logits that are not numbers, or are all banned
+import numpy as np
+from numpy.typing import NDArray
+
+SAMPLING_FAILED: Final = -1  # the token from logits that are not numbers, or are all banned
 
 
-class Draw(NamedTuple):
-    """How to choose a token from a row of logits, in this order. It is what the engine's samplers would do."""
+class DeviceSamplingParams(NamedTuple):
+    """How to sample one row of logits. The fields apply in this order, and choose the token that the host would."""
 
-    repeated: Any
-    """The tokens that `penalty` applies to."""
-    penalty: float
-    lowered: Any
-    """Tokens whose logits lose `amounts`. One may be named twice, and an infinite amount bans it."""
-    amounts: Any
-    temperature: float
-    top_k: int
-    top_p: float
-    min_p: float
-    noise: int | None
-    """Where the random numbers of this position start. None takes the likeliest."""
+    repeated_tokens: NDArray[np.int64]
+    repetition_penalty: float
+    lowered_tokens: NDArray[np.int64]
+    """Tokens whose logits lose `lowered_by`. One may be named twice, and an infinite amount bans it."""
+    lowered_by: NDArray[np.floating[Any]]
+    temperature: float = 1
+    top_k: int = 0
+    top_p: float = 1
+    min_p: float = 0
+    noise_key: int | None = None
+    """The key of this position's Gumbel noise. None means greedy."""

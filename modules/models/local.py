@@ -1,7 +1,8 @@
 """A model on this machine: its tokenizer, and the engine that runs it."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections import abc
+from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import Final, cast
 
@@ -10,13 +11,13 @@ from modules.core.stopping import StopRules
 from modules.engine.beam_job import BeamJob
 from modules.engine.decode_state import DecodeState
 from modules.engine.detokenizer import Detokenizer
-from modules.engine.engine import Engine, Load, States
+from modules.engine.engine import DiskCacheSpace, Engine, Load
 from modules.engine.job import Job, Task, Update
 from modules.engine.logprobs import PromptScorer
 from modules.engine.sampled_job import SampledJob
 from modules.engine.sampling.sampler import Sampler
-from modules.engine.sequence import Lane
-from modules.engine.token_healing import HealedDecodeState, HealedDetokenizer, Healing, open_tail
+from modules.engine.sequence import Sequence
+from modules.engine.token_healing import HealedDecodeState, HealedDetokenizer, HealingFilter, healable_tail
 from modules.errors import InputError
 from modules.filters import Filter, Vocabulary
 from modules.filters.constraints import start_filters
@@ -42,8 +43,10 @@ _LONGEST_COUNT_KEPT: Final = 20_000  # characters
 class LocalModel(Model):
     vocabulary: Vocabulary
 
-    def __init__(self, name: str, load: Load, ctx_size: int | None = None, states: States | None = None) -> None:
-        self.engine = Engine(load, states)
+    def __init__(
+        self, name: str, load: Load, ctx_size: int | None = None, disk_cache: DiskCacheSpace | None = None
+    ) -> None:
+        self.engine = Engine(load, disk_cache)
         super().__init__(name, self.engine.close)
         info = self.engine.info
         self.tokenizer, self.description, self.path = info.tokenizer, info.description, info.path
@@ -56,7 +59,7 @@ class LocalModel(Model):
             exact_counts=True,
             prefix_cache=not info.decoder_start,
             speculation=info.speculates,
-            disk_cache=info.keeps_states,
+            disk_cache=info.has_disk_cache,
         )
 
     def make_jobs(self, request: JobRequest) -> Jobs:
@@ -71,7 +74,7 @@ class LocalModel(Model):
         tasks = [make(request.first_index + choice, choice, own) for choice, own in enumerate(filters)]
         return Jobs(tasks=tasks, rules=rules, dropped_tokens=fitted.dropped, healed=self.decode(fitted.tail))
 
-    def submit(self, tasks: Sequence[Task]) -> None:
+    def submit(self, tasks: abc.Sequence[Task]) -> None:
         self.engine.submit(cast(list[Job], list(tasks)))
 
     def encode(self, text: str) -> list[int]:
@@ -82,10 +85,10 @@ class LocalModel(Model):
             return len(encode_text(self.tokenizer, text))
         return self.vocabulary.cached("token counts", partial(_counter, self.tokenizer))(text)
 
-    def cached_tokens(self, tokens: Sequence[int]) -> int:
+    def cached_tokens(self, tokens: abc.Sequence[int]) -> int:
         return self.engine.cached_tokens(tokens)
 
-    def keep_on_disk(self, prompt: Sequence[int]) -> None:
+    def keep_on_disk(self, prompt: abc.Sequence[int]) -> None:
         self.engine.keep_on_disk(prompt)
 
     def fit(self, prompt: object, settings: Settings) -> Fitted:
@@ -100,7 +103,7 @@ class LocalModel(Model):
 
     def _heal(self, prompt: Fitted, settings: Settings) -> Fitted:
         is_free = not (settings.constraints or settings.forced_prefix or settings.num_beams > 1 or self.decoder_start)
-        if settings.token_healing and is_free and (tail := open_tail(self.vocabulary, prompt.tokens)):
+        if settings.token_healing and is_free and (tail := healable_tail(self.vocabulary, prompt.tokens)):
             return prompt._replace(tokens=prompt.tokens[: -len(tail)], tail=tail)
         return prompt
 
@@ -118,22 +121,24 @@ class LocalModel(Model):
         tokens, source = (list(decoder_start), tuple(prompt.tokens)) if decoder_start else (prompt.tokens, ())
         # A decoder's text follows nothing, and some tokenizers begin every text with a space.
         leading_space = bool(decoder_start) and tokenizer.piece(tokenizer.encode("a")[0]).startswith(b" ")
-        states = start_filters(settings, filters, self.vocabulary, leading_space)
+        filter_states = start_filters(settings, filters, self.vocabulary, leading_space)
         if settings.prompt_logprobs and decoder_start:
             raise InputError("prompt_logprobs: an encoder-decoder model does not predict its prompt.")
         scorer = PromptScorer(tokenizer, tokens, settings.logprobs or 0) if settings.prompt_logprobs else None
         sampler = Sampler(settings, tokenizer, tokens, choice)
         if tail := prompt.tail:
-            states.insert(0, FilterState(Healing(tail), self.vocabulary, tokens=len(tail)))
+            filter_states.insert(0, FilterState(HealingFilter(tail), self.vocabulary, tokens=len(tail)))
             text = HealedDetokenizer(tokenizer, rules, b"".join(map(tokenizer.piece, tail)))
-            settings = settings.going_on(settings.reply_so_far.removesuffix(self.decode(tail)))  # it is written again
-            state: DecodeState = HealedDecodeState(tokenizer, sampler, text, states, prompt.budget)
+            settings = settings.going_on(settings.reply_so_far.removesuffix(self.decode(tail)))  # it is generated again
+            state: DecodeState = HealedDecodeState(tokenizer, sampler, text, filter_states, prompt.budget)
         else:
-            state = DecodeState(tokenizer, sampler, Detokenizer(tokenizer, rules, leading_space), states, prompt.budget)
+            state = DecodeState(
+                tokenizer, sampler, Detokenizer(tokenizer, rules, leading_space), filter_states, prompt.budget
+            )
         kind = BeamJob if settings.num_beams > 1 else SampledJob
-        return kind(index, Lane(tokens, source, scorer), state, settings, send)
+        return kind(index, Sequence(tokens, source, scorer), state, settings, send)
 
 
 def _counter(tokenizer: Tokenizer) -> Callable[[str], int]:
-    """Each turn of a chat counts the same messages again."""
+    """Return a token counter that caches, because each turn of a chat counts the same messages again."""
     return lru_cache(maxsize=_COUNTS_KEPT)(lambda text: len(tokenizer.encode(text)))

@@ -15,8 +15,9 @@ from modules.engine.decode_state import DecodeState
 from modules.engine.detokenizer import Detokenizer
 from modules.engine.logprobs import log_softmax
 from modules.engine.sampling.candidates import Candidates
-from modules.engine.sampling.logits_processors import LogitsProcessor, Step
+from modules.engine.sampling.logits_processors import LogitsProcessor
 from modules.engine.sampling.sampler import Sampler
+from modules.engine.sampling.step import SamplingStep
 from modules.errors import InputError, UnavailableError
 from modules.filters import Filter
 from modules.filters.constraints import start_filters
@@ -53,59 +54,63 @@ class Trace:
     """The likeliest before and after the samplers, in the model's order."""
 
 
-def trace_samplers(model: Model, prompt: Prompt, settings: Settings, written: Sequence[int] = ()) -> Trace:
-    """For the token that follows the prompt and what a reply has `written`. XTC is shown as when it strikes."""
+def trace_samplers(model: Model, prompt: Prompt, settings: Settings, generated: Sequence[int] = ()) -> Trace:
+    """Trace the samplers for the token after the prompt and the `generated` ones. XTC is shown as if it triggers."""
     settings = settings.model_copy(update={"xtc_probability": float(settings.xtc_probability > 0)})
     vocabulary = model.require_vocabulary()
-    logits, tokens = _read(model, prompt, settings, written)
-    sampler = _WatchedSampler(settings, vocabulary.tokenizer, tokens[: len(tokens) - len(written)].tolist())
-    gates = start_filters(settings, [], vocabulary, leading_space=False)
+    logits, tokens = _next_logits(model, prompt, settings, generated)
+    sampler = _WatchedSampler(settings, vocabulary.tokenizer, tokens[: len(tokens) - len(generated)].tolist())
+    filters = start_filters(settings, [], vocabulary, leading_space=False)
     detokenizer = Detokenizer(vocabulary.tokenizer, stop_rules(settings))
-    draft = DecodeState(vocabulary.tokenizer, sampler, detokenizer, gates, len(written) + 1)
-    for token in written:
-        draft.accept(token)
+    state = DecodeState(vocabulary.tokenizer, sampler, detokenizer, filters, len(generated) + 1)
+    for token in generated:
+        state.accept(token)
     sampler.mask_textless(logits)
     before, everything = np.exp(log_softmax(logits)), np.flatnonzero(logits > -np.inf)
-    if draft.is_complete or (left := draft.candidates(logits, tokens)) is None:
+    left = None if state.is_complete else state.candidates(logits, tokens)
+    if left is None:
         raise InputError("The reply ends here.")
-    stages = [("The model", everything), *sampler.survivors]
-    if len(stages[1][1]) == len(everything):
-        del stages[1]
+    survivors = [("The model", everything), *sampler.survivors]
+    if len(survivors[1][1]) == len(everything):
+        del survivors[1]
     if settings.greedy:
-        left.keep(left.ids == sampler.choose(left, len(written)))
-        stages.append(("Greedy", left.ids))
+        left.keep(left.ids == sampler.choose(left, len(generated)))
+        survivors.append(("Greedy", left.ids))
     after = np.zeros_like(before)
     after[left.ids] = left.probabilities()
     shown = {*_likeliest(before, _LIKELIEST_BEFORE), *_likeliest(after, _LIKELIEST_AFTER)}
     candidates = [
-        Candidate(token, float(before[token]), float(after[token]), _remover(token, stages))
+        Candidate(
+            token=token, before=float(before[token]), after=float(after[token]), removed_by=_remover(token, survivors)
+        )
         for token in sorted(shown, key=lambda token: -before[token])
     ]
-    return Trace(tokens.tolist(), [Cut(name, len(ids), float(before[ids].sum())) for name, ids in stages], candidates)
+    cuts = [Cut(sampler=name, left=len(ids), mass=float(before[ids].sum())) for name, ids in survivors]
+    return Trace(tokens=tokens.tolist(), cuts=cuts, candidates=candidates)
 
 
 class _WatchedSampler(Sampler):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self.survivors: list[tuple[str, NDArray[np.int64]]] = []
-        self._stages = [stage._replace(apply=partial(self._watch, stage)) for stage in self._stages]
+        self._processors = [processor._replace(apply=partial(self._watch, processor)) for processor in self._processors]
 
-    def shape(self, logits: Logits, tokens: NDArray[np.int64], written: int) -> Candidates:
+    def process(self, logits: Logits, tokens: NDArray[np.int64], generated: int) -> Candidates:
         self.survivors = [(_MASKS, np.flatnonzero(logits > -np.inf))]
-        return super().shape(logits, tokens, written)
+        return super().process(logits, tokens, generated)
 
-    def _watch(self, stage: LogitsProcessor, candidates: Candidates, step: Step) -> None:
-        stage.apply(candidates, step)
-        self.survivors.append((controls()[stage.switch].label, candidates.ids))
+    def _watch(self, processor: LogitsProcessor, candidates: Candidates, step: SamplingStep) -> None:
+        processor.apply(candidates, step)
+        self.survivors.append((controls()[processor.switch].label, candidates.ids))
 
 
-class _Reader(Filter):
-    """Has the model read some tokens as its own reply, and keeps the logits that follow them."""
+class _LogitsCapture(Filter):
+    """Forces some tokens as the reply, and keeps the logits that follow them."""
 
     seen: tuple[Logits, NDArray[np.int64]] | None = None
 
-    def __init__(self, written: Sequence[int]) -> None:
-        self._left = list(written)
+    def __init__(self, generated: Sequence[int]) -> None:
+        self._left = list(generated)
 
     def forced(self) -> Sequence[int]:
         return self._left
@@ -117,24 +122,26 @@ class _Reader(Filter):
         self.seen = logits.copy(), tokens.copy()
 
 
-def _read(model: Model, prompt: Prompt, settings: Settings, written: Sequence[int]) -> tuple[Logits, NDArray[np.int64]]:
-    reader = _Reader(written)
+def _next_logits(
+    model: Model, prompt: Prompt, settings: Settings, generated: Sequence[int]
+) -> tuple[Logits, NDArray[np.int64]]:
+    capture = _LogitsCapture(generated)
     tokenizer = model.require_vocabulary().tokenizer
     tokens = encode_prompt(tokenizer, prompt, settings)
     tokens = fit_tokens(tokens, list(tokenizer.bos), context_limit(model, settings), settings).tokens
     reply = generate_reply(
-        model, tokens or "", filters=[reader], max_new_tokens=len(written) + 1, temperature=0
+        model, tokens or "", filters=[capture], max_new_tokens=len(generated) + 1, temperature=0
     ).result()
-    if reader.seen is None:
+    if capture.seen is None:
         raise UnavailableError(
             "The model was unloaded." if reply.finish_reason == "cancelled" else "The reply ends here."
         )
-    return reader.seen
+    return capture.seen
 
 
 def _likeliest(probabilities: Logits, count: int) -> list[int]:
     return [token for token in np.argsort(-probabilities)[:count].tolist() if probabilities[token] > 0]
 
 
-def _remover(token: int, stages: list[tuple[str, NDArray[np.int64]]]) -> str | None:
-    return next((name for name, ids in stages if token not in ids), None)
+def _remover(token: int, survivors: list[tuple[str, NDArray[np.int64]]]) -> str | None:
+    return next((name for name, ids in survivors if token not in ids), None)

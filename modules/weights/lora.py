@@ -29,8 +29,9 @@ class _Change:
 
 
 class Merger:
+    """Adds adapters to tensors by name. `transposed` are the layers that store their inputs as rows, as GPT-2's do."""
+
     def __init__(self, adapters: Sequence[Adapter], transposed: Container[str] = ()) -> None:
-        """`transposed` are the layers that store their inputs as rows, as GPT-2's do."""
         self._changes: dict[str, list[_Change]] = defaultdict(list)
         for adapter in adapters:
             for module, parts in _read_modules(adapter).items():
@@ -49,7 +50,7 @@ class Merger:
                     raise _misfit(change.adapter, f"its {name} is {change.shape}, and this model's is {shapes[name]}")
 
     def merged(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
-        """Summed in float32, and rounded once to the tensor's own type."""
+        """Return a tensor with its adapters added in float32, and rounded once to its own type."""
         if name not in self:
             return tensor
         result = tensor.to("cpu", torch.float32)
@@ -59,7 +60,7 @@ class Merger:
 
 
 def merge_lora(network: Any, adapters: Sequence[Adapter]) -> Any:
-    """Into a transformers model. Tensors are replaced, so that of two tied ones only the adapted one changes."""
+    """Add adapters to a transformers model. Tensors are replaced, so of two tied ones only the adapted one changes."""
     if not adapters:
         return network
     parameters = dict(network.named_parameters(remove_duplicate=False))
@@ -90,7 +91,7 @@ def _read_modules(adapter: Adapter) -> dict[str, dict[str, torch.Tensor]]:
 def _changes_to(
     module: str, parts: dict[str, torch.Tensor], adapter: Adapter, transposed: bool
 ) -> list[tuple[str, _Change]]:
-    """Tensors that the adapter stores whole come first, as its low-rank part was trained on top of them."""
+    """Return one module's changes. Whole tensors come first, as the low-rank part was trained on top of them."""
     changes = [(f"{module}.{name}", _replacing(parts[name], adapter)) for name in ("weight", "bias") if name in parts]
     for names in _PAIRS:
         if not parts.keys() & set(names):
@@ -103,12 +104,13 @@ def _changes_to(
         magnitude = parts.get("lora_magnitude_vector")
         changes.append((f"{module}.weight", _adding(up, down, scale, magnitude, transposed, adapter)))
         if (bias := parts.get("lora_B.bias")) is not None:
-            changes.append((f"{module}.bias", _Change(adapter, tuple(bias.shape), (scale * bias.float()).add)))
+            change = _Change(adapter=adapter, shape=tuple(bias.shape), apply=(scale * bias.float()).add)
+            changes.append((f"{module}.bias", change))
     return changes
 
 
 def _replacing(tensor: torch.Tensor, adapter: Adapter) -> _Change:
-    return _Change(adapter, tuple(tensor.shape), lambda _: tensor.float())
+    return _Change(adapter=adapter, shape=tuple(tensor.shape), apply=lambda _: tensor.float())
 
 
 def _adding(
@@ -126,7 +128,7 @@ def _adding(
         return total.T if transposed else total
 
     shape = (len(up), down.shape[1])
-    return _Change(adapter, shape[::-1] if transposed else shape, apply)
+    return _Change(adapter=adapter, shape=shape[::-1] if transposed else shape, apply=apply)
 
 
 def _misfit(adapter: Adapter, detail: str) -> ModelError:

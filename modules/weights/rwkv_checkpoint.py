@@ -42,6 +42,8 @@ _MAPPED_BYTES: Final = 200e6
 
 @dataclass(frozen=True)
 class RwkvCheckpoint:
+    """What the keys and shapes of an RWKV file say about its model."""
+
     path: Path
     version: str
     vocabulary_size: int
@@ -50,6 +52,7 @@ class RwkvCheckpoint:
     heads: int
     """0 in RWKV-4."""
     count: int
+    """The number of weights."""
     dtype: torch.dtype
     initial_states: dict[int, torch.Tensor]
     """By layer, from state tuning: merged into the checkpoint, or in a file of its own."""
@@ -101,7 +104,17 @@ def inspect_checkpoint(path: Path, state_file: str | os.PathLike[str] | None = N
     if state_file:
         states = _read_state_file(Path(state_file).expanduser(), len(weights["blocks.0.att.key.weight"]), layers, heads)
     count = sum(tensor.numel() for tensor in weights.values())
-    return RwkvCheckpoint(path, version, vocabulary_size, width, layers, heads, count, dtype, states)
+    return RwkvCheckpoint(
+        path=path,
+        version=version,
+        vocabulary_size=vocabulary_size,
+        width=width,
+        layers=layers,
+        heads=heads,
+        count=count,
+        dtype=dtype,
+        initial_states=states,
+    )
 
 
 def _tuned_states(weights: dict[str, Any]) -> dict[int, torch.Tensor]:

@@ -15,10 +15,13 @@ from modules.weights.checkpoints.local import weight_files
 from modules.weights.lora import Merger
 
 _FLOAT_TYPES: Final = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
-_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+EMBEDDING: Final = "model.embed_tokens.weight"
+HEAD: Final = "lm_head.weight"
 
 
 class Weights:
+    """A checkpoint's tensors, by name."""
+
     def __init__(self, folder: Path, adapters: Sequence[Adapter] = ()) -> None:
         self.adapters = adapters
         # Not mapped: a mapped file's pages would stay in memory beside the packed copy.
@@ -38,7 +41,7 @@ class Weights:
 
     @property
     def dtype(self) -> torch.dtype | None:
-        """The type of most of the weights. The config's word for it is sometimes wrong."""
+        """The type of most of the weights. The config's `dtype` is sometimes wrong."""
         sizes: Counter[torch.dtype | None] = Counter()
         for name, dtype in self.types.items():
             sizes[dtype] += prod(self.shapes[name])
@@ -54,20 +57,20 @@ class Weights:
 
 
 class AdaptedWeights(Weights):
-    """For a tuned forward: each tensor comes with its LoRA adapters added."""
+    """A checkpoint's tensors with their LoRA adapters added, for a tuned forward."""
 
     def __init__(self, stored: Weights, tied: bool) -> None:
         vars(self).update(vars(stored))
         self._stored, self._lora = stored, Merger(stored.adapters)
         # An adapter changes the embedding and the head separately, even where they are stored as one.
-        self._unties = tied and _HEAD not in stored and (_HEAD in self._lora or _EMBEDDING in self._lora)
-        self._lora.require_fit(stored.shapes | ({_HEAD: stored.shapes[_EMBEDDING]} if self._unties else {}))
+        self._unties = tied and HEAD not in stored and (HEAD in self._lora or EMBEDDING in self._lora)
+        self._lora.require_fit(stored.shapes | ({HEAD: stored.shapes[EMBEDDING]} if self._unties else {}))
 
     def __contains__(self, name: str) -> bool:
-        return name in self._stored or (name == _HEAD and self._unties)
+        return name in self._stored or (name == HEAD and self._unties)
 
     def read(self, name: str, shape: tuple[int, ...]) -> torch.Tensor:
-        stored = self._stored.read(_EMBEDDING if name == _HEAD and self._unties else name, shape)
+        stored = self._stored.read(EMBEDDING if name == HEAD and self._unties else name, shape)
         return self._lora.merged(name, stored)
 
 

@@ -1,1 +1,1 @@
-"""The tuned forward passes, one file for each model family."""
+"""The tuned forwards: a short file for each model family, built from `layers/` and listed in registry.py."""

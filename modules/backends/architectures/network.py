@@ -1,32 +1,31 @@
-"""What the tuned forwards have in common."""
+"""The base of the tuned forwards."""
 
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, Generic, Self
 
 from torch.utils._pytree import tree_map
 
-from modules.kernels.ops import Batch, Ops
+from modules.kernels.ops import Batch, Matmul, Ops
+from modules.kernels.plans import Array
 
 
-class Network(ABC):
+class Network(ABC, Generic[Array]):
+    """A model's weights on a device, and its forward pass over the op set."""
+
     name: str
     vocabulary_size: int
-    ops: Ops
-    _layers: list[Any]
-    _head: Any
+    ops: Ops[Array]
+    _layers: Sequence[object]
+    _head: Matmul[Array]
 
     @abstractmethod
-    def plan(self, places: Sequence[Any]) -> Any:
-        """From where in the pool each sequence of a batch is."""
+    def forward(self, batch: Batch[Array, Any], pool: Array) -> Array:
+        """Write the batch's tokens to the pool, and return the logits of its `logit_rows`."""
 
-    @abstractmethod
-    def forward(self, batch: Batch, pool: Any) -> Any:
-        """The logits of the wanted rows."""
-
-    def rough(self) -> Self:
-        """The same with 4-bit weights, to guess what this one will write."""
+    def self_draft(self) -> Self:
+        """Return a copy with 4-bit weights, which drafts tokens for this model."""
         twin = copy.copy(self)
-        twin._layers, twin._head = tree_map(self.ops.rough, self._layers), self.ops.rough_head(self._head)
+        twin._layers, twin._head = tree_map(self.ops.self_draft, self._layers), self.ops.self_draft_head(self._head)
         return twin

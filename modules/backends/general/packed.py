@@ -1,18 +1,20 @@
-"""The tuned CPU path for any architecture: 16-bit weights stay as they are, and are multiplied in float32."""
+"""Our CPU matmul inside transformers' models: 16-bit weights stay as they are, and are multiplied in float32."""
 
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
-from modules.backends.packer import Packer
-from modules.kernels.cpu.matmul import CARRIERS, Matrix
+from modules.backends.packer import EMBEDDING_BITS, Packer
+from modules.kernels.cpu.matmul import PanelMatrix
+from modules.kernels.formats.registry import HALF_FORMATS
+from modules.kernels.plans import HostArray
 
 
-def _linear(matrix: Matrix, inputs: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+def _linear(matrix: PanelMatrix, inputs: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
     array = inputs.numpy(force=True)
     outputs = matrix.multiply(array.reshape(-1, array.shape[-1]))
     result = torch.from_numpy(outputs.reshape(*array.shape[:-1], matrix.rows))
@@ -20,16 +22,16 @@ def _linear(matrix: Matrix, inputs: torch.Tensor, bias: torch.Tensor | None = No
 
 
 class PackedWeight(torch.Tensor):
-    """Looks like the float32 weight that it stands for: a matrix, or a stack of experts' matrices.
+    """A packed matrix, or a stack of experts' matrices, that looks like a float32 tensor.
 
-    Modelling code often reaches past a layer to its `.weight`. Products and look-ups use the panels, and any other
+    Modelling code often reaches past a layer to its `.weight`. Matmuls and look-ups use the panels, and any other
     operation gets a float32 copy, so the result is right in every architecture.
     """
 
-    matrices: list[Matrix]
+    matrices: list[PanelMatrix]
 
     @staticmethod
-    def __new__(cls: type[Self], matrices: list[Matrix], stacked: bool) -> Self:
+    def __new__(cls: type[Self], matrices: list[PanelMatrix], stacked: bool) -> Self:
         shape = (len(matrices), matrices[0].rows, matrices[0].columns)
         weight = torch.Tensor._make_wrapper_subclass(cls, shape if stacked else shape[1:], dtype=torch.float32)
         weight.matrices = matrices
@@ -48,7 +50,7 @@ class PackedWeight(torch.Tensor):
             case [PackedWeight() as stack, int() | torch.Tensor(ndim=0) as expert] if (
                 func is torch.Tensor.__getitem__ and stack.ndim == 3
             ):
-                return PackedWeight([stack.matrices[int(expert)]], False)
+                return PackedWeight([stack.matrices[int(expert)]], stacked=False)
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **kwargs or {})
 
@@ -71,19 +73,19 @@ class PackedLinear(nn.Module):
         return _linear(self._matrix, inputs, self.bias)
 
 
-def pack_model(model: Any, packer: Packer) -> None:
+def pack_model(model: Any, packer: Packer[HostArray]) -> None:
     """Pack the large weights, if they have 16 bits or are to be quantised, and make everything else float32."""
     packed: dict[int, PackedWeight] = {}  # by address, because an embedding and the head may be one tensor
     for path, module in list(model.named_modules()):
-        delicate = isinstance(module, nn.Embedding) or module is model.get_output_embeddings()
+        is_table = isinstance(module, nn.Embedding) or module is model.get_output_embeddings()
         for name, weight in list(module.named_parameters(recurse=False)):
-            if (weight.dtype in CARRIERS or packer.bits) and _is_packable(module, weight):
+            if (weight.dtype in HALF_FORMATS or packer.format) and _is_packable(module, weight):
                 if weight.data_ptr() not in packed:
                     matrices = [
-                        _pack(packer, f"{path}.{name}.{index}", part, delicate)
+                        _pack(packer, f"{path}.{name}.{index}", part, EMBEDDING_BITS if is_table else 0)
                         for index, part in enumerate(weight.detach().view(-1, *weight.shape[-2:]))
                     ]
-                    packed[weight.data_ptr()] = PackedWeight(matrices, weight.ndim == 3)
+                    packed[weight.data_ptr()] = PackedWeight(matrices, stacked=weight.ndim == 3)
                 delattr(module, name)
                 setattr(module, name, packed[weight.data_ptr()])
     model.float()
@@ -92,8 +94,10 @@ def pack_model(model: Any, packer: Packer) -> None:
             model.set_submodule(name, PackedLinear(module.weight, module.bias))
 
 
-def _pack(packer: Packer, name: str, weight: torch.Tensor, delicate: bool) -> Matrix:
-    return packer.matrix(name, lambda: [weight], delicate) if packer.bits else Matrix.of([weight], allocate=None)
+def _pack(packer: Packer[HostArray], name: str, weight: torch.Tensor, min_bits: int) -> PanelMatrix:
+    if not packer.format:  # in place, because the model's own copy could not be freed
+        return PanelMatrix.of([weight], allocate=None)
+    return cast(PanelMatrix, packer.matrix(name, lambda: [weight], min_bits))
 
 
 def _is_packable(module: nn.Module, weight: torch.Tensor) -> bool:

@@ -13,7 +13,7 @@ from typing import Any, Final
 import numpy as np
 import torch
 
-from modules.backends.contract import Feed, Logits
+from modules.backends.contract import BatchItem, Logits
 from modules.backends.devices import cache_budget
 from modules.backends.kv_cache.recurrent import RecurrentBackend
 from modules.core.load_options import LoadOptions
@@ -24,9 +24,13 @@ _DEVICE_AND_TYPE: Final = r"(cuda(:\d+)?|cpu|mps) (fp32|fp16|bf16)"
 _STAGE: Final = rf"{_DEVICE_AND_TYPE}(i8)?( \*\d+\+?)?"
 _ENVIRONMENT: Final = threading.Lock()
 
+_State = list[torch.Tensor]
 
-class PackageBackend(RecurrentBackend):
-    chunk = 128
+
+class PackageBackend(RecurrentBackend[_State]):
+    """The back end that runs the `rwkv` package."""
+
+    prefill_chunk = 128
 
     def __init__(self, checkpoint: RwkvCheckpoint, strategy: str, options: LoadOptions) -> None:
         _check_strategy(strategy, checkpoint.version)
@@ -43,16 +47,17 @@ class PackageBackend(RecurrentBackend):
             for layer, state in tuned.items():
                 self._initial[3 * layer + 1].copy_(state if checkpoint.version.startswith("7") else state.mT)
 
-    def _as_tensors(self, state: list[torch.Tensor]) -> list[torch.Tensor]:
+    def _as_tensors(self, state: _State) -> list[torch.Tensor]:
         return state
 
-    def _from_tensors(self, parts: list[torch.Tensor]) -> list[torch.Tensor]:
+    def _from_tensors(self, parts: list[torch.Tensor]) -> _State:
         return [part.to(device) for part, device in zip(parts, self._devices, strict=True)]
 
-    def _advance(self, feeds: Sequence[Feed]) -> list[tuple[Logits, list[Any]]]:
-        return [self._advance_one(feed.sequence, feed.tokens, feed.logits) for feed in feeds]
+    def _advance(self, items: Sequence[BatchItem], states: list[_State]) -> list[tuple[Logits, list[_State]]]:
+        pairs = zip(items, states, strict=True)
+        return [self._advance_one(state, item.tokens, item.logit_rows) for item, state in pairs]
 
-    def _advance_one(self, before: list[torch.Tensor], tokens: Sequence[int], count: int) -> tuple[Logits, list[Any]]:
+    def _advance_one(self, before: _State, tokens: Sequence[int], count: int) -> tuple[Logits, list[_State]]:
         state = [part.clone() if self._writes_in_place else part for part in before]
         logits, after = self._model.forward(list(tokens), state or None, count > 1)
         rows = np.atleast_2d(logits.float().cpu().numpy())
@@ -60,7 +65,7 @@ class PackageBackend(RecurrentBackend):
 
 
 def _check_strategy(strategy: str, version: str) -> None:
-    """The package ignores `i4`, and for RWKV-7 any split, without a word."""
+    """Refuse what the package would silently ignore: `i4`, and for RWKV-7 any split."""
     if version.startswith("7"):
         pattern, advice = _DEVICE_AND_TYPE, "one device and fp32, fp16 or bf16, such as 'cuda fp16'"
     else:
@@ -72,7 +77,7 @@ def _check_strategy(strategy: str, version: str) -> None:
 
 
 def _load_package_model(checkpoint: RwkvCheckpoint, strategy: str) -> Any:
-    """Each model gets its own copy of `rwkv.model`, which keeps its version, device and type in module globals."""
+    """Load a model with its own copy of `rwkv.model`, which keeps the version, device and type in module globals."""
     is_7 = checkpoint.version.startswith("7")
     spec = spec_from_file_location("rwkv_model_copy", str(files("rwkv") / "model.py"))
     if spec is None or spec.loader is None:
@@ -88,7 +93,7 @@ def _load_package_model(checkpoint: RwkvCheckpoint, strategy: str) -> Any:
 
 @contextmanager
 def _package_settings(switches: dict[str, str]) -> Iterator[None]:
-    """The package reads its switches from the environment, and turns on TF32, which would round for other models."""
+    """Set the package's environment switches. Afterwards undo its TF32, which would round for other models."""
     with _ENVIRONMENT, warnings.catch_warnings():
         warnings.filterwarnings("ignore", message=".*torch.jit.*")
         cuda, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn

@@ -1,4 +1,4 @@
-"""transformers' own modelling code, ready to run: spread by accelerate on a GPU, and packed on a CPU."""
+"""Load a transformers model: spread by accelerate on a GPU, and packed on a CPU."""
 
 import weakref
 from collections.abc import Callable
@@ -18,19 +18,22 @@ from modules.backends.packer import Packer
 from modules.core.load_options import LoadOptions
 from modules.core.memory import free_memory, parse_amount
 from modules.errors import ModelError
-from modules.kernels.cpu.matmul import CARRIERS
+from modules.kernels.formats.registry import HALF_FORMATS
+from modules.kernels.plans import HostArray
 from modules.weights.lora import merge_lora
 from modules.weights.safetensors_reader import Weights, type_name
 
 
-def load_network(folder: Path, config: Any, weights: Weights, packer: Packer, options: LoadOptions) -> tuple[Any, str]:
-    """The model, and a few words on how it runs."""
+def load_network(
+    folder: Path, config: Any, weights: Weights, packer: Packer[HostArray], options: LoadOptions
+) -> tuple[Any, str]:
+    """Return the model, and a few words on how it runs."""
     trust = {"trust_remote_code": options.trust_remote_code}
 
     def load(**arguments: Any) -> Any:
         return _load_whole(folder, config, **trust, **arguments)
 
-    if packer.bits and hasattr(config, "quantization_config"):
+    if packer.format and hasattr(config, "quantization_config"):
         raise ModelError(f"--weights {options.weights} needs a checkpoint that is not quantised already.")
     if options.cpu_memory or not is_on_cpu(options):
         network, places = _spread(load, options)
@@ -38,7 +41,7 @@ def load_network(folder: Path, config: Any, weights: Weights, packer: Packer, op
             raise ModelError(f"a LoRA cannot be applied while the model is spread over {places}.")
         return merge_lora(network, weights.adapters), f"on {places}, {type_name(network.dtype)}"
     dtype = weights.dtype or config.dtype
-    if (dtype not in CARRIERS and not packer.bits) or hasattr(config, "quantization_config"):
+    if (dtype not in HALF_FORMATS and not packer.format) or hasattr(config, "quantization_config"):
         return merge_lora(load(dtype=torch.float32, device_map="cpu"), weights.adapters), "on the CPU, float32"
     network = load(dtype=dtype, device_map="cpu", experts_implementation="eager")
 
@@ -47,7 +50,8 @@ def load_network(folder: Path, config: Any, weights: Weights, packer: Packer, op
     for name, tensor in loaded.items():
         if weights.types.get(name) == torch.float32 and weights.shapes[name] == tensor.shape:
             tensor.data = weights.read(name, tuple(tensor.shape))
-    if rounded := {name: b for name, b in network.named_buffers() if name not in loaded and b.dtype in CARRIERS}:
+    rounded = {name: b for name, b in network.named_buffers() if name not in loaded and b.dtype in HALF_FORMATS}
+    if rounded:
         with init_empty_weights(include_buffers=False):
             exact = _factory(config).from_config(network.config, dtype=torch.float32, **trust)
         for name, buffer in rounded.items():
@@ -55,7 +59,7 @@ def load_network(folder: Path, config: Any, weights: Weights, packer: Packer, op
 
     pack_model(merge_lora(network, weights.adapters), packer)
     network.config.dtype = torch.float32
-    return network, f"with the tuned CPU kernel, {options.weights if packer.bits else type_name(dtype)} weights"
+    return network, f"with the tuned CPU kernel, {options.weights if packer.format else type_name(dtype)} weights"
 
 
 def load_gguf_network(path: Path, config: Any, on_cpu: bool) -> tuple[Any, str]:
@@ -67,7 +71,7 @@ def load_gguf_network(path: Path, config: Any, on_cpu: bool) -> tuple[Any, str]:
 
 
 def _spread(load: Callable[..., Any], options: LoadOptions) -> tuple[Any, str]:
-    """Over the GPUs, then main memory, then the disk. Also says which of them it took."""
+    """Load a model over the GPUs, then main memory, then the disk. Also returns which of them it took."""
     on_cpu = is_on_cpu(options)
     room = {"cpu": free_memory()} if on_cpu else get_max_memory()
     if options.gpu_memory and not on_cpu:
@@ -86,7 +90,7 @@ def _spread(load: Callable[..., Any], options: LoadOptions) -> tuple[Any, str]:
 
 
 def _offload_folder() -> TemporaryDirectory[str]:
-    """In the cache folder if that can be written, because temporary files are often kept in memory."""
+    """Make a folder for offloaded weights. Prefer the cache folder, because temporary files are often in memory."""
     try:
         return TemporaryDirectory(dir=user_cache_path("tokenloom", appauthor=False, ensure_exists=True))
     except OSError:

@@ -1,94 +1,98 @@
-"""Back ends of recurrent models. A sequence remembers a few of its states, and can go back only to those."""
+"""The cache of a recurrent model: snapshots of a sequence's state, which are the only points that it can rewind to."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Final
+from typing import Final, Generic, TypeVar
 
 import torch
 from safetensors.torch import load, save
 
-from modules.backends.contract import MOST_GUESSES, Backend, Feed, Logits
+from modules.backends.contract import MAX_DRAFT_TOKENS, Backend, BatchItem, Logits
 from modules.kernels.checksums import verified, with_checksum
 
-_RECENT: Final = 12 + MOST_GUESSES
-_LANDMARKS: Final = 6
-MOST_STATES: Final = _RECENT + _LANDMARKS + MOST_GUESSES + 1  # of one sequence, in the middle of a pass
+_RECENT: Final = 12 + MAX_DRAFT_TOKENS
+_BOUNDARIES: Final = 6
+MOST_STATES: Final = _RECENT + _BOUNDARIES + MAX_DRAFT_TOKENS + 1  # of one sequence, in the middle of a pass
+
+State = TypeVar("State")
 
 
 @dataclass
-class _Sequence:
-    """States by length. They are never written in, so forks share them."""
+class Snapshots(Generic[State]):
+    """One sequence's states, by length. A state never changes, so forks share them."""
 
-    recent: dict[int, Any]
-    """After the latest tokens, to go back to before a stop or a wrong guess."""
-    landmarks: dict[int, Any]
-    """Around prompt chunks: where turns begin and end."""
+    recent: dict[int, State]
+    """After the latest tokens, to roll back a stop or rejected draft tokens."""
+    boundaries: dict[int, State]
+    """Before and after prefill chunks, which is where turns begin and end."""
 
     @property
-    def present(self) -> Any:
+    def current(self) -> State:
         return self.recent[max(self.recent)]
 
 
-class RecurrentBackend(Backend):
+class RecurrentBackend(Backend[Snapshots[State]], Generic[State]):
+    """The base of the back ends of recurrent models."""
+
     recurrent = True
-    _initial: Any
+    _initial: State
     _state_bytes: int
 
     def cache_bytes(self, length: int) -> int:
         return MOST_STATES * self._state_bytes
 
-    def open(self, source: Sequence[int] = ()) -> _Sequence:
-        return _Sequence({0: self._initial}, {})
+    def open(self, source: Sequence[int] = ()) -> Snapshots[State]:
+        return Snapshots(recent={0: self._initial}, boundaries={})
 
-    def forward(self, feeds: Sequence[Feed]) -> list[Logits]:
-        results = self._advance([feed._replace(sequence=feed.sequence.present) for feed in feeds])
-        for (sequence, tokens, count, _), (_, states) in zip(feeds, results, strict=True):
-            start = max(sequence.recent)
+    def forward(self, items: Sequence[BatchItem[Snapshots[State]]]) -> list[Logits]:
+        results = self._advance(items, [item.cache.current for item in items])
+        for (cache, tokens, logit_rows, _), (_, states) in zip(items, results, strict=True):
+            start = max(cache.recent)
             after = dict(enumerate(states, start + len(tokens) - len(states) + 1))
-            if not count:  # only a prompt is read without wanting logits
-                sequence.landmarks = _latest(sequence.landmarks | {start: sequence.present} | after, _LANDMARKS)
-            sequence.recent = _latest(sequence.recent | after, _RECENT)
+            if not logit_rows:  # only a prefill chunk needs no logits
+                cache.boundaries = _latest(cache.boundaries | {start: cache.current} | after, _BOUNDARIES)
+            cache.recent = _latest(cache.recent | after, _RECENT)
         return [logits for logits, _ in results]
 
-    def fork(self, sequence: _Sequence) -> _Sequence:
-        return _Sequence(dict(sequence.recent), dict(sequence.landmarks))
+    def fork(self, cache: Snapshots[State]) -> Snapshots[State]:
+        return Snapshots(recent=dict(cache.recent), boundaries=dict(cache.boundaries))
 
-    def rewind(self, sequence: _Sequence, length: int) -> int:
-        known = {0: self._initial} | sequence.landmarks | sequence.recent
-        sequence.recent = _latest({at: state for at, state in known.items() if at <= length}, _RECENT)
-        sequence.landmarks = {at: state for at, state in sequence.landmarks.items() if at <= length}
-        return max(sequence.recent)
+    def rewind(self, cache: Snapshots[State], length: int) -> int:
+        known = {0: self._initial} | cache.boundaries | cache.recent
+        cache.recent = _latest({at: state for at, state in known.items() if at <= length}, _RECENT)
+        cache.boundaries = {at: state for at, state in cache.boundaries.items() if at <= length}
+        return max(cache.recent)
 
-    def reach(self, sequence: _Sequence, length: int) -> int:
-        return max(at for at in (0, *sequence.landmarks, *sequence.recent) if at <= length)
+    def rewind_point(self, cache: Snapshots[State], length: int) -> int:
+        return max(at for at in (0, *cache.boundaries, *cache.recent) if at <= length)
 
-    def rest(self, sequence: _Sequence) -> None:
-        # One or two tokens before the end may yet be split differently by the text that follows.
-        sequence.recent = _latest(sequence.recent, 3)
+    def compact(self, cache: Snapshots[State]) -> None:
+        # The last one or two tokens may be tokenised differently once more text follows them.
+        cache.recent = _latest(cache.recent, 3)
 
-    def free(self, sequence: _Sequence) -> None:
-        sequence.recent, sequence.landmarks = {}, {}
+    def free(self, cache: Snapshots[State]) -> None:
+        cache.recent, cache.boundaries = {}, {}
 
-    def export(self, sequence: _Sequence, length: int) -> bytes:
-        parts = self._as_tensors((sequence.landmarks | sequence.recent)[length])
+    def export(self, cache: Snapshots[State], length: int) -> bytes:
+        parts = self._as_tensors((cache.boundaries | cache.recent)[length])
         return with_checksum(save({str(index): part.contiguous().clone() for index, part in enumerate(parts)}))
 
-    def restore(self, exported: bytes, length: int) -> _Sequence:
+    def restore(self, exported: bytes, length: int) -> Snapshots[State]:
         parts = load(verified(exported))
         state = self._from_tensors([parts[str(index)] for index in range(len(parts))])
-        return _Sequence({length: state}, {length: state})
+        return Snapshots(recent={length: state}, boundaries={length: state})
 
     @abstractmethod
-    def _as_tensors(self, state: Any) -> list[torch.Tensor]: ...
+    def _as_tensors(self, state: State) -> list[torch.Tensor]: ...
 
     @abstractmethod
-    def _from_tensors(self, parts: list[torch.Tensor]) -> Any: ...
+    def _from_tensors(self, parts: list[torch.Tensor]) -> State: ...
 
     @abstractmethod
-    def _advance(self, feeds: Sequence[Feed]) -> list[tuple[Logits, list[Any]]]:
-        """Each feed has a state in place of its sequence. Gives its logits, and the states after its last tokens."""
+    def _advance(self, items: Sequence[BatchItem], states: list[State]) -> list[tuple[Logits, list[State]]]:
+        """Run each item from its state. Returns its logits, and the states after its last tokens."""
 
 
-def _latest(states: dict[int, Any], count: int) -> dict[int, Any]:
+def _latest(states: dict[int, State], count: int) -> dict[int, State]:
     return dict(sorted(states.items())[-count:])

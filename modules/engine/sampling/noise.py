@@ -14,7 +14,7 @@ from modules.kernels.cpu.compiling import compiled
 _U: Final = np.uint64
 _F: Final = np.float32
 _GOLDEN: Final = _U(0x9E3779B97F4A7C15)
-_LEAST_GUMBEL: Final = -3.7  # at the end of what 52 random bits can give
+_LEAST_GUMBEL: Final = -3.7  # the lowest noise that 52 random bits can give
 
 
 def stream_key(seed: int, choice: int) -> int:
@@ -26,31 +26,31 @@ def position_key(key: int, position: int) -> int:
 
 
 def uniform(key: int, position: int, tokens: NDArray[np.int64]) -> NDArray[np.float64]:
-    """Strictly between 0 and 1."""
+    """Return a number strictly between 0 and 1 for each token."""
     draws: NDArray[np.float64] = _uniform(_U(key), position, tokens)
     return draws
 
 
 def gumbel_max(candidates: Candidates, key: int, position: int) -> int:
-    """A draw from the softmax of the logits."""
+    """Sample from the softmax of the logits."""
     tokens, scores = contenders(candidates, key, position)
     return int(tokens[scores.argmax()])
 
 
 def contenders(candidates: Candidates, key: int, position: int) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
-    """The tokens that could win a draw, and their logits with the noise."""
-    places, draws = _hopeful(_U(key), position, candidates.ids, candidates.logits, candidates.logits.max())
+    """Return the tokens that could be sampled, and their logits plus Gumbel noise."""
+    places, draws = _prefilter(_U(key), position, candidates.ids, candidates.logits, candidates.logits.max())
     return candidates.ids[places], candidates.logits[places] - np.log(-np.log1p(-draws))
 
 
 @compiled()
-def _hopeful(key: Any, position: int, tokens: Any, logits: Any, peak: Any) -> Any:
-    """A token's noise is below -log(draw), which rules out nearly all before any logarithm is taken."""
+def _prefilter(key: Any, position: int, tokens: Any, logits: Any, peak: Any) -> Any:
+    """Return the places and uniform draws of the tokens that could win. Noise is below -log(draw), so few can."""
     start, places, count = _scramble(key + _U(position)), np.empty(len(tokens), np.int64), 0
-    halvings = np.empty(len(tokens), np.int32)  # of the range of draws that could make up for a token's logit
+    halvings = np.empty(len(tokens), np.int32)  # a token can only win with a draw below 2 ** -halvings
     for place in range(len(tokens)):
-        behind = (peak - logits[place] + _F(_LEAST_GUMBEL)) * _F(1.44)
-        halvings[place] = _F(0) if behind < 0 else behind if behind < 63 else _F(63)
+        gap = (peak - logits[place] + _F(_LEAST_GUMBEL)) * _F(1.44)
+        halvings[place] = _F(0) if gap < 0 else gap if gap < 63 else _F(63)
     for place in range(len(tokens)):
         if _bits(start, tokens[place]) <= ~_U(0) >> _U(halvings[place]):
             places[count] = place

@@ -1,8 +1,8 @@
-"""One job's bans, samplers and random numbers, in float32."""
+"""One job's sampler: its bans, logits processors and random numbers."""
 
 import copy
 from collections.abc import Sequence
-from typing import Final, Self
+from typing import Final, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,16 +11,24 @@ from modules.backends.contract import Logits
 from modules.core.settings import Settings
 from modules.engine.logprobs import log_softmax
 from modules.engine.sampling.candidates import Candidates
-from modules.engine.sampling.device_sampling import as_draw
-from modules.engine.sampling.logits_processors import LOGITS_PROCESSORS, LogitsProcessor, Step
+from modules.engine.sampling.device_sampling import as_device_params
+from modules.engine.sampling.logits_processors import LOGITS_PROCESSORS, LogitsProcessor
 from modules.engine.sampling.ngrams import Ngrams
 from modules.engine.sampling.noise import contenders, gumbel_max, stream_key
+from modules.engine.sampling.step import SamplingStep
 from modules.errors import InputError, ModelError
-from modules.kernels.sampling_params import Draw
+from modules.kernels.sampling_params import DeviceSamplingParams
 from modules.weights.tokenizers.contract import Tokenizer
 
 _TEMPERATURES: Final = ("temperature", "dynamic_temperature", "quadratic_sampling")
 _UNORDERED: Final = ("no_repeat_ngram", "encoder_repetition_penalty", "adaptive_p")  # other tools' presets list these
+
+
+class Proposal(NamedTuple):
+    """A draft token, and the margin by which its score beat the second best."""
+
+    token: int
+    margin: float
 
 
 class Sampler:
@@ -31,12 +39,12 @@ class Sampler:
                     raise InputError(f"{name}: the token id {token} is not in the model's vocabulary.")
         self.seed = settings.draw_seed()
         self._key = stream_key(self.seed, choice)
-        self._settings, self._tokenizer, self._stages = settings, tokenizer, _stages(settings)
+        self._settings, self._tokenizer, self._processors = settings, tokenizer, _processors(settings)
         size, counted = settings.no_repeat_ngram_size, () if settings.no_repeat_ngram_reply_only else prompt
         self._ngrams = Ngrams(size, counted) if size else None
         self._textless: NDArray[np.intp] | None = None
-        self._surprise_limit = 2 * settings.mirostat_tau
-        self._offered: Candidates | None = None
+        self._mirostat_mu = 2 * settings.mirostat_tau
+        self._last_candidates: Candidates | None = None
 
     def copy(self) -> Self:
         twin = copy.copy(self)
@@ -44,90 +52,102 @@ class Sampler:
         return twin
 
     def mask_textless(self, logits: Logits) -> None:
+        """Ban the ids that only pad the model's output."""
         logits[self._textless_among(len(logits))] = -np.inf
         if not np.isfinite(logits.max()):
             raise ModelError("The model's output is not a number. Its weights are damaged, or overflow their type.")
 
-    def bans(self, written: int) -> set[int]:
+    def bans(self, generated: int) -> set[int]:
         settings, ends = self._settings, self._tokenizer.ends
         banned = {*settings.custom_token_bans, *(self._ngrams.banned() - ends if self._ngrams else ())}
-        return banned | ends if settings.ban_eos_token or written < settings.min_length else banned
+        return banned | ends if settings.ban_eos_token or generated < settings.min_length else banned
 
-    def shape(self, logits: Logits, tokens: NDArray[np.int64], written: int) -> Candidates:
-        self._offered = candidates = Candidates(logits)
+    def process(self, logits: Logits, tokens: NDArray[np.int64], generated: int) -> Candidates:
+        """Apply the logit bias and the logits processors."""
+        self._last_candidates = candidates = Candidates(logits)
         if bias := self._settings.logit_bias:
             candidates.subtract(list(bias), [-amount for amount in bias.values()])
-        step = self._step(tokens, written)
-        for stage in self._stages:
-            stage.apply(candidates, step)
+        step = self._step(tokens, generated)
+        for processor in self._processors:
+            processor.apply(candidates, step)
         return candidates
 
-    def choose(self, candidates: Candidates, written: int) -> int:
+    def choose(self, candidates: Candidates, generated: int) -> int:
         if self._settings.greedy:
             return int(candidates.ids[candidates.logits.argmax()])
-        return gumbel_max(candidates, self._key, written)
+        return gumbel_max(candidates, self._key, generated)
 
-    def draws(self, width: int, tokens: NDArray[np.int64], written: int, guesses: Sequence[int]) -> list[Draw]:
-        """For a back end to choose the next token, and the one after each guess. Empty if it cannot."""
-        twin, draws = self.copy() if guesses else self, []
-        for ahead in range(len(guesses) + 1):
+    def device_params(
+        self, vocabulary_size: int, tokens: NDArray[np.int64], generated: int, draft_tokens: Sequence[int]
+    ) -> list[DeviceSamplingParams]:
+        """Return parameters for the next token and the one after each draft token, or none if a device cannot."""
+        twin, rows = self.copy() if draft_tokens else self, []
+        for ahead in range(len(draft_tokens) + 1):
             if ahead:
-                twin.accept(guesses[ahead - 1])
-                tokens = np.append(tokens, guesses[ahead - 1])
-            banned = np.r_[self._textless_among(width), list(twin.bans(written + ahead))]
-            if not (draw := as_draw(self._stages, self._step(tokens, written + ahead), banned)):
+                twin.accept(draft_tokens[ahead - 1])
+                tokens = np.append(tokens, draft_tokens[ahead - 1])
+            banned = np.r_[self._textless_among(vocabulary_size), list(twin.bans(generated + ahead))]
+            params = as_device_params(self._processors, self._step(tokens, generated + ahead), banned)
+            if params is None:
                 return []
-            draws.append(draw)
-        return draws
+            rows.append(params)
+        return rows
 
-    def guess(self, logits: Logits, tokens: NDArray[np.int64], written: int) -> tuple[int, float] | None:
-        """What it would choose if a drafter's logits were the model's, and by how much that wins."""
+    def propose(self, logits: Logits, tokens: NDArray[np.int64], generated: int) -> Proposal | None:
+        """Return the token that it would sample if a drafter's logits were the model's."""
         logits = logits[: self._tokenizer.ids[-1] + 1]
-        logits[list(self.bans(written))] = -np.inf
+        logits[list(self.bans(generated))] = -np.inf
         if not np.isfinite(logits.max()):
             return None
-        candidates = self.shape(logits, tokens, written)
+        candidates = self.process(logits, tokens, generated)
         greedy = self._settings.greedy
         ids, scores = (
-            (candidates.ids, candidates.logits.copy()) if greedy else contenders(candidates, self._key, written)
+            (candidates.ids, candidates.logits.copy()) if greedy else contenders(candidates, self._key, generated)
         )
         first = scores.argmax()
         best, scores[first] = scores[first], -np.inf
-        return int(ids[first]), float(best - scores.max())
+        return Proposal(token=int(ids[first]), margin=float(best - scores.max()))
 
     def accept(self, token: int) -> None:
-        settings, offered, self._offered = self._settings, self._offered, None
+        settings, candidates, self._last_candidates = self._settings, self._last_candidates, None
         if self._ngrams:
             self._ngrams.accept(token)
-        if settings.mirostat_mode and offered:
-            for logprob in log_softmax(offered.logits)[offered.find([token])[0]].tolist():
-                self._surprise_limit -= settings.mirostat_eta * (-logprob / np.log(2) - settings.mirostat_tau)
+        if settings.mirostat_mode and candidates:
+            for logprob in log_softmax(candidates.logits)[candidates.find([token])[0]].tolist():
+                self._mirostat_mu -= settings.mirostat_eta * (-logprob / np.log(2) - settings.mirostat_tau)
 
-    def _step(self, tokens: NDArray[np.int64], written: int) -> Step:
-        return Step(self._settings, self._tokenizer, tokens, written, self._key, self._surprise_limit)
+    def _step(self, tokens: NDArray[np.int64], generated: int) -> SamplingStep:
+        return SamplingStep(
+            settings=self._settings,
+            tokenizer=self._tokenizer,
+            tokens=tokens,
+            generated=generated,
+            noise_key=self._key,
+            mirostat_mu=self._mirostat_mu,
+        )
 
-    def _textless_among(self, width: int) -> NDArray[np.intp]:
+    def _textless_among(self, vocabulary_size: int) -> NDArray[np.intp]:
         if self._textless is None:
-            self._textless = np.flatnonzero(~np.isin(np.arange(width), self._tokenizer.ids))
+            self._textless = np.flatnonzero(~np.isin(np.arange(vocabulary_size), self._tokenizer.ids))
         return self._textless
 
 
-class Guesser:
-    """Runs ahead of a job on a copy of its sampler. Filters are left out, because they may only see accepted tokens."""
+class DraftSampler:
+    """Samples draft tokens with a copy of a job's sampler. It has no filters, as those see only accepted tokens."""
 
-    def __init__(self, sampler: Sampler, written: int, room: int) -> None:
-        self._sampler, self._written, self.room = sampler.copy(), written, room
+    def __init__(self, sampler: Sampler, generated: int, max_tokens: int) -> None:
+        self._sampler, self._generated, self.max_tokens = sampler.copy(), generated, max_tokens
 
-    def guess(self, logits: Logits, tokens: NDArray[np.int64]) -> tuple[int, float] | None:
-        return self._sampler.guess(logits, tokens, self._written)
+    def propose(self, logits: Logits, tokens: NDArray[np.int64]) -> Proposal | None:
+        return self._sampler.propose(logits, tokens, self._generated)
 
     def accept(self, token: int) -> None:
         self._sampler.accept(token)
-        self._written += 1
+        self._generated += 1
 
 
-def _stages(settings: Settings) -> list[LogitsProcessor]:
-    """Those that are on, in `sampler_priority`'s order. The ones that it leaves out follow in the usual order."""
+def _processors(settings: Settings) -> list[LogitsProcessor]:
+    """Return the processors that are on, in `sampler_priority`'s order, and then the rest in the default order."""
     if unknown := [name for name in settings.sampler_priority if name not in (*LOGITS_PROCESSORS, *_UNORDERED)]:
         raise InputError(
             f"sampler_priority: {unknown[0]!r} is not a sampler. Choose from: {', '.join(LOGITS_PROCESSORS)}."
@@ -137,5 +157,7 @@ def _stages(settings: Settings) -> list[LogitsProcessor]:
     ]
     if settings.temperature_last:
         names.sort(key=lambda name: name in _TEMPERATURES)
-    stages = (LOGITS_PROCESSORS[name] for name in names if LOGITS_PROCESSORS[name].when_greedy or not settings.greedy)
-    return [stage for stage in stages if settings.is_on(stage.switch)]
+    processors = (
+        LOGITS_PROCESSORS[name] for name in names if LOGITS_PROCESSORS[name].when_greedy or not settings.greedy
+    )
+    return [processor for processor in processors if settings.is_on(processor.switch)]

@@ -1,99 +1,87 @@
-"""Where guesses come from: repeats in the text, the model's own rough copy, or a smaller model."""
+"""The drafters that run a model: the self-draft, and a separate draft model."""
 
-from collections.abc import Sequence
 from typing import Final, Protocol
-
-import numpy as np
-from numpy.typing import NDArray
 
 from modules.backends.contract import Backend, Logits
 from modules.engine.prefix_cache import PrefixCache
-from modules.engine.sequence import Lane
+from modules.engine.sequence import Sequence
 
-LONGEST_MATCH: Final = 12
-
-
-def find_repeat(tokens: NDArray[np.int64]) -> tuple[int, int] | None:
-    """What followed the latest of the longest earlier matches of the end, and that match's length."""
-    followers, length = np.flatnonzero(tokens[:-1] == tokens[-1]) + 1, 1
-    while length < min(LONGEST_MATCH, len(tokens)):
-        longer = followers[followers > length]
-        longer = longer[tokens[longer - length - 1] == tokens[-length - 1]]
-        if not len(longer):
-            break
-        followers, length = longer, length + 1
-    return (int(tokens[followers[-1]]), length) if len(followers) else None
+_MAX_LAG: Final = 12  # tokens by which a draft model may trail the target, or run ahead of it
 
 
 class Drafter(Protocol):
-    def follow(self, lanes: Sequence[Lane]) -> None:
-        """Before each step, with every open lane that may want guesses."""
+    """A source of logits for draft tokens."""
 
-    def behind(self, lane: Lane) -> int | None:
-        """How many tokens it would have to read for the next guess. None if it cannot guess now."""
+    def sync(self, sequences: list[Sequence]) -> None:
+        """Catch up with the open sequences that may speculate. It is called before each step."""
 
-    def logits(self, lanes: Sequence[Lane]) -> list[Logits | None]:
-        """For the token after each lane's guesses."""
+    def rows_needed(self, sequence: Sequence) -> int | None:
+        """Return how many rows the sequence's next draft token costs, or None if it cannot have one now."""
+
+    def logits(self, sequences: list[Sequence]) -> list[Logits | None]:
+        """Return the logits that follow each sequence's draft tokens."""
 
 
-class RoughCopy:
-    """It attends to what the exact model has cached, so it never reads a prompt."""
+class SelfDrafter:
+    """Drafts with a 4-bit copy of the model. That shares the target's KV cache, so it needs no prefill."""
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
 
-    def follow(self, lanes: Sequence[Lane]) -> None:
+    def sync(self, sequences: list[Sequence]) -> None:
         pass
 
-    def behind(self, lane: Lane) -> int | None:
-        return 1 + len(lane.guesses) - lane.lent
+    def rows_needed(self, sequence: Sequence) -> int | None:
+        return 1 + len(sequence.draft_tokens) - sequence.uncommitted
 
-    def logits(self, lanes: Sequence[Lane]) -> list[Logits | None]:
-        return [rows[0] for rows in self._backend.forward([lane.lend() for lane in lanes])]
+    def logits(self, sequences: list[Sequence]) -> list[Logits | None]:
+        return [rows[0] for rows in self._backend.forward([sequence.self_draft_item() for sequence in sequences])]
 
 
-class Junior:
-    """It keeps a shadow of each lane, and reads prompts as the model does."""
+class ModelDrafter:
+    """Drafts with a smaller model. That has its own prefix cache, and a mirror of each of the target's sequences."""
 
     def __init__(self, backend: Backend) -> None:
-        self._backend, self._prefixes = backend, PrefixCache(backend)
-        self._shadows: dict[Lane, Lane] = {}
+        self._backend, self._prefix_cache = backend, PrefixCache(backend)
+        self._mirrors: dict[Sequence, Sequence] = {}
 
-    def follow(self, lanes: Sequence[Lane]) -> None:
-        room, wanted = self._backend.budget, []
-        for lane in lanes:
-            if (need := self._backend.cache_bytes(lane.length + LONGEST_MATCH)) <= room and self._fits(lane):
-                wanted.append(lane)
+    def sync(self, sequences: list[Sequence]) -> None:
+        room, admitted = self._backend.budget, []
+        for sequence in sequences:
+            need = self._backend.cache_bytes(sequence.length + _MAX_LAG)
+            if need <= room and self._fits_context(sequence):
+                admitted.append(sequence)
                 room -= need
-        for gone in self._shadows.keys() - wanted:
-            self._prefixes.keep(self._shadows.pop(gone))
-        for lane in wanted:
-            if lane not in self._shadows:
-                self._prefixes.start(shadow := Lane(lane.tokens, lane.source), list(self._shadows.values()))
-                self._shadows[lane] = shadow
-        self._prefixes.shrink(room)
-        left = self._backend.chunk
-        for lane, shadow in self._shadows.items():
-            shadow.become(lane.tokens)
-            if left and lane.read - shadow.read > LONGEST_MATCH:
-                feed = shadow.feed(min(left, lane.read - shadow.read))
-                shadow.record(feed, *self._backend.forward([feed]))
-                left -= len(feed.tokens)
+        for gone in self._mirrors.keys() - admitted:
+            self._prefix_cache.insert(self._mirrors.pop(gone))
+        for sequence in admitted:
+            if sequence not in self._mirrors:
+                mirror = Sequence(sequence.tokens, sequence.source)
+                self._prefix_cache.open(mirror, self._mirrors.values())
+                self._mirrors[sequence] = mirror
+        self._prefix_cache.evict(room)
+        left = self._backend.prefill_chunk
+        for sequence, mirror in self._mirrors.items():
+            mirror.replace_tokens(sequence.tokens)
+            if left and sequence.computed - mirror.computed > _MAX_LAG:
+                item = mirror.batch_item(min(left, sequence.computed - mirror.computed))
+                mirror.record(item, *self._backend.forward([item]))
+                left -= len(item.tokens)
 
-    def behind(self, lane: Lane) -> int | None:
-        """What it has fallen behind by counts as nothing: it has to be read some time."""
-        shadow = self._shadows.get(lane)
-        return 1 if shadow and lane.read - shadow.read <= LONGEST_MATCH else None
+    def rows_needed(self, sequence: Sequence) -> int | None:
+        """Return 1 if it is close behind. The tokens that it trails by are not counted, as they are due anyway."""
+        mirror = self._mirrors.get(sequence)
+        return 1 if mirror and sequence.computed - mirror.computed <= _MAX_LAG else None
 
-    def logits(self, lanes: Sequence[Lane]) -> list[Logits | None]:
-        shadows = [self._shadows[lane] for lane in lanes]
-        for lane, shadow in zip(lanes, shadows, strict=True):
-            shadow.become(lane.guessed_tokens)
-        feeds = [shadow.feed(self._backend.chunk) for shadow in shadows]
-        results = self._backend.forward(feeds)
-        for shadow, feed, rows in zip(shadows, feeds, results, strict=True):
-            shadow.record(feed, rows)
+    def logits(self, sequences: list[Sequence]) -> list[Logits | None]:
+        mirrors = [self._mirrors[sequence] for sequence in sequences]
+        for sequence, mirror in zip(sequences, mirrors, strict=True):
+            mirror.replace_tokens(sequence.tokens_with_draft)
+        items = [mirror.batch_item(self._backend.prefill_chunk) for mirror in mirrors]
+        results = self._backend.forward(items)
+        for mirror, item, rows in zip(mirrors, items, results, strict=True):
+            mirror.record(item, rows)
         return [rows[-1] if len(rows) else None for rows in results]
 
-    def _fits(self, lane: Lane) -> bool:
-        return not self._backend.context_size or lane.length + LONGEST_MATCH <= self._backend.context_size
+    def _fits_context(self, sequence: Sequence) -> bool:
+        return not self._backend.context_size or sequence.length + _MAX_LAG <= self._backend.context_size

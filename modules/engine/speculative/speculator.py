@@ -1,158 +1,173 @@
-"""Guess the next tokens, so that one pass over the weights can check several.
+"""Propose draft tokens, so that one pass over the weights can verify several.
 
-A guess only decides which logits are computed ahead. The job then chooses each token from the model's own logits, just
-as without, so no guess can change the text. One is made while the time that it is likely to save exceeds its cost.
+A draft only decides which logits are computed ahead. The job then samples each token from the model's own logits, as it
+does without speculation, so no draft can change the text. A draft grows while its expected saving exceeds its cost.
 """
 
 import logging
 import time
 from bisect import bisect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Final
 
-from modules.backends.contract import MOST_GUESSES, Backend
+from modules.backends.contract import MAX_DRAFT_TOKENS, Backend
 from modules.engine.job import Job
-from modules.engine.sampling.sampler import Guesser
-from modules.engine.sequence import Lane
-from modules.engine.speculative.cost_model import Chance, Costs, Curve
-from modules.engine.speculative.drafters import LONGEST_MATCH, Drafter, Junior, RoughCopy, find_repeat
+from modules.engine.sampling.sampler import DraftSampler, Proposal
+from modules.engine.sequence import Sequence
+from modules.engine.speculative.cost_model import AcceptanceRate, LatencyCurve, LatencyModel
+from modules.engine.speculative.drafters import Drafter, ModelDrafter, SelfDrafter
+from modules.engine.speculative.prompt_lookup import LONGEST_MATCH, Lookup, prompt_lookup
 from modules.errors import describe
 
 logger = logging.getLogger(__name__)
 
-_LEADS: Final = (0.15, 0.35, 0.7, 1.2, 2.0, 3.5)  # of a drafter's first choice over its second
-_GAIN_MEMORY, _SHORT_MEMORY, _LONG_MEMORY = 30, 100, 500  # in passes
+_MARGINS: Final = (0.15, 0.35, 0.7, 1.2, 2.0, 3.5)  # the edges of the buckets of a proposal's margin
+_SPEEDUP_MEMORY, _SHORT_MEMORY, _LONG_MEMORY = 30, 100, 500  # in passes
 
 
 @dataclass
-class _Line:
-    """A lane's guesses in one pass."""
+class _Draft:
+    """One sequence's draft in one pass."""
 
-    lane: Lane
-    guesser: Guesser
+    sequence: Sequence
+    sampler: DraftSampler
     start: int
-    chance: float = 1.0
-    """That all of them are right."""
-    bets: list[tuple[int, tuple[Chance, ...]]] = field(default_factory=list)
-    """Each guess, also one that is not worth checking, and the chances that it tests."""
+    probability: float = 1.0
+    """The estimated probability that all of its tokens are accepted."""
+    proposed: list[tuple[int, tuple[AcceptanceRate, ...]]] = field(default_factory=list)
+    """Each token, also one that was not worth verifying, and the acceptance rates that its outcome updates."""
 
 
 class Speculator:
-    def __init__(self, backend: Backend, clock: Callable[[], float] = time.perf_counter) -> None:
-        self._clock, self._now = clock, 0
-        self._drafter: Drafter | None = None
-        if backend.junior:
-            self._drafter = Junior(backend.junior)
-        elif backend.rough:
-            self._drafter = RoughCopy(backend.rough)
-        # A drafter that looks slow is not used, and so not measured: its times must not count for long.
-        self._checking, self._drafting = Costs(kept=3, lifetime=200), Costs(kept=16, lifetime=48)
-        self._any_draft = Chance(0.85, _SHORT_MEMORY)
-        self._by_lead = [Chance(0.55 + 0.07 * index, _LONG_MEMORY) for index in range(len(_LEADS) + 1)]
-        self._by_match = [Chance(length / (length + 4), _LONG_MEMORY) for length in range(LONGEST_MATCH + 1)]
-        self._gain = 1.0
-        """Speed lately, over that without guesses."""
+    """Drafts for decode steps, from a drafter or by prompt lookup, as the cost model advises."""
 
-    def follow(self, jobs: Sequence[Job]) -> None:
+    def __init__(self, backend: Backend, clock: Callable[[], float] = time.perf_counter) -> None:
+        self._clock, self._now = clock, 0  # `_now` counts passes
+        self._drafter: Drafter | None = None
+        if backend.draft_model:
+            self._drafter = ModelDrafter(backend.draft_model)
+        elif backend.self_draft:
+            self._drafter = SelfDrafter(backend.self_draft)
+        self._target_latency = LatencyModel(kept=3, lifetime=200)
+        # A drafter that looks slow is not run, and so not measured again. So its measurements expire sooner.
+        self._draft_latency = LatencyModel(kept=16, lifetime=48)
+        self._drafter_rate = AcceptanceRate(0.85, _SHORT_MEMORY)
+        self._by_margin = [AcceptanceRate(0.55 + 0.07 * index, _LONG_MEMORY) for index in range(len(_MARGINS) + 1)]
+        self._by_match = [AcceptanceRate(length / (length + 4), _LONG_MEMORY) for length in range(LONGEST_MATCH + 1)]
+        self._speedup = 1.0
+        """The recent speed, over that without speculation."""
+
+    def sync(self, jobs: list[Job]) -> None:
+        """Let the drafter catch up with the running jobs."""
         try:
             if self._drafter:
-                self._drafter.follow([lane for job in jobs if job.takes_guesses for lane in job.lanes if lane.is_open])
+                self._drafter.sync([each for job in jobs if job.speculates for each in job.sequences if each.is_open])
         except Exception as error:
-            self._give_up(error)
+            self._drop_drafter(error)
 
-    def run(self, pairs: Sequence[tuple[Job, Lane]], check: Callable[[], bool], advance: Callable[[], None]) -> None:
-        """One pass for lanes that each lack one token's logits. `check` runs the model and says whether that worked."""
+    def run(self, decodes: list[tuple[Job, Sequence]], verify: Callable[[], bool], advance: Callable[[], None]) -> None:
+        """Run one decode step with drafts. `verify` runs the target model, and returns whether that worked."""
         self._now += 1
-        began, context = self._clock(), sum(lane.length for _, lane in pairs)
-        cost, lines = self._checking.curve(self._now, context), []
-        if plain := cost.known.get(len(pairs)):
-            lines = [_Line(lane, guesser, lane.length) for job, lane in pairs if (guesser := job.guesser())]
-            self._guess(lines, len(pairs), cost, context, worth=plain / len(pairs) / self._gain)
-        rows, guessed = sum(1 + len(lane.guesses) for _, lane in pairs), self._clock()
-        if not check():
+        began, context = self._clock(), sum(sequence.length for _, sequence in decodes)
+        cost, drafts = self._target_latency.curve(self._now, context), []
+        if plain := cost.measured.get(len(decodes)):  # until a plain pass is measured, there is nothing to compare with
+            drafts = [
+                _Draft(sequence=sequence, sampler=sampler, start=sequence.length)
+                for job, sequence in decodes
+                if (sampler := job.draft_sampler())
+            ]
+            self._extend(drafts, len(decodes), cost, context, saving=plain / len(decodes) / self._speedup)
+        rows, drafted = sum(1 + len(sequence.draft_tokens) for _, sequence in decodes), self._clock()
+        if not verify():
             return
-        checked = self._clock()
-        self._checking.record(self._now, context, rows, checked - guessed)
+        verified = self._clock()
+        self._target_latency.record(self._now, context, rows, verified - drafted)
         advance()
-        tokens = len(pairs) + sum(map(self._score, lines))
+        tokens = len(decodes) + sum(map(self._record_acceptance, drafts))
         if plain:  # a moving average in which a pass counts by its time
-            spent = (checked - began) / plain
-            self._gain = max(self._gain + (tokens / len(pairs) - self._gain * spent) / max(_GAIN_MEMORY, spent), 1)
+            spent = (verified - began) / plain
+            change = (tokens / len(decodes) - self._speedup * spent) / max(_SPEEDUP_MEMORY, spent)
+            self._speedup = max(self._speedup + change, 1)
 
-    def _guess(self, lines: list[_Line], rows: int, cost: Curve, context: int, worth: float) -> None:
-        """A round at a time, so that the drafter runs in batches. `worth` is the seconds that a right guess saves."""
-        everyone, draft_cost = lines, self._drafting.curve(self._now, context)
-        for depth in range(MOST_GUESSES):
-            lines = sorted((line for line in lines if depth < line.guesser.room), key=lambda line: -line.chance)
-            repeats = {line.lane: find_repeat(line.lane.guessed_tokens) for line in lines}
-            drafted = self._draft(lines, repeats, cost, rows, draft_cost, context, worth)
-            going_on = []
-            for line in lines:
-                if line.lane in drafted:
-                    token, lead = drafted[line.lane]
-                    chances: tuple[Chance, ...] = (self._by_lead[bisect(_LEADS, lead)], self._any_draft)
-                elif repeat := repeats[line.lane]:
-                    token, chances = repeat[0], (self._by_match[repeat[1]],)
+    def _extend(self, drafts: list[_Draft], rows: int, cost: LatencyCurve, context: int, saving: float) -> None:
+        """Grow all drafts a token at a time, so that the drafter batches. An accepted token saves `saving` seconds."""
+        growing, draft_cost = drafts, self._draft_latency.curve(self._now, context)
+        for depth in range(MAX_DRAFT_TOKENS):
+            growing = [draft for draft in growing if depth < draft.sampler.max_tokens]
+            growing.sort(key=lambda draft: -draft.probability)
+            lookups = {draft.sequence: prompt_lookup(draft.sequence.tokens_with_draft) for draft in growing}
+            proposals = self._run_drafter(growing, lookups, cost, rows, draft_cost, context, saving)
+            grown = []
+            for draft in growing:
+                if draft.sequence in proposals:
+                    token, margin = proposals[draft.sequence]
+                    rates: tuple[AcceptanceRate, ...] = (self._by_margin[bisect(_MARGINS, margin)], self._drafter_rate)
+                elif lookup := lookups[draft.sequence]:
+                    token, rates = lookup.token, (self._by_match[lookup.match_length],)
                 else:
                     continue
-                line.bets.append((token, chances))
-                line.chance *= chances[0].at(self._now)
-                if line.chance * worth > cost(rows + 1) - cost(rows):
-                    line.lane.guesses.append(token)
-                    line.guesser.accept(token)
-                    going_on.append(line)
+                draft.proposed.append((token, rates))
+                draft.probability *= rates[0].at(self._now)
+                if draft.probability * saving > cost(rows + 1) - cost(rows):
+                    draft.sequence.draft_tokens.append(token)
+                    draft.sampler.accept(token)
+                    grown.append(draft)
                     rows += 1
-            lines = going_on
-        for line in everyone:
-            line.lane.take_back()
+            growing = grown
+        for draft in drafts:
+            draft.sequence.roll_back()
 
-    def _draft(
+    def _run_drafter(
         self,
-        lines: list[_Line],
-        repeats: dict[Lane, tuple[int, int] | None],
-        cost: Curve,
+        drafts: list[_Draft],
+        lookups: dict[Sequence, Lookup | None],
+        cost: LatencyCurve,
         rows: int,
-        draft_cost: Curve,
+        draft_cost: LatencyCurve,
         context: int,
-        worth: float,
-    ) -> dict[Lane, tuple[int, float]]:
-        """The drafter's guess and its lead, for the lines where that is likely to pay better than a repeat."""
-        chosen: list[_Line] = []
-        drafter, unread, profit = self._drafter, 0, 0.0
-        for line in lines if drafter else ():
-            if behind := drafter and drafter.behind(line.lane):
-                row_cost, repeat = cost(rows + len(chosen) + 1) - cost(rows + len(chosen)), repeats[line.lane]
-                from_repeat = line.chance * self._by_match[repeat[1]].at(self._now) * worth if repeat else 0
-                extra = line.chance * self._any_draft.at(self._now) * worth - max(from_repeat, row_cost)
-                if extra > (draft_cost(unread + behind) - draft_cost(unread) if chosen else 0):
-                    chosen.append(line)
-                    unread, profit = unread + behind, profit + extra
-        if not drafter or profit <= draft_cost(unread):
+        saving: float,
+    ) -> dict[Sequence, Proposal]:
+        """Return the drafter's next token for each draft where that is likely to pay better than prompt lookup."""
+        drafter = self._drafter
+        if not drafter:
+            return {}
+        chosen: list[_Draft] = []
+        draft_rows, profit = 0, 0.0
+        for draft in drafts:
+            if needed := drafter.rows_needed(draft.sequence):
+                row_cost, lookup = cost(rows + len(chosen) + 1) - cost(rows + len(chosen)), lookups[draft.sequence]
+                lookup_rate = self._by_match[lookup.match_length].at(self._now) if lookup else 0
+                from_lookup = draft.probability * lookup_rate * saving
+                extra = draft.probability * self._drafter_rate.at(self._now) * saving - max(from_lookup, row_cost)
+                if extra > (draft_cost(draft_rows + needed) - draft_cost(draft_rows) if chosen else 0):
+                    chosen.append(draft)
+                    draft_rows, profit = draft_rows + needed, profit + extra
+        if profit <= draft_cost(draft_rows):
             return {}
         try:
-            began, results = self._clock(), drafter.logits([line.lane for line in chosen])
-            guesses = {
-                line.lane: guess
-                for line, logits in zip(chosen, results, strict=True)
-                if logits is not None and (guess := line.guesser.guess(logits, line.lane.guessed_tokens))
+            began, results = self._clock(), drafter.logits([draft.sequence for draft in chosen])
+            proposals = {
+                draft.sequence: proposal
+                for draft, logits in zip(chosen, results, strict=True)
+                if logits is not None and (proposal := draft.sampler.propose(logits, draft.sequence.tokens_with_draft))
             }
         except Exception as error:
-            self._give_up(error)
+            self._drop_drafter(error)
             return {}
-        self._drafting.record(self._now, context, unread, self._clock() - began)
-        return guesses
+        self._draft_latency.record(self._now, context, draft_rows, self._clock() - began)
+        return proposals
 
-    def _score(self, line: _Line) -> int:
-        """Learn from what was written. Returns how many tokens the guesses added."""
-        written = line.lane.tokens[line.start :].tolist()
-        for (token, chances), truth in zip(line.bets, written, strict=False):
-            for chance in chances:
-                chance.record(self._now, token == truth)
-            if token != truth:
+    def _record_acceptance(self, draft: _Draft) -> int:
+        """Update the acceptance rates from what the job sampled. Returns how many tokens the draft added."""
+        sampled = draft.sequence.tokens[draft.start :].tolist()
+        for (token, rates), actual in zip(draft.proposed, sampled, strict=False):
+            for rate in rates:
+                rate.record(self._now, token == actual)
+            if token != actual:
                 break
-        return max(min(len(written) - 1, len(line.bets)), 0)
+        return max(min(len(sampled) - 1, len(draft.proposed)), 0)
 
-    def _give_up(self, error: Exception) -> None:
-        logger.warning("The draft model failed, so only repeats are guessed from now on: %s", describe(error))
+    def _drop_drafter(self, error: Exception) -> None:
+        logger.warning("The draft model failed, so speculation now uses only prompt lookup: %s", describe(error))
         self._drafter = None

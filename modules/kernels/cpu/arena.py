@@ -1,4 +1,4 @@
-"""Memory that kernels read at full speed."""
+"""Aligned allocation, and an arena for weights."""
 
 from math import prod
 from typing import Any, Final
@@ -6,19 +6,19 @@ from typing import Any, Final
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-_CACHE_LINE: Final = 64
+CACHE_LINE: Final = 64
 _SLAB: Final = 64 << 20
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
-    """Starts on a cache line, so that no vector load straddles two."""
+    """Allocate an array that starts on a cache line, so that no vector load straddles two."""
     size = prod(shape) * np.dtype(dtype).itemsize
-    raw = np.empty(size + _CACHE_LINE, np.uint8)
-    return raw[-raw.ctypes.data % _CACHE_LINE :][:size].view(dtype).reshape(shape)
+    raw = np.empty(size + CACHE_LINE, np.uint8)
+    return raw[-raw.ctypes.data % CACHE_LINE :][:size].view(dtype).reshape(shape)
 
 
 class Arena:
-    """Cuts arrays from large ones. NumPy asks for huge pages only for those, and they are read faster."""
+    """Allocates from large slabs, because NumPy asks for huge pages only for large arrays, and those read faster."""
 
     def __init__(self) -> None:
         self._left = np.empty(0, np.uint8)
@@ -29,5 +29,5 @@ class Arena:
             return aligned_empty(shape, dtype)
         if size > len(self._left):
             self._left = aligned_empty((_SLAB,), np.uint8)
-        taken, self._left = self._left[:size], self._left[size + -size % _CACHE_LINE :]
+        taken, self._left = self._left[:size], self._left[size + -size % CACHE_LINE :]
         return taken.view(dtype).reshape(shape)

@@ -22,10 +22,10 @@ _CONTAINER_QUOTA: Final = Path("/sys/fs/cgroup/cpu.max")
 
 
 def compiled(parallel: bool = False, math: frozenset[str] = frozenset()) -> Callable[[Callable[..., Any]], Any]:
-    """`numba.njit`, cached on disk."""
+    """Return a decorator like `numba.njit`, which caches on disk."""
 
     def compile_lazily(function: Callable[..., Any]) -> Any:
-        # Its cache is named after the function, and must change with any kernel's source: they call each other.
+        # The cache file is named after the function. Kernels inline each other, so any source change must rename it.
         function.__qualname__ += f"_{_sources_digest()}"
         kernel = numba.njit(function, parallel=parallel, fastmath=set(math), nogil=True, error_model="numpy")
         with suppress(RuntimeError):  # with no folder to write to, each start compiles it again

@@ -1,4 +1,4 @@
-"""Numba's cache on disk, made safe. Numba's own runs damaged machine code, and fails on an empty or read-only file."""
+"""A checksummed disk cache for kernels. Numba's own runs damaged code, and fails on an empty or read-only file."""
 
 import pickle
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from modules.kernels.checksums import verified, with_checksum
 
 
 class KernelCache(FunctionCache):  # type: ignore[misc]
-    """Raises RuntimeError if Numba finds no folder that it can write to."""
+    """One kernel's cache. Raises RuntimeError if Numba finds no folder that it can write to."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__(function)

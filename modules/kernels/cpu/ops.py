@@ -1,4 +1,4 @@
-"""The op set on a CPU: NumPy arrays in float32, and Numba kernels."""
+"""The op set on a CPU. Activations are float32."""
 
 from collections.abc import Callable, Sequence
 from math import prod
@@ -9,72 +9,82 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from modules.kernels.checksums import load_arrays, save_arrays
 from modules.kernels.cpu import attention, recurrence, rows
 from modules.kernels.cpu.arena import Arena, aligned_empty
-from modules.kernels.cpu.attention import BLOCK, SPAN, pool_shape
+from modules.kernels.cpu.attention import BLOCK, SPAN, block_shape
 from modules.kernels.cpu.compiling import THREAD_POOL
-from modules.kernels.cpu.matmul import Floats, Matrix
+from modules.kernels.cpu.matmul import PanelMatrix
 from modules.kernels.cpu.shortlist import ShortlistMatrix
 from modules.kernels.cpu.sparse import SparseMatrix
 from modules.kernels.cpu.vectors import HAS_FLOAT16, LANES, PANEL
-from modules.kernels.ops import Extent, Rotary
-from modules.kernels.plans import AttentionPlan, plan_attention
+from modules.kernels.formats.contract import Floats
+from modules.kernels.formats.floats import FLOAT16, FLOAT32
+from modules.kernels.formats.int4 import INT4
+from modules.kernels.formats.quantised import QuantisedFormat
+from modules.kernels.ops import Batch, Matmul, Matrix
+from modules.kernels.plans import AttentionPlan, HostArray, RecurrencePlan, RoPE, SequenceSlice, plan_attention
 
 _CHUNK_WORK: Final = 1.2e11 if LANES == 16 else 3e10  # weights times tokens: about a second on two cores
 
 
 class CpuOps:
+    """Implements `Ops`, which documents each method."""
+
     device = torch.device("cpu")
     block_size = BLOCK
     sample = None
-    quantised_format = f"panels of {PANEL}, version 2"
+    saved_layout = f"panels of {PANEL}, version 2"
 
     def __init__(self, half_cache: bool = False) -> None:
-        self._cache_type = np.dtype(np.int16 if half_cache and HAS_FLOAT16 else np.float32)
+        self._kv_format = FLOAT16 if half_cache and HAS_FLOAT16 else FLOAT32
         self._arena = Arena()
         self._no_norms = np.empty(0, np.float32)
+
+    def prefill_chunk(self, weights: int) -> int:
+        return SPAN * min(max(round(_CHUNK_WORK / weights / SPAN), 1), 8)  # whole tiles and spans
+
+    def run(
+        self,
+        forward: Callable[[Batch[HostArray, Any], HostArray], Floats],
+        batch: Batch[HostArray, Any],
+        pool: HostArray,
+    ) -> Floats:
+        return forward(batch, pool)
 
     def array(self, tensor: torch.Tensor) -> Floats:
         return tensor.float().numpy().copy()
 
-    def matrix(self, parts: Sequence[torch.Tensor], bits: int | None = None) -> Matrix:
-        return Matrix.of(parts).quantised(bits, self._arena.empty) if bits else Matrix.of(parts, self._arena.empty)
+    def matrix(self, parts: Sequence[torch.Tensor]) -> PanelMatrix:
+        return PanelMatrix.of(parts, self._arena.empty)
+
+    def quantise(self, parts: Sequence[torch.Tensor], format: QuantisedFormat) -> PanelMatrix:
+        return PanelMatrix.of(parts).quantised(format, self._arena.empty)
+
+    def restore(self, path: Path, format: QuantisedFormat) -> PanelMatrix:
+        return PanelMatrix.restore(path, format, self._arena.empty)
 
     def sparse_matrix(self, weight: torch.Tensor) -> SparseMatrix:
         return SparseMatrix(weight, self._arena.empty)
 
-    def rough(self, part: Any) -> Any:
-        return part.quantised(4, self._arena.empty) if isinstance(part, Matrix) else part
+    def self_draft(self, part: object) -> object:
+        return part.quantised(INT4, self._arena.empty) if isinstance(part, PanelMatrix) else part
 
-    def rough_head(self, head: Matrix) -> ShortlistMatrix:
-        return ShortlistMatrix(self.rough(head), head)
+    def self_draft_head(self, head: Matmul[HostArray]) -> ShortlistMatrix:
+        assert isinstance(head, PanelMatrix)
+        return ShortlistMatrix(quantised=head.quantised(INT4, self._arena.empty), exact=head)
 
-    def save(self, matrix: Matrix, path: Path) -> None:
-        save_arrays(path, [np.asarray(part) for part in (matrix.panels, matrix.rows, matrix.sizes)])
-
-    def restore(self, path: Path) -> Matrix:
-        stored, count, sizes = load_arrays(path, 3)
-        panels = self._arena.empty(stored.shape, stored.dtype)
-        panels[:] = stored
-        return Matrix(panels, int(count), sizes)
-
-    def chunk(self, weights: int) -> int:
-        return SPAN * min(max(round(_CHUNK_WORK / weights / SPAN), 1), 8)  # whole tiles and spans
-
-    def run(self, forward: Callable[[Any, Any], Floats], batch: Any, pool: Any) -> Floats:
-        return forward(batch, pool)
-
-    def embed(self, matrix: Matrix, tokens: NDArray[np.int64]) -> Floats:
+    def embed(self, matrix: Matrix[HostArray], tokens: NDArray[np.int64]) -> Floats:
         return matrix.gather(tokens)
 
-    def linear(self, rows: Floats, matrix: Matrix, bias: Floats | None = None, onto: Floats | None = None) -> Floats:
+    def linear(
+        self, rows: Floats, matrix: Matmul[HostArray], bias: Floats | None = None, onto: Floats | None = None
+    ) -> Floats:
         out = matrix.multiply(rows, onto)
         if bias is not None:
             out += bias
         return out
 
-    def squared_relu_linear(self, rows: Floats, matrix: Matrix | SparseMatrix) -> Floats:
+    def squared_relu_linear(self, rows: Floats, matrix: Matmul[HostArray]) -> Floats:
         return matrix.multiply(rows if isinstance(matrix, SparseMatrix) else np.square(np.maximum(rows, 0)))
 
     rms_norm = staticmethod(rows.rms_norm)
@@ -86,32 +96,52 @@ class CpuOps:
     def to_host(self, array: Floats) -> Floats:
         return array
 
-    def block_bytes(self, layers: int, key_heads: int, head_size: int) -> int:
-        return self._cache_type.itemsize * prod(pool_shape(layers, key_heads, head_size))
+    def kv_block_bytes(self, layers: int, kv_heads: int, head_size: int) -> int:
+        return self._kv_format.bits // 8 * prod(block_shape(layers, kv_heads, head_size))
 
-    def pool(self, blocks: int, layers: int, key_heads: int, head_size: int) -> NDArray[Any]:
-        """The system gives it memory only as blocks are first written."""
-        return aligned_empty((blocks, *pool_shape(layers, key_heads, head_size)), self._cache_type)
+    def kv_pool(self, blocks: int, layers: int, kv_heads: int, head_size: int) -> HostArray:
+        """Allocate the blocks. The system commits their memory only when they are first written."""
+        return aligned_empty((blocks, *block_shape(layers, kv_heads, head_size)), self._kv_format.dtype)
 
-    def plan(self, extents: Sequence[Extent], rotary: Rotary) -> AttentionPlan:
-        return plan_attention(extents, rotary, BLOCK, SPAN)
+    def plan_attention(self, slices: Sequence[SequenceSlice], rope: RoPE) -> AttentionPlan[HostArray]:
+        return plan_attention(slices, rope, BLOCK, SPAN)
 
     def attend(
-        self, qkv: Floats, norms: Floats | None, epsilon: float, window: int, pool: Any, layer: int, plan: Any
+        self,
+        qkv: Floats,
+        qk_norms: Floats | None,
+        epsilon: float,
+        window: int,
+        pool: HostArray,
+        layer: int,
+        plan: AttentionPlan[HostArray],
     ) -> Floats:
-        norms = self._no_norms if norms is None else norms
+        norms = self._no_norms if qk_norms is None else qk_norms
         with THREAD_POOL:
-            mixed: Floats = attention.attend(qkv, norms, epsilon, window, pool, layer, *plan)
-        return mixed
+            attended: Floats = attention.attend(qkv, norms, epsilon, window, self._kv_format, pool, layer, *plan)
+        return attended
 
-    def states(self, slots: int, layers: int, size: int) -> Floats:
+    def state_pool(self, slots: int, layers: int, size: int) -> Floats:
         return aligned_empty((slots, layers, size), np.float32)
 
-    def shift(self, rows: Floats, shares: Floats, pool: Floats, layer: int, which: int, plan: Any) -> Any:
-        return recurrence.shift(rows, shares, pool, layer, which, *plan)
+    def token_shift(
+        self, rows: Floats, mixes: Floats, pool: Floats, layer: int, which: int, plan: RecurrencePlan[HostArray]
+    ) -> Floats:
+        shifted: Floats = recurrence.token_shift(rows, mixes, pool, layer, which, *plan)
+        return shifted
 
-    def recur(self, rows: tuple[Floats, ...], vectors: Floats, heads: int, pool: Floats, layer: int, plan: Any) -> Any:
-        if not heads:
-            return recurrence.recur_4(rows, vectors, pool, layer, *plan)
-        with THREAD_POOL:
-            return recurrence.recur_in_heads(rows, vectors, heads, pool, layer, *plan)
+    def wkv(
+        self,
+        rows: tuple[Floats, ...],
+        vectors: Floats,
+        heads: int,
+        pool: Floats,
+        layer: int,
+        plan: RecurrencePlan[HostArray],
+    ) -> Floats:
+        if heads:
+            with THREAD_POOL:
+                out: Floats = recurrence.wkv_in_heads(rows, vectors, heads, pool, layer, *plan)
+        else:
+            out = recurrence.wkv_4(rows, vectors, pool, layer, *plan)
+        return out

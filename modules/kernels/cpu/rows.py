@@ -25,7 +25,7 @@ def _power_of_two(_: Any, exponent: Any) -> Any:
 
 @compiled(math=frozenset({"contract"}))
 def exp(value: Any) -> Any:
-    """To within a rounding error, and exactly 0 far below. A loop over libm's would not vectorise."""
+    """Return e to this power within a rounding error, or 0 below -87. A loop over libm's would not vectorise."""
     bounded = min(max(value, _F(-87)), _F(88))
     exponent = np.rint(bounded * _F(1.442695041))
     rest = bounded - exponent * _LN2_HIGH - exponent * _LN2_LOW
@@ -41,6 +41,7 @@ def sigmoid(value: Any) -> Any:
 
 @compiled(math=VECTOR_MATH)
 def normalise(row: Any, weight: Any, epsilon: float, out: Any) -> None:
+    """Write the RMS norm of one row."""
     squares = _F(0)
     for index in range(len(row)):
         squares += row[index] * row[index]
@@ -59,7 +60,7 @@ def rms_norm(rows: Any, weight: Any, epsilon: float) -> Any:
 
 @compiled()
 def swiglu(rows: Any) -> Any:
-    """Each row is its gates, then its values."""
+    """Return `silu(gates) * values`, where each row is its gates and then its values."""
     width = rows.shape[1] // 2
     out = np.empty((len(rows), width), _F)
     for row in range(len(rows)):
@@ -71,6 +72,7 @@ def swiglu(rows: Any) -> Any:
 
 @compiled(math=VECTOR_MATH)
 def standardise(row: Any, weight: Any, bias: Any, epsilon: float, out: Any) -> None:
+    """Write the layer norm of one row."""
     total = squares = _F(0)
     for index in range(len(row)):
         total += row[index]

@@ -1,20 +1,21 @@
-"""RWKV's feed-forward output. Squared ReLU zeroes most of its inputs, and their weights are never read."""
+"""A sparse matmul for RWKV's channel mix. Squared ReLU zeroes most inputs, and their weights are never read."""
 
 from typing import Any, Final
 
 import numpy as np
 import torch
 from llvmlite import ir
-from numba import from_dtype, prange, types
+from numba import prange, types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
 from modules.kernels.cpu.compiling import THREAD_POOL, compiled
-from modules.kernels.cpu.matmul import Allocate, Floats, carried
-from modules.kernels.cpu.vectors import I64, LANES, PANEL, Vectors, halves
+from modules.kernels.cpu.vectors import I64, LANES, PANEL, Vectors
+from modules.kernels.formats.contract import Allocate, Floats
+from modules.kernels.formats.registry import exact_format
 
 _AT_ONCE: Final = 4  # inputs whose weights are read side by side
-_STRANDS: Final = 8  # ranges of inputs that are summed apart. With one a thread, the threads would change the result
+_SPLITS: Final = 8  # split-K ranges of inputs. The count is fixed, so that the threads do not change the result
 _TOKENS: Final = 48
 _BLOCK_BYTES: Final = 384 * 1024  # weights that stay in the cache while the tokens take turns
 
@@ -25,32 +26,34 @@ class SparseMatrix:
     def __init__(self, weight: torch.Tensor, allocate: Allocate) -> None:
         self.rows, self.columns = weight.shape
         padded = torch.nn.functional.pad(weight, (0, 0, 0, -self.rows % PANEL))
-        [array] = carried([padded.T])
+        self._format = exact_format([weight])
+        array = self._format.to_numpy(padded.T)
         self.weights = allocate(array.shape, array.dtype)
-        order = np.argsort(np.ravel(halves(from_dtype(array.dtype))))  # so that they widen in their own order
+        order = np.argsort(np.ravel(self._format.halves()))  # undo the order in which the format unpacks rows
         np.take(array.reshape(-1, PANEL), order, axis=1, out=self.weights.reshape(-1, PANEL), mode="clip")
 
-    def multiply(self, inputs: Floats) -> Floats:
-        """`relu(inputs) ** 2 @ weights.T`"""
-        sums = np.empty((_STRANDS, len(inputs), self.weights.shape[1]), np.float32)
+    def multiply(self, inputs: Floats, onto: Floats | None = None) -> Floats:
+        """Return `relu(inputs) ** 2 @ weights.T`."""
+        assert onto is None
+        sums = np.empty((_SPLITS, len(inputs), self.weights.shape[1]), np.float32)
         with THREAD_POOL:
-            _multiply(self.weights, inputs, sums)
+            _matmul(self._format, self.weights, inputs, sums)
         return np.ascontiguousarray(sums.sum(0)[:, : self.rows])
 
 
 @compiled(parallel=True)
-def _multiply(weights: Any, inputs: Any, sums: Any) -> None:
+def _matmul(format: Any, weights: Any, inputs: Any, sums: Any) -> None:
     groups = -(-len(inputs) // _TOKENS)
-    for item in prange(_STRANDS * groups):
-        strand, group = divmod(np.int64(item), groups)
+    for item in prange(_SPLITS * groups):
+        split, group = divmod(np.int64(item), groups)
         tokens = slice(group * _TOKENS, (group + 1) * _TOKENS)
-        low, high = strand * len(weights) // _STRANDS, (strand + 1) * len(weights) // _STRANDS
-        _add_strand(weights, inputs[tokens], sums[strand, tokens], low, high)
+        low, high = split * len(weights) // _SPLITS, (split + 1) * len(weights) // _SPLITS
+        _add_split(format, weights, inputs[tokens], sums[split, tokens], low, high)
 
 
 @compiled()
-def _add_strand(weights: Any, inputs: Any, sums: Any, low: int, high: int) -> None:
-    """Each output adds its terms in order, so a row's result does not depend on the others."""
+def _add_split(format: Any, weights: Any, inputs: Any, sums: Any, low: int, high: int) -> None:
+    """Sum the inputs from `low` to `high`. Terms are added in order, so rows do not affect each other."""
     block = max(_BLOCK_BYTES // weights[0].nbytes, _AT_ONCE) if len(inputs) > 1 else len(weights)
     starts, values = np.zeros(block + 2 * _AT_ONCE, np.int64), np.zeros(block + 2 * _AT_ONCE, np.float32)
     sums[:] = 0
@@ -63,19 +66,19 @@ def _add_strand(weights: Any, inputs: Any, sums: Any, low: int, high: int) -> No
             for spare in range(count, count + 2 * _AT_ONCE):
                 starts[spare], values[spare] = starts[max(count - 1, 0)], 0
             for at in range(0, count, _AT_ONCE):
-                _add_rows(weights, starts, values, sums[token], at, sums.shape[1])
+                _add_rows(format, weights, starts, values, sums[token], at, sums.shape[1])
 
 
 @intrinsic
-def _add_rows(_: Any, weights: Any, starts: Any, values: Any, outputs: Any, at: Any, width: Any) -> Any:
+def _add_rows(_: Any, format: Any, weights: Any, starts: Any, values: Any, outputs: Any, at: Any, width: Any) -> Any:
     """Add the weights of some inputs, from `at` on, to the outputs, and prefetch the next ones'."""
-    arrays, dtype = (weights, starts, values, outputs), weights.dtype
+    arrays = (weights, starts, values, outputs)
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: list[ir.Value]) -> Any:
-        vectors, (at, width) = Vectors(builder), arguments[4:]
+        vectors, (at, width) = Vectors(builder), arguments[5:]
         weights, starts, values, outputs = (
             context.make_array(kind)(context, builder, array).data
-            for kind, array in zip(arrays, arguments, strict=False)
+            for kind, array in zip(arrays, arguments[1:5], strict=True)
         )
         starts, values = vectors.at(starts, at), vectors.at(values, at)
         rows = [vectors.at(weights, builder.load(vectors.at(starts, index))) for index in range(2 * _AT_ONCE)]
@@ -85,10 +88,10 @@ def _add_rows(_: Any, weights: Any, starts: Any, values: Any, outputs: Any, at: 
             sums = [vectors.load(target, vectors.floats) for target in targets]
             for index, factor in enumerate(factors):
                 vectors.prefetch(vectors.at(rows[_AT_ONCE + index], column))
-                parts = vectors.widen(vectors.at(rows[index], column), dtype)
+                parts = format.kind().emit_load(vectors, vectors.at(rows[index], column))
                 sums = [vectors.multiply_add(part, factor, total) for part, total in zip(parts, sums, strict=True)]
             for total, target in zip(sums, targets, strict=True):
                 vectors.store(total, target)
         return context.get_dummy_value()
 
-    return types.void(*arrays, types.int64, types.int64), emit
+    return types.void(format, *arrays, types.int64, types.int64), emit

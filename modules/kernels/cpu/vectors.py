@@ -1,7 +1,4 @@
-"""The processor's vector instructions, as LLVM IR. Each has a portable form.
-
-NumPy has no bfloat16 and Numba no float16, so an array's type names its format: uint16 is bfloat16, int16 float16.
-"""
+"""The processor's vector instructions, as LLVM IR. Each has a portable form."""
 
 from typing import Any, Final
 
@@ -30,6 +27,8 @@ _PAIR_INSTRUCTIONS: Final = {
 
 
 class Vectors:
+    """Emits vector instructions through an IR builder."""
+
     def __init__(self, builder: ir.IRBuilder) -> None:
         self.builder = builder
         self.floats, self.words = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
@@ -49,7 +48,7 @@ class Vectors:
         return self.builder.shuffle_vector(first, second, ir.VectorType(I32, len(lanes))(lanes))
 
     def broadcast(self, pointer: ir.Value, kind: ir.Type) -> ir.Value:
-        """Four bytes, repeated."""
+        """Load four bytes, and repeat them in every lane."""
         one = self.builder.insert_element(self.floats(None), self.load(pointer, F32), I32(0))
         return self.builder.bitcast(self.shuffle(one, one, [0] * LANES), kind)
 
@@ -81,68 +80,16 @@ class Vectors:
         value = self.builder.add(total, self.pair_products(left, right))
         if _PAIR_INSTRUCTIONS[LANES, 16][0] not in FEATURES:
             return value
-        # Pinned, because LLVM would regroup a long sum, and run out of registers.
+        # An empty asm statement keeps LLVM from reassociating a long sum, which would spill registers.
         return self.builder.asm(ir.FunctionType(value.type, [value.type]), "", "=v,0", [value], side_effect=True)
 
     def prefetch(self, pointer: ir.Value) -> None:
         self.call("llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(3), I32(1))
 
-    def widen(self, pointer: ir.Value, dtype: Any) -> list[ir.Value]:
-        """PANEL weights as two float32 vectors, in the order that `halves` gives."""
-        builder = self.builder
-        if dtype == types.uint16:  # a shuffle, unlike a shift and a mask, leaves the multipliers free
-            shorts = self.load(pointer, self.shorts)
-            padded = ([at for place in half for at in (place, PANEL + place)] for half in halves(dtype))
-            return [builder.bitcast(self.shuffle(self.shorts(0), shorts, lanes), self.floats) for lanes in padded]
-        starts = [pointer, self.at(pointer, LANES)]
-        if dtype == types.int16:
-            return [builder.fpext(self.load(at, ir.VectorType(ir.HalfType(), LANES)), self.floats) for at in starts]
-        return [self.load(start, self.floats) for start in starts]
-
-    def join(self, first: ir.Value, second: ir.Value, dtype: Any) -> ir.Value:
-        order = [place for half in halves(dtype) for place in half]
-        return self.shuffle(first, second, [order.index(place) for place in range(PANEL)])
-
-
-def halves(dtype: Any) -> list[list[int]]:
-    """Which of a panel's rows each of two vectors holds: whatever is cheapest to get from the format."""
-    run = {types.uint16: 4, types.int8: 1, types.uint8: 1}.get(dtype, LANES)
-    return [[row for row in range(PANEL) if row // run % 2 == half] for half in range(2)]
-
-
-@intrinsic
-def widened(_: Any, value: Any) -> Any:
-    """One weight, in any format, as float32."""
-
-    def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: list[ir.Value]) -> Any:
-        if value == types.uint16:
-            return builder.bitcast(builder.shl(builder.zext(arguments[0], I32), I32(16)), F32)
-        if value == types.int16:
-            return builder.fpext(builder.bitcast(arguments[0], ir.HalfType()), F32)
-        return arguments[0]
-
-    return types.float32(value), emit
-
-
-@intrinsic
-def narrowed(_: Any, value: Any, array: Any) -> Any:
-    """A float32 in the format of an array: bfloat16 or float16, rounded, or itself."""
-
-    def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: list[ir.Value]) -> Any:
-        if array.dtype == types.uint16:
-            return builder.trunc(
-                builder.lshr(builder.add(builder.bitcast(arguments[0], I32), I32(0x8000)), I32(16)), I16
-            )
-        if array.dtype == types.int16:
-            return builder.bitcast(builder.fptrunc(arguments[0], ir.HalfType()), I16)
-        return arguments[0]
-
-    return array.dtype(types.float32, array), emit
-
 
 @intrinsic(prefer_literal=True)
 def largest(_: Any, floats: Any, count: Any) -> Any:
-    """Of the first `count`, a constant. A loop for a maximum would not vectorise."""
+    """Return the maximum of the first `count` floats, where `count` is a constant. A loop would not vectorise."""
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: list[ir.Value]) -> Any:
         vectors, size = Vectors(builder), count.literal_value

@@ -1,178 +1,147 @@
-"""Weights in 8 or 4 bits, and the integer inputs that they are multiplied by.
+"""The base of the quantised formats: integer levels, with a scale for each row and GROUP columns.
 
-Each column is first divided by its size, and its input is multiplied by that. Otherwise the small columns, which tend
-to have the largest inputs, would be rounded most coarsely.
+Each column is first divided by its own scale, and its input is multiplied by that. Otherwise the small columns, which
+tend to have the largest inputs, would be rounded most coarsely.
 
-A quantised panel is [group, bytes], typed int8 for 8 bits and uint8 for 4. A group holds GROUP columns: PANEL bfloat16
-scales, and then the levels. Neighbouring rows lie side by side, in the bytes of a short or the nibbles of a byte:
-
-- 8 bits: [GROUP / 2, LANES, 2 columns, 2 rows]. Its inputs have 12 bits, so that a group's sum just fits in 32.
-- 4 bits: [GROUP / 4, LANES, 4 columns], each level plus 8. Its inputs have 8 bits, and a group's sums fit in 16.
+A panel is [group, bytes]. A group is PANEL bfloat16 scales, and then vectors of LANES 32-bit words. The words in one
+lane hold the levels of two neighbouring rows, in the order that the format chooses.
 """
 
-from typing import Any, Final
+from abc import abstractmethod
+from typing import Any, Literal
 
 import numpy as np
-from numba import prange
-from numba.extending import register_jitable
+import torch
+from llvmlite import ir
+from numba.core import cgutils
+from numba.extending import overload_attribute, overload_method
+from numpy.typing import NDArray
 
-from modules.kernels.cpu.compiling import VECTOR_MATH, compiled
-from modules.kernels.cpu.vectors import HAS_VNNI, LANES, PANEL, largest, narrowed, widened
-
-GROUP: Final = 32
-_F: Final = np.float32
-# The levels at which a group's largest weight is tried. Clipping it a little often suits the others better.
-_PEAK_LEVELS_8: Final = (126.0, 126.5, 127.0, 127.5, 128.0)
-_PEAK_LEVELS_4: Final = (7.0, 7.5, 8.0, 8.4, 8.8)
-
-
-@register_jitable
-def group_bytes(bits: int) -> int:
-    return PANEL * (2 + GROUP * bits // 8)
-
-
-@register_jitable
-def group_words(bits: int) -> int:
-    """Of one row's inputs: the levels, for 4 bits what takes the weights' 8 off again, and the step."""
-    return GROUP // 2 + 1 if bits == 8 else GROUP // 4 + 2
+from modules.errors import ModelError
+from modules.kernels.cpu.arena import CACHE_LINE
+from modules.kernels.cpu.compiling import THREAD_POOL
+from modules.kernels.cpu.vectors import HAS_VNNI, PANEL, Vectors
+from modules.kernels.formats.contract import Allocate, Floats, FormatType, Panels, Tile, WeightFormat
+from modules.kernels.formats.floats import FloatFormat
+from modules.kernels.formats.quantising import (
+    GROUP,
+    column_rms,
+    dequantise_rows,
+    input_words,
+    quantise_inputs,
+    quantise_weights,
+)
 
 
-@compiled(math=VECTOR_MATH)
-def column_sizes(panels: Any) -> Any:
-    flat, squares = panels.reshape(len(panels), -1), np.zeros(panels[0].size, _F)
-    for index in range(len(flat)):
-        for at in range(len(squares)):
-            squares[at] += widened(flat[index, at]) * widened(flat[index, at])
-    sizes = np.zeros(panels.shape[1], _F)
-    for at in range(len(squares)):
-        sizes[at // PANEL] += squares[at]
-    for column in range(len(sizes)):
-        sizes[column] = np.sqrt(sizes[column] / (len(panels) * PANEL))
-    return sizes
+class QuantisedFormat(WeightFormat):
+    """A format says only how its levels are packed. Numba compiles `pack_word` and `read_level` into the kernels."""
+
+    dtype: type[np.generic] = np.uint8
+    interleave = 1
+    input_bits: Literal[8, 12]
+    """The bits of the quantised activations. It also decides what `emit_unpack` returns."""
+    zero_point = 0
+    """What is added to each level to make it unsigned, as 8-bit inputs need."""
+    peak_levels: tuple[float, ...]
+    """The levels at which a group's largest weight is tried. Clipping it a little often suits the others better."""
+
+    @abstractmethod
+    def pack_word(self, pairs: Any, step: int, at: int) -> Any:
+        """Return a lane's word number `step`. `pairs[column, at]` has the levels of its two rows, a byte each."""
+
+    @abstractmethod
+    def read_level(self, packed: Any, lane: int, odd: int, column: int) -> Any:
+        """Return the signed level of a lane's even or odd row, from the bytes of a group's words."""
+
+    @abstractmethod
+    def emit_unpack(self, vectors: Vectors, packed: ir.Value, step: int) -> list[ir.Value]:
+        """Emit the unpacking of a few columns, to a vector for the even rows and one for the odd rows.
+
+        For 8-bit inputs a step is four columns, as unsigned bytes. For 12-bit inputs it is two, as the high bytes of
+        signed shorts.
+        """
+
+    def gpu_levels(self, packed: torch.Tensor) -> torch.Tensor:
+        """Reorder [panel, group, bytes] of levels by rows, in one of the forms that `gpu/matmul.py` reads."""
+        raise ModelError(f"{self.name} weights run only on a CPU.")
+
+    @property
+    def group_bytes(self) -> int:
+        return PANEL * (2 + GROUP * self.bits // 8)
+
+    def repack(self, source: FloatFormat, panels: Panels, allocate: Allocate) -> tuple[Panels, Floats]:
+        """Quantise float panels. Returns the new panels, and the column scales."""
+        out = allocate((len(panels), -(-panels.shape[1] // GROUP), self.group_bytes), np.uint8)
+        column_scales = column_rms(source, panels)
+        with THREAD_POOL:
+            quantise_weights(source, panels, column_scales, self, out)
+        return out.view(self.dtype), column_scales
+
+    def prepare_inputs(self, inputs: Floats, column_scales: Floats | None) -> NDArray[np.int32]:
+        words: NDArray[np.int32] = quantise_inputs(inputs, column_scales, self.input_bits, self.zero_point)
+        return words
+
+    def dequantise(self, panels: Panels, column_scales: Floats | None, rows: NDArray[np.int64]) -> Floats:
+        assert column_scales is not None
+        padded: Floats = dequantise_rows(self, panels.view(np.uint8), rows)
+        return padded[:, : len(column_scales)] * column_scales
+
+    def emit_loop(self, vectors: Vectors, tile: Tile, depth: ir.Value) -> None:
+        """Sum each group in integers, and then scale it."""
+        builder, words = vectors.builder, input_words(self.input_bits)
+        with cgutils.for_range(builder, depth) as loop:
+            group = vectors.at(tile.weights, loop.index, self.group_bytes)
+            inputs = [vectors.at(source, loop.index, words) for source in tile.inputs]
+            for line in range(0, self.group_bytes, CACHE_LINE):
+                vectors.prefetch(vectors.at(vectors.at(group, line), tile.prefetch_distance))
+            dots = self._emit_dots(vectors, vectors.at(group, 2 * PANEL), inputs)
+            pairs = vectors.load(group, vectors.words)
+            even, odd = builder.shl(pairs, vectors.words(16)), builder.and_(pairs, vectors.words(-65536))
+            scales = [builder.bitcast(half, vectors.floats) for half in (even, odd)]
+            for source, pair, totals in zip(inputs, dots, tile.sums, strict=True):
+                input_scale = vectors.broadcast(vectors.at(source, words - 1), vectors.floats)
+                for dot, scale, total in zip(pair, scales, totals, strict=True):
+                    vectors.accumulate(total, builder.sitofp(dot, vectors.floats), builder.fmul(scale, input_scale))
+
+    def _emit_dots(self, vectors: Vectors, packed: ir.Value, inputs: list[ir.Value]) -> list[list[ir.Value]]:
+        """Emit one group's dot products: two int32 vectors for each row of inputs."""
+        sums_in_shorts = self.input_bits == 8 and not HAS_VNNI
+        if self.input_bits == 12:
+            steps, starts = GROUP // 2, [vectors.words(0)] * len(inputs)
+        else:  # start from the offset that cancels the zero point
+            steps, kind = GROUP // 4, vectors.shorts if sums_in_shorts else vectors.words
+            starts = [vectors.broadcast(vectors.at(source, steps), kind) for source in inputs]
+        dots = [[start, start] for start in starts]
+        for step in range(steps):
+            halves = self.emit_unpack(vectors, packed, step)
+            for source, pair in zip(inputs, dots, strict=True):
+                value = vectors.broadcast(vectors.at(source, step), halves[0].type)
+                for index, half in enumerate(halves):
+                    pair[index] = vectors.add_products(pair[index], half, value)
+        if sums_in_shorts:
+            return [[vectors.pair_products(dot, vectors.shorts(1)) for dot in pair] for pair in dots]
+        return dots
 
 
-@compiled(parallel=True)
-def quantise(panels: Any, sizes: Any, bits: int, out: Any) -> None:
-    """From panels of floats to [panel, group, bytes] of uint8."""
-    for index in prange(len(panels)):
-        _quantise_panel(panels[index], sizes, bits, out[index])
+# Numba's strict check of an overload would compare type annotations too.
+def _expose_constant(name: str) -> None:
+    """Let kernels read an attribute of a format, as a compile-time constant."""
+
+    @overload_attribute(FormatType, name, strict=False)
+    def attribute(self: Any) -> Any:
+        value = getattr(self.kind, name)
+        return lambda self: value
 
 
-@compiled(math=VECTOR_MATH)
-def _quantise_panel(panel: Any, sizes: Any, bits: int, out: Any) -> None:
-    """It works on [column in its group, group and row], so that every loop is a long one."""
-    weights, top = np.zeros((GROUP, len(out) * PANEL), _F), _F(2 ** (bits - 1))
-    for column in range(len(panel)):
-        first, inverse = np.uint64(column // GROUP * PANEL), _inverse(sizes[column])
-        for row in range(np.uint64(PANEL)):
-            weights[column % GROUP, first + row] = widened(panel[column, row]) * inverse
-    inverses = _fit_scales(weights, top, _PEAK_LEVELS_8 if bits == 8 else _PEAK_LEVELS_4)
-    scales, levels = np.empty(len(inverses), np.uint16), np.empty(weights.shape, np.int8)
-    for at in range(len(scales)):
-        scales[at] = narrowed(inverses[at], scales)
-        inverses[at] = _inverse(widened(scales[at]))
-    for column in range(GROUP):
-        for at in range(len(scales)):
-            levels[column, at] = np.int32(_level(weights[column, at] * inverses[at], top)) + (8 if bits == 4 else 0)
-    pairs, words = levels.view(np.uint16), np.empty((GROUP * bits // 16, len(out) * LANES), np.uint32)
-    for step in range(len(words)):
-        if bits == 8:
-            for at in range(words.shape[1]):
-                words[step, at] = pairs[2 * step, at] | pairs[2 * step + 1, at] << 16
-        else:
-            for at in range(words.shape[1]):
-                word = 0
-                for column in range(4):
-                    word |= ((pairs[4 * step + column, at] | pairs[4 * step + column, at] >> 4) & 255) << 8 * column
-                words[step, at] = word
-    target, scale_words = out.view(np.uint32).reshape(len(out), -1, LANES), scales.view(np.uint32)
-    for group in range(len(out)):
-        for step in range(len(words) + 1):
-            source, first = words[step - 1] if step else scale_words, np.uint64(group * LANES)
-            for lane in range(np.uint64(LANES)):
-                target[group, step, lane] = source[first + lane]
+for _name in ("bits", "zero_point", "peak_levels"):
+    _expose_constant(_name)
 
 
-@compiled(math=VECTOR_MATH)
-def _fit_scales(weights: Any, top: Any, peak_levels: Any) -> Any:
-    """Of the scales that are tried, the one with the least squared error."""
-    count = weights.shape[1]
-    scales, peaks, merits = np.zeros(count, _F), np.zeros(count, _F), np.zeros(count, _F)
-    for column in range(GROUP):
-        for at in range(count):
-            peaks[at] = weights[column, at] if abs(weights[column, at]) > abs(peaks[at]) else peaks[at]
-    for at in range(count):
-        peaks[at] = -_inverse(peaks[at])  # the lowest level is further out than the highest
-    for peak_level in peak_levels:
-        overlaps, squares = np.zeros(count, _F), np.zeros(count, _F)
-        for column in range(GROUP):
-            for at in range(count):
-                level = _level(weights[column, at] * peaks[at] * _F(peak_level), top)
-                overlaps[at] += level * weights[column, at]
-                squares[at] += level * level
-        for at in range(count):
-            scale = overlaps[at] * _inverse(squares[at])
-            better = scale * overlaps[at] > merits[at]
-            merits[at], scales[at] = (scale * overlaps[at], scale) if better else (merits[at], scales[at])
-    return scales
+@overload_method(FormatType, "pack_word", strict=False)
+def _pack_word(self: Any, pairs: Any, step: int, at: int) -> Any:
+    return self.kind.pack_word
 
 
-@compiled()
-def restore_rows(panels: Any, bits: int, rows: Any) -> Any:
-    """Some rows as float32, not yet times their columns' sizes, and padded to whole groups. `panels` is uint8."""
-    out = np.empty((len(rows), panels.shape[1], GROUP), _F)
-    for index, row in enumerate(rows):
-        lane, odd = divmod(row % PANEL, 2)
-        for at, group in enumerate(panels[row // PANEL]):
-            scale, levels = widened(group[: 2 * PANEL].view(np.uint16)[row % PANEL]), group[2 * PANEL :]
-            for column in range(GROUP):
-                if bits == 8:
-                    level = np.int8(levels[((column // 2 * LANES + lane) * 2 + column % 2) * 2 + odd])
-                else:
-                    level = np.int8(levels[(column // 4 * LANES + lane) * 4 + column % 4] >> 4 * odd & 15) - 8
-                out[index, at, column] = scale * level
-    return out.reshape(len(rows), -1)
-
-
-@compiled(math=VECTOR_MATH)
-def quantise_inputs(inputs: Any, sizes: Any, bits: int) -> Any:
-    """As [row, words]. Each row and group has its own step, so a row's result does not depend on the others."""
-    (rows, columns), words = inputs.shape, group_words(bits)
-    groups = -(-columns // GROUP)
-    out = np.empty((rows, groups * words), np.int32)
-    octets, shorts, floats = out.view(np.int8), out.view(np.int16), out.view(_F)
-    values, top = np.zeros(groups * GROUP, _F), _F(2047 if bits == 8 else 127)
-    magnitudes = np.zeros(groups * GROUP, _F)
-    for row in range(rows):
-        for column in range(columns):
-            values[column] = value = inputs[row, column] * sizes[column]
-            magnitudes[column] = abs(value)
-        for group in range(groups):
-            first, at = np.uint64(group * GROUP), np.uint64(group * words)
-            step = largest(magnitudes[first:], GROUP) / top
-            inverse = _inverse(step)
-            if bits == 8:
-                for column in range(np.uint64(GROUP)):
-                    shorts[row, at + at + column] = np.rint(values[first + column] * inverse)
-                step /= _F(256)  # the kernel leaves each weight in the high byte of a short
-            else:
-                for column in range(np.uint64(GROUP)):
-                    octets[row, np.uint64(4) * at + column] = np.rint(values[first + column] * inverse)
-                total = np.int32(0)
-                for column in range(np.uint64(GROUP)):
-                    total = np.int32(total + octets[row, np.uint64(4) * at + column])
-                out[row, (group + 1) * words - 2] = -8 * total if HAS_VNNI else -8 * total & 0xFFFF
-            floats[row, (group + 1) * words - 1] = step
-    return out
-
-
-@register_jitable
-def _level(value: Any, top: Any) -> Any:
-    rounded = np.rint(value)
-    raised = rounded if rounded > -top else -top
-    return raised if raised < top - _F(1) else top - _F(1)
-
-
-@register_jitable(error_model="numpy")
-def _inverse(value: Any) -> Any:
-    return _F(1) / value if abs(value) > _F(1e-30) else _F(0)
+@overload_method(FormatType, "read_level", strict=False)
+def _read_level(self: Any, packed: Any, lane: int, odd: int, column: int) -> Any:
+    return self.kind.read_level

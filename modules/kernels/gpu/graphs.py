@@ -10,12 +10,14 @@ from torch.utils._pytree import tree_leaves, tree_map
 from modules.errors import describe
 from modules.kernels.gpu.transfers import staged, upload
 from modules.kernels.ops import Batch
+from modules.kernels.plans import HostArray
 
 logger = logging.getLogger(__name__)
 
 MOST_ROWS: Final = 64
 MOST_GRAPHS: Final = 48
 
+Forward = Callable[[Batch[torch.Tensor, Any], torch.Tensor], torch.Tensor]
 Replay = Callable[[], torch.Tensor]
 Record = Callable[[Replay], Replay]
 
@@ -26,13 +28,13 @@ class _Graph(NamedTuple):
 
 
 class Graphs:
-    """One for each forward and shape of batch. Without `record`, or once that has failed, every pass is eager."""
+    """A graph for each forward and batch shape. Without `record`, or once that has failed, every pass is eager."""
 
     def __init__(self, device: torch.device, record: Record | None) -> None:
         self._device, self._record = device, record
-        self._graphs: dict[Hashable, _Graph] = {}  # the longest unused first
+        self._graphs: dict[Hashable, _Graph] = {}  # the least recently used first
 
-    def run(self, forward: Callable[[Batch, Any], torch.Tensor], batch: Batch, pool: Any) -> torch.Tensor:
+    def run(self, forward: Forward, batch: Batch[HostArray, Any], pool: torch.Tensor) -> torch.Tensor:
         arrays = tree_leaves(batch)
         key = (forward, *(array.shape for array in arrays))
         if graph := self._graphs.pop(key, None):
@@ -42,9 +44,10 @@ class Graphs:
             return graph.replay()
         uploaded = tree_map(lambda array: upload(array, self._device), batch)
         logits = forward(uploaded, pool)  # this also compiles its kernels, which cannot be done while recording
-        if self._record and len(batch.wanted) == len(batch.tokens) <= MOST_ROWS:
+        if self._record and len(batch.logit_rows) == len(batch.tokens) <= MOST_ROWS:
             try:
-                self._graphs[key] = _Graph(tree_leaves(uploaded), self._record(lambda: forward(uploaded, pool)))
+                replay = self._record(lambda: forward(uploaded, pool))
+                self._graphs[key] = _Graph(inputs=tree_leaves(uploaded), replay=replay)
             except RuntimeError as error:
                 logger.warning("CUDA graphs do not work here, so decoding is slower: %s", describe(error))
                 self._record = None
@@ -54,7 +57,7 @@ class Graphs:
 
 
 class CudaRecorder:
-    """Its graphs share their working memory, so one's result holds only until the next is replayed."""
+    """Captures CUDA graphs. They share one memory pool, so a result is valid only until the next replay."""
 
     def __init__(self) -> None:
         self._memory = torch.cuda.graph_pool_handle()

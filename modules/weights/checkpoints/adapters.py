@@ -23,7 +23,7 @@ _CHANGES_THE_BASE: Final = ("pissa", "olora", "corda", "astra", "loftq", "lora_g
 
 
 class AdapterConfig(BaseModel):
-    """The rank is left out: each pair of tensors shows its own."""
+    """What merging needs from adapter_config.json. The rank is left out: each pair of tensors shows its own."""
 
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
@@ -53,14 +53,14 @@ class Adapter:
         values = {key: value for key, value in given if value is not None or key == "lora_alpha"}
         _refuse_other_methods(values)
         try:
-            return cls(name, AdapterConfig.model_validate(values), (folder / CONFIG, weights))
+            return cls(name=name, config=AdapterConfig.model_validate(values), files=(folder / CONFIG, weights))
         except ValidationError as error:
             problem = error.errors()[0]
             raise ModelError(f"{problem['loc'][0]} in {CONFIG} cannot be {problem['input']!r}.") from None
 
 
 def adapter_weights(folder: Path) -> Path | None:
-    """None unless the folder holds a whole adapter."""
+    """Return the file of an adapter's weights, or None unless the folder holds a whole adapter."""
     found = (folder / name for name in WEIGHTS if (folder / name).is_file())
     return next(found, None) if (folder / CONFIG).is_file() else None
 

@@ -12,11 +12,11 @@ from modules.storage.content import default_data_dir
 CHECKPOINTS: Final = (".pth", ".gguf")
 WEIGHTS: Final = ("model.safetensors", "pytorch_model.bin")  # in transformers' order of preference
 TOKENIZER_FILES: Final = ("tokenizer*", "vocab*", "*.model")
-WRITERS: Final = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")  # how the names of their classes end
+WRITERS: Final = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")  # how text generators' class names end
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """The files that transformers will read weights from, whether or not each shard is there."""
+    """Return the files that transformers will read weights from, whether or not each shard is there."""
     for name in WEIGHTS:
         if (folder / name).is_file():
             return [folder / name]
@@ -26,7 +26,7 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def parts_of(name: str) -> list[str]:
-    """The files that a checkpoint's name stands for. A large GGUF comes in several, and is named by the first."""
+    """Return the files that a checkpoint's name stands for. A split GGUF is named by its first."""
     if not (split := re.fullmatch(r"(.*)-(\d{5})-of-(\d{5})\.gguf", name)):
         return [name] if name.endswith(CHECKPOINTS) else []
     count = int(split[3]) if int(split[2]) == 1 else 0
@@ -34,12 +34,12 @@ def parts_of(name: str) -> list[str]:
 
 
 def files_of(path: Path) -> list[Path]:
-    """The files that hold the weights of a checkpoint or a folder, whether or not each is there."""
+    """Return the files that hold the weights of a checkpoint or a folder, whether or not each is there."""
     return list(map(path.with_name, parts_of(path.name) or [path.name])) if path.is_file() else weight_files(path)
 
 
 def revision(path: Path) -> str:
-    """The commit of a model from the Hub, and of any other the time at which its weights last changed."""
+    """Return the commit of a model from the Hub, and of any other the time at which its weights last changed."""
     if snapshot := re.search("/snapshots/([0-9a-f]{40})(/|$)", path.as_posix()):
         return snapshot[1]
     changed = max(file.stat().st_mtime for file in weight_files(path) or [path])
@@ -56,7 +56,7 @@ def is_complete(folder: Path, with_code: bool = False) -> bool:
 
 
 def find_local(name: str, model_dir: Path | None = None) -> Path | None:
-    """The checkpoint or folder that a name means on this machine, if any."""
+    """Return the checkpoint or folder that a name means on this machine, if any."""
     if "://" in name:
         return None
     given = Path(name).expanduser()
@@ -77,5 +77,5 @@ def is_gguf(path: Path) -> bool:
 
 
 def llama_server_for(path: Path, general_path: bool = False) -> str | None:
-    """The program that runs this model, unless torch does."""
+    """Return the path of llama-server if it is to run this model."""
     return shutil.which("llama-server") if path.suffix == ".gguf" and not general_path else None

@@ -31,7 +31,7 @@ def require_signature(name: str, head: bytes) -> None:
 
 
 def require_weights(path: Path) -> None:
-    """Each file of a model on this machine must be there, and begin as its format does."""
+    """Raise unless each file of a local model is there, and begins as its format does."""
     for part in files_of(path):
         if not part.is_file():
             raise ModelError(f"it is incomplete: {part.name} is missing.")

@@ -12,7 +12,7 @@ from modules.errors import ModelError
 from modules.weights.checkpoints.gguf_header import count_weights
 from modules.weights.checkpoints.local import files_of, is_gguf
 
-_BITS: Final = {"int8": 8.5, "int4": 4.8}  # a weight, with its share of the scales and of the 8-bit embedding
+_BITS: Final = {"int8": 8.5, "int4": 4.8}  # for each weight, with the scales and the 8-bit embedding
 
 Preflight = Callable[[Path, int], None]
 """Raises for a model that could never run, before its weights are downloaded. It gets what `estimate` takes."""
@@ -30,11 +30,11 @@ class Footprint(NamedTuple):
         return int(self.quantisable * _BITS[weights] / 8) if weights in _BITS and self.quantisable else self.exact
 
     def smallest_loss(self, room: int) -> str | None:
-        """The most exact `--weights` with which the model fits, if there is one."""
+        """Return the most exact `--weights` with which the model fits, if there is one."""
         return next((weights for weights in ("exact", *_BITS) if self.size(weights) <= room), None)
 
     def require_room(self, weights: str, on_cpu: bool, advice: str | None = None) -> None:
-        """Else the system would end the whole server halfway through the load."""
+        """Raise if the weights do not fit. Otherwise the system would kill the server halfway through the load."""
         needed, room = self.size(weights), room_for_weights(on_cpu)
         if needed > room:
             fitting = self.smallest_loss(room)
@@ -48,14 +48,14 @@ def size_on_disk(path: Path) -> int:
 
 
 def footprint(path: Path, on_cpu: bool) -> Footprint:
-    """Of a model on this machine. transformers unpacks a GGUF to float32 on a CPU, and to bfloat16 elsewhere."""
+    """Return a local model's footprint. transformers unpacks a GGUF to float32 on a CPU, and to bfloat16 elsewhere."""
     if is_gguf(path):
         return Footprint(sum(map(count_weights, files_of(path))) * (4 if on_cpu else 2))
     return estimate(path, size_on_disk(path), on_cpu)
 
 
 def estimate(path: Path, size: int, on_cpu: bool) -> Footprint:
-    """From the weights' size on disk, and a checkpoint's suffix or a folder's config. Of a GGUF, it is the least."""
+    """Estimate a footprint from the size on disk, and a file's suffix or a folder's config. A GGUF's is a minimum."""
     if path.suffix == ".gguf":
         return Footprint(size)
     config = {"dtype": "bfloat16"}
@@ -65,4 +65,4 @@ def estimate(path: Path, size: int, on_cpu: bool) -> Footprint:
         is_unpacked = on_cpu and quantisation.get("quant_method") == "fp8"  # to float32
         return Footprint(size * 4 if is_unpacked else size)
     is_float32 = (config.get("dtype") or config.get("torch_dtype") or "float32") == "float32"
-    return Footprint(size, size // (4 if is_float32 else 2))
+    return Footprint(exact=size, quantisable=size // (4 if is_float32 else 2))

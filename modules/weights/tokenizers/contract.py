@@ -25,7 +25,7 @@ class Tokenizer(Protocol):
     chat_template: str | None
 
     def encode(self, text: str) -> list[int]:
-        """The ids of the text alone, with no BOS or EOS added."""
+        """Return the ids of the text alone, with no BOS or EOS added."""
 
     def piece(self, token: int) -> bytes:
-        """What the token adds when it follows other text."""
+        """Return the bytes that the token adds when it follows other text."""

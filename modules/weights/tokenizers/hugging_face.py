@@ -53,14 +53,14 @@ class TransformersTokenizer:
     def render_chat(
         self, messages: Sequence[Mapping[str, Any]], chat_template: str | None = None, **options: Any
     ) -> str:
-        """The text of the tokenizer's chat template, or of the given one."""
+        """Render the tokenizer's chat template, or the given one."""
         source = self._tokenizer.get_chat_template(chat_template, options.get("tools"))
         return render_template(source, messages, **self._tokenizer.special_tokens_map | options)
 
     def encode_chat(
         self, messages: Sequence[Mapping[str, Any]], chat_template: str | None = None, **options: Any
     ) -> list[int]:
-        """The chat template's ids. A control token that someone typed in a message stays plain text."""
+        """Return the ids of a rendered chat. A control token that someone typed in a message stays plain text."""
         source = self._tokenizer.get_chat_template(chat_template, options.get("tools"))
         messages, options = mark_control_tokens([messages, options], self._control_tokens(source))
         text = self.render_chat(messages, source, **options)
@@ -69,7 +69,7 @@ class TransformersTokenizer:
         return list(encoded["input_ids"])
 
     def _find_control_tokens(self, source: str) -> re.Pattern[str]:
-        """A pattern for the special tokens, and the added ones that a template writes.
+        """Return a pattern for the special tokens, and the added ones that a template writes.
 
         transformers' own search compiles the template, which already runs its constant expressions.
         """

@@ -18,7 +18,7 @@ _PILE_REPOSITORY: Final = "EleutherAI/gpt-neox-20b"
 
 
 class GreedyTokenizer:
-    """Always takes the longest token that matches the next bytes."""
+    """A tokenizer that always takes the longest token that matches the next bytes."""
 
     bos: Sequence[int] = ()
     eos: Sequence[int] = ()
@@ -64,7 +64,7 @@ def rwkv_tokenizer(rows: int, checkpoint: Path) -> Tokenizer:
 
 
 def _world_pieces() -> dict[int, bytes]:
-    """Each line is `id literal length`. The package's own reader evaluates the lines and takes 300 MB."""
+    """Read the World vocabulary's `id literal length` lines. The package's reader evaluates them and takes 300 MB."""
     lines = (files("rwkv") / "rwkv_vocab_v20230424.txt").read_text(encoding="utf-8").strip().split("\n")
     pieces = {}
     for line in lines:

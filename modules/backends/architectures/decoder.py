@@ -1,0 +1,91 @@
+"""The forward of a decoder-only transformer. A family says how its layers are built."""
+
+import json
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, Final, Generic, NamedTuple
+
+import torch
+
+from modules.backends.architectures.layers import rope
+from modules.backends.architectures.layers.attention import Attention, head_size
+from modules.backends.architectures.layers.linear import LayerReader
+from modules.backends.architectures.layers.mlp import GatedMlp
+from modules.backends.architectures.network import Network
+from modules.backends.packer import EMBEDDING_BITS, Packer
+from modules.kernels.ops import Batch
+from modules.kernels.plans import Array, AttentionPlan, HostArray, SequenceSlice
+from modules.weights.safetensors_reader import EMBEDDING, HEAD, Weights
+
+# The config keys that the shared layers honour, and then those that cannot change the result.
+_KNOWN_KEYS: Final = frozenset(
+    """attention_bias head_dim hidden_act hidden_size intermediate_size layer_types max_position_embeddings
+    max_window_layers mlp_bias model_type num_attention_heads num_hidden_layers num_key_value_heads rms_norm_eps
+    rope_parameters rope_scaling rope_theta sliding_window tie_word_embeddings use_sliding_window vocab_size
+    original_max_position_embeddings
+
+    _name_or_path _attn_implementation_autoset architectures attention_dropout bos_token_id dtype eos_token_id
+    initializer_range is_llama_config max_length pad_token_id pretraining_tp torch_dtype transformers.js_config
+    transformers_version unsloth_fixed unsloth_version use_cache""".split()  # noqa: SIM905
+)
+_KNOWN_WHEN_FALSE: Final = ("rope_interleaved", "use_mrope")
+
+
+class DecoderLayer(NamedTuple, Generic[Array]):
+    attention: Attention[Array]
+    mlp: GatedMlp[Array]
+
+
+class Family(NamedTuple):
+    """A family of decoders with a tuned forward."""
+
+    name: str
+    load_layer: Callable[[LayerReader[Any]], DecoderLayer[Any]]
+    config_keys: tuple[str, ...] = ()
+    """The keys that it honours beside the common ones. A config with any other takes the general path."""
+
+    def unsupported_reason(self, folder: Path, config: Any) -> str | None:
+        """Return why the tuned forward might not compute what transformers does, or None if it does."""
+        stated = json.loads((folder / "config.json").read_bytes())
+        known = {*_KNOWN_KEYS, *self.config_keys, *(key for key in _KNOWN_WHEN_FALSE if not stated.get(key))}
+        if unknown := stated.keys() - known:
+            return f"the tuned forward does not know the config key {min(unknown)}"
+        if reason := rope.unsupported_reason(config):
+            return reason
+        return None if config.hidden_act == "silu" else f"the tuned forward does not know {config.hidden_act}"
+
+
+class Decoder(Network[Array]):
+    """An embedding, a family's layers, a final RMS norm and an LM head."""
+
+    _layers: list[DecoderLayer[Array]]
+
+    def __init__(self, family: Family, config: Any, weights: Weights, packer: Packer[Array]) -> None:
+        self.name, self.ops = family.name, packer.ops
+        self.vocabulary_size = config.vocab_size
+        self.context_size: int = config.max_position_embeddings
+        self.kv_shape = (config.num_hidden_layers, config.num_key_value_heads, head_size(config))
+        self._epsilon = float(config.rms_norm_eps)
+        self._rope = rope.load_rope(config, head_size(config))
+        table = (config.vocab_size, config.hidden_size)
+        embedding, head = (partial(weights.read, name, table) for name in (EMBEDDING, HEAD))
+        self._embedding = self._head = packer.matrix("embedding", lambda: [embedding()], min_bits=EMBEDDING_BITS)
+        # Like transformers, keep a stored head that differs, although the config says that it is tied.
+        if not config.tie_word_embeddings or (HEAD in weights and not torch.equal(head(), embedding())):
+            self._head = packer.matrix("head", lambda: [head()], min_bits=EMBEDDING_BITS)
+        readers = (LayerReader(config, weights, packer, index) for index in range(config.num_hidden_layers))
+        self._layers = list(map(family.load_layer, readers))
+        self._norm = self.ops.array(weights.read("model.norm.weight", table[1:]))
+
+    def plan(self, slices: Sequence[SequenceSlice]) -> AttentionPlan[HostArray]:
+        return self.ops.plan_attention(slices, self._rope)
+
+    def forward(self, batch: Batch[Array, AttentionPlan[Array]], pool: Array) -> Array:
+        ops, last, (tokens, logit_rows, plan) = self.ops, len(self._layers) - 1, batch
+        x = ops.embed(self._embedding, tokens)
+        for index, (attention, mlp) in enumerate(self._layers):
+            # Once the last layer has cached its keys and values, only the rows that need logits go on.
+            x = attention.forward(ops, x, pool, index, plan, logit_rows if index == last else None)
+            mlp.forward(ops, x)
+        return ops.linear(ops.rms_norm(x, self._norm, self._epsilon), self._head)
