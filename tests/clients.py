@@ -4,7 +4,7 @@ import json
 import socket
 from urllib.parse import urlsplit
 
-import httpx
+import httpx2
 from websockets.sync.client import connect
 
 WIDGETS = "/gradio_api/component_server/"
@@ -34,8 +34,8 @@ def april_stream(url, prompt, params):
 
 def call_textgen(url, *data):
     """As curl would. Returns the last event's data: the outputs, or an object with the error."""
-    event = httpx.post(f"{url}/gradio_api/call/textgen", json={"data": data}).json()["event_id"]
-    events = httpx.get(f"{url}/gradio_api/call/textgen/{event}", timeout=120).text
+    event = httpx2.post(f"{url}/gradio_api/call/textgen", json={"data": data}).json()["event_id"]
+    events = httpx2.get(f"{url}/gradio_api/call/textgen/{event}", timeout=120).text
     return json.loads(events.rpartition("\ndata: ")[2])
 
 

@@ -20,7 +20,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from random import Random
 
-import httpx
+import httpx2
 import psutil
 
 from modules.core.limits import MB
@@ -70,7 +70,7 @@ class Interrupted(Exception):
 class Soak:
     def __init__(self, server, cases, expected, pause):
         self.server, self.cases, self.expected, self.pause = server, cases, expected, pause
-        self.http = httpx.Client(base_url=server.url, timeout=120, headers={"Connection": "close"})
+        self.http = httpx2.Client(base_url=server.url, timeout=120, headers={"Connection": "close"})
         self.chat_tab, self.panel = widget_caller(self.http, "chat"), PageSettings(server).values()
         self.done, self.chat_replies = Counter(), {}
         self.switching, self.switches = threading.Lock(), 0

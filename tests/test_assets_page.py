@@ -2,7 +2,7 @@
 
 from urllib.parse import urlsplit
 
-import httpx
+import httpx2
 from hatchling.builders.wheel import WheelBuilder
 from playwright.sync_api import expect
 from starlette.applications import Starlette
@@ -43,7 +43,7 @@ def test_a_change_to_one_module_changes_the_url_of_all(tmp_path):
 
 
 def test_only_this_versions_scripts_are_served(tmp_path):
-    with scripted() as model, serving(model, tmp_path) as server, httpx.Client(base_url=server.url) as http:
+    with scripted() as model, serving(model, tmp_path) as server, httpx2.Client(base_url=server.url) as http:
         assert http.get(SCRIPTS.url("page.js")).content == (UI / "page.js").read_bytes()
         for url in (SCRIPTS.url("page.py"), SCRIPTS.url("%2e%2e/loader.py"), "page/scripts/0123456789abcdef/page.js"):
             assert http.get(url).status_code == 404
@@ -55,7 +55,7 @@ def test_the_page_works_behind_a_login(browser, tmp_path):
         serving(model, tmp_path, logins=[("me", "secret")]) as server,
         browser.new_page(http_credentials={"username": "me", "password": "secret"}) as page,
     ):
-        assert httpx.get(f"{server.url}/{SCRIPTS.url('page.js')}").status_code == 401
+        assert httpx2.get(f"{server.url}/{SCRIPTS.url('page.js')}").status_code == 401
         visit(page, server.url)
         send(page, "Hi")
         expect(last_reply(page).locator(".body")).to_have_text("ok")

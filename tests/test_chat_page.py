@@ -8,7 +8,7 @@ from contextlib import closing, contextmanager
 from random import Random
 from urllib.parse import urlsplit
 
-import httpx
+import httpx2
 import pytest
 from playwright.sync_api import expect
 
@@ -338,11 +338,11 @@ def test_the_pages_own_routes_keep_to_their_folders_and_limits(server):
         ("file", {"name": "../marker", "kind": "lorebook"}),
         ("picture", {"character": "../marker"}),
     ]:
-        assert "There is no" in httpx.get(f"{server.url}/page/{path}", params=query).json()["error"]["message"]
+        assert "There is no" in httpx2.get(f"{server.url}/page/{path}", params=query).json()["error"]["message"]
     upload = {"url": f"{server.url}/page/import?name=../../Far.json", "content": json.dumps(v2(description="x"))}
-    assert httpx.post(**upload, headers={"Origin": "http://other.test"}).status_code == 403
-    assert httpx.post(**upload).json()["name"] == "Far"
-    too_much = httpx.post(f"{server.url}/page/attachment?name=a.txt", content=bytes(65 * 2**20))
+    assert httpx2.post(**upload, headers={"Origin": "http://other.test"}).status_code == 403
+    assert httpx2.post(**upload).json()["name"] == "Far"
+    too_much = httpx2.post(f"{server.url}/page/attachment?name=a.txt", content=bytes(65 * 2**20))
     assert "limit of 64 MB" in too_much.text
 
 

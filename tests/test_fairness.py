@@ -7,7 +7,7 @@ import tracemalloc
 from contextlib import ExitStack
 from random import Random
 
-import httpx
+import httpx2
 import pytest
 
 from modules.core.limits import MOST_JOBS
@@ -35,7 +35,7 @@ def test_a_short_request_does_not_wait_for_one_with_many_replies(tmp_path):
     with scripted() as model, serving(model, tmp_path, tab=None) as server:
         with posting(server.url, "/v1/completions", {"prompt": ["a"] * MOST_JOBS, **ENDLESS}):
             eventually(lambda: job_count(model) == MOST_JOBS)
-            assert httpx.post(f"{server.url}/v1/completions", json={"prompt": "b"}, timeout=20).is_success
+            assert httpx2.post(f"{server.url}/v1/completions", json={"prompt": "b"}, timeout=20).is_success
             assert job_count(model) == MOST_JOBS
 
 
@@ -63,7 +63,7 @@ def test_a_stream_that_nobody_reads_costs_no_more_than_its_tokens(tmp_path):
     with scripted(*["x" * 2000] * 4000) as model, serving(model, tmp_path, tab=None) as server:
         tracemalloc.start()
         try:
-            with httpx.stream("POST", f"{server.url}/v1/completions", json=request | {"max_tokens": 1500}) as stream:
+            with httpx2.stream("POST", f"{server.url}/v1/completions", json=request | {"max_tokens": 1500}) as stream:
                 eventually(lambda: model.backend.passes >= 1500 and not job_count(model), 60)
                 held = tracemalloc.get_traced_memory()[0]
                 tracemalloc.stop()
@@ -101,7 +101,7 @@ def test_token_counts_that_wait_for_a_load_hold_no_thread_and_no_exit(tmp_path):
         server.wait_until_up()
         for _ in range(40):
             stack.enter_context(posting(server.url, "/v1/internal/token-count", {"text": "a"}))
-        assert httpx.post(f"{server.url}/page/attachment?name=a.txt", content=b"hi", timeout=20).json()["text"] == "hi"
+        assert httpx2.post(f"{server.url}/page/attachment?name=a.txt", content=b"hi", timeout=20).json()["text"] == "hi"
         server.process.send_signal(signal.SIGTERM)
         assert server.process.wait(15) == 0
 

@@ -7,7 +7,7 @@ from contextlib import closing
 from itertools import product
 from random import Random
 
-import httpx
+import httpx2
 import pytest
 
 from modules.core.settings import Settings
@@ -99,7 +99,7 @@ def test_health_tells_when_a_remote_server_has_died_and_when_it_is_back(tmp_path
     with mock_server() as remote, load_model(remote.url) as model, serving(model, tmp_path, tab=None) as server:
 
         def health():
-            return httpx.get(f"{server.url}/health").json()["model"]
+            return httpx2.get(f"{server.url}/health").json()["model"]
 
         eventually(lambda: health() == "ready")
         remote.refusals.append((503, {}))
@@ -136,7 +136,7 @@ def test_a_call_of_textgen_that_an_unload_cuts_off_is_an_error(tmp_path):
 def test_a_request_whose_model_goes_while_its_prompt_is_read_may_try_again(tmp_path, monkeypatch):
     with scripted("ok") as model, serving(model, tmp_path, tab=None) as server:
         monkeypatch.setattr(model.tokenizer, "encode", lambda text: server.host.switch(None) or [97])
-        assert httpx.post(f"{server.url}/v1/completions", json={"prompt": "a"}).status_code == 503
+        assert httpx2.post(f"{server.url}/v1/completions", json={"prompt": "a"}).status_code == 503
 
 
 def test_a_short_soak(tmp_path, monkeypatch):

@@ -6,7 +6,7 @@ from contextlib import ExitStack, closing
 from itertools import count
 from random import Random
 
-import httpx
+import httpx2
 import pytest
 
 from modules.notebook.revisions import Revisions
@@ -31,7 +31,7 @@ class Tab:
 
     def _start(self):
         self._url = self._stack.enter_context(process(self._folder, 0))
-        http = self._stack.enter_context(httpx.Client(base_url=self._url, timeout=60))
+        http = self._stack.enter_context(httpx2.Client(base_url=self._url, timeout=60))
         self._calls = {name: widget_caller(http, name) for name in ("chat", "notebook")}
 
     def send(self, widget, function, **intent):

@@ -9,7 +9,7 @@ import zlib
 from io import BytesIO
 from urllib.parse import urlsplit
 
-import httpx
+import httpx2
 import pytest
 
 from modules.conversation.chat_formats import Layout
@@ -90,7 +90,7 @@ def test_a_body_that_is_announced_too_large_is_refused_unsent(server, path):
 
 @pytest.mark.parametrize(("filler", "cause"), [(b" ", "64 MB"), (b"[", "2,000,000 values")])
 def test_a_body_of_unknown_length_is_cut_off(server, filler, cause):
-    response = httpx.post(f"{server.url}/gradio_api/call/textgen", content=iter([filler * limits.MB] * 65))
+    response = httpx2.post(f"{server.url}/gradio_api/call/textgen", content=iter([filler * limits.MB] * 65))
     assert response.status_code == 413
     assert cause in response.json()["error"]["message"]
 
@@ -109,7 +109,7 @@ def test_a_body_of_unknown_length_is_cut_off(server, filler, cause):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_request_past_a_limit(server, route, body, cause):
-    response = httpx.post(f"{server.url}/v1/{route}", json=body, timeout=60)
+    response = httpx2.post(f"{server.url}/v1/{route}", json=body, timeout=60)
     assert (response.status_code, len(response.text) < 400) == (400, True)
     assert cause in response.text
 

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from ipaddress import ip_address
 from types import SimpleNamespace
 
-import httpx
+import httpx2
 import pytest
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
@@ -40,7 +40,7 @@ def http(tmp_path):
     with (
         scripted() as model,
         serving(model, tmp_path, tab=None, key="secret", logins=[("me", "secret")]) as server,
-        httpx.Client(base_url=server.url, timeout=30) as client,
+        httpx2.Client(base_url=server.url, timeout=30) as client,
     ):
         yield client
 

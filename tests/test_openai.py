@@ -4,7 +4,7 @@ import json
 import math
 from concurrent.futures import ThreadPoolExecutor
 
-import httpx
+import httpx2
 import openai
 import pytest
 from openai.types import Completion
@@ -107,7 +107,7 @@ def test_a_chat_streamed_and_not(client, smol_server):
     )
 
     body = CAPITAL | {"stream": True, "stream_options": {"include_usage": True}}
-    raw = httpx.post(f"{smol_server.url}/v1/chat/completions", json=body, timeout=60).text
+    raw = httpx2.post(f"{smol_server.url}/v1/chat/completions", json=body, timeout=60).text
     *events, done, end = raw.split("\n\n")
     assert (done, end, "\r" in raw) == ("data: [DONE]", "", False)
     *chunks, last = (ChatCompletionChunk.model_validate_json(event.removeprefix("data: ")) for event in events)
@@ -177,7 +177,7 @@ def test_a_malformed_request_gets_a_400_that_names_the_field(client, smol_server
     "body", [b"{", b"[]", b"{}", b'{"prompt": "\\ud800"}', b'{"prompt": [1e9]}', b'{"prompt": [99999]}']
 )
 def test_a_body_that_makes_no_sense_gets_a_400(smol_server, body):
-    response = httpx.post(f"{smol_server.url}/v1/completions", content=body, timeout=60)
+    response = httpx2.post(f"{smol_server.url}/v1/completions", content=body, timeout=60)
     assert (response.status_code, response.json()["error"]["type"]) == (400, "invalid_request_error")
 
 

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from itertools import pairwise
 from types import SimpleNamespace
 
-import httpx
+import httpx2
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -41,10 +41,12 @@ def chatting(model, folder):
 
         def chat(messages=HI, **fields):
             request = {"messages": messages, "temperature": 0} | fields
-            whole = httpx.post(f"{server.url}/v1/chat/completions", json=request).json()
+            whole = httpx2.post(f"{server.url}/v1/chat/completions", json=request).json()
             if "error" in whole:
                 return whole["error"]
-            events = httpx.post(f"{server.url}/v1/chat/completions", json=request | {"stream": True}).text.split("\n\n")
+            events = httpx2.post(f"{server.url}/v1/chat/completions", json=request | {"stream": True}).text.split(
+                "\n\n"
+            )
             deltas = [json.loads(event[6:])["choices"][0]["delta"] for event in events[:-2]]
             message = whole["choices"][0]["message"]
             for key in ("content", "reasoning_content"):
@@ -258,5 +260,5 @@ def test_an_input_modifier_sees_a_message_of_parts(tmp_path):
     shout = SimpleNamespace(input_modifier=lambda text: f"<{text.upper()}>")
     parts = [{"type": "text", "text": "one"}, {"type": "text", "text": "two"}]
     with scripted() as model, serving(model, tmp_path, [shout], tab=None) as server:
-        httpx.post(f"{server.url}/v1/chat/completions", json={"messages": [{"role": "user", "content": parts}]})
+        httpx2.post(f"{server.url}/v1/chat/completions", json={"messages": [{"role": "user", "content": parts}]})
     assert "<ONE\nTWO>" in last_prompt(model)

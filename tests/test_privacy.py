@@ -8,7 +8,7 @@ from contextlib import closing, contextmanager
 from types import SimpleNamespace
 
 import gradio as gr
-import httpx
+import httpx2
 import psutil
 import pytest
 from gradio_client import Client, handle_file
@@ -99,7 +99,7 @@ def test_every_route_checks_host_origin_and_login(tmp_path):
         paths = set(every_path(server.app.routes))
         assert {"/v1/completions", "/page/import", "/config", "/gradio_api/upload", "/gradio_api/file=x"} <= paths
         key = {"Authorization": "Bearer secret"}
-        with httpx.Client(base_url=server.url) as http:
+        with httpx2.Client(base_url=server.url) as http:
             for path, method in ((path, method) for path in sorted(paths) for method in ("GET", "POST")):
                 assert (http.request(method, path).status_code == 401) == (path != "/health"), path
                 for stranger in ({"Host": "stranger.example"}, {"Origin": "http://stranger.example"}):
@@ -113,8 +113,8 @@ def test_gradio_takes_no_file_and_fetches_no_url(tmp_path):
             refusal = call_textgen(server.url, "a", {"x": [{"path": url, "meta": {"_type": "gradio.FileData"}}]})
         assert (refusal["error"], "localhost" in hosts) == ("This server does not fetch URLs.", False)
         for route in ("upload", "process_recording", "vibe-edit"):
-            assert httpx.post(f"{server.url}/gradio_api/{route}", files={"files": b"x"}).status_code == 403
-        assert httpx.get(f"{server.url}/gradio_api/deep_link?session_hash=x").status_code == 403
+            assert httpx2.post(f"{server.url}/gradio_api/{route}", files={"files": b"x"}).status_code == 403
+        assert httpx2.get(f"{server.url}/gradio_api/deep_link?session_hash=x").status_code == 403
 
 
 def test_an_extensions_controls_take_uploads_and_still_reach_no_user_data(tmp_path):
@@ -129,4 +129,4 @@ def test_an_extensions_controls_take_uploads_and_still_reach_no_user_data(tmp_pa
             with pytest.raises(Exception, match="does not fetch"):
                 client.predict(handle_file(f"{server.url}/health"), api_name="/read")
         for path in (note, tmp_path / "data" / "tokenloom.sqlite3"):
-            assert httpx.get(f"{server.url}/gradio_api/file={path}").status_code == 403
+            assert httpx2.get(f"{server.url}/gradio_api/file={path}").status_code == 403

@@ -1,16 +1,25 @@
 """The recipes in docs/architecture.md: a sampler, a family or a weight format is its code and a table entry."""
 
+from functools import partial
+
+import httpx2
 import numpy as np
 import pytest
+import regex
 import torch
+from fastapi import APIRouter, Request
 
+from modules.app import server
 from modules.backends.architectures.decoder import DecoderLayer, Family
 from modules.backends.architectures.layers.attention import load_attention
 from modules.backends.architectures.layers.mlp import load_mlp
 from modules.backends.architectures.registry import FAMILIES
 from modules.backends.packer import Packer
 from modules.backends.transformers_loading import load_transformers
+from modules.conversation.service import ChatTurn
+from modules.core.events import TextDelta
 from modules.core.load_options import LoadOptions
+from modules.core.messages import Chat, Message
 from modules.core.settings import Settings
 from modules.engine.sampling.logits_processors import LOGITS_PROCESSORS, LogitsProcessor
 from modules.engine.sampling.sampler import Sampler
@@ -18,7 +27,12 @@ from modules.kernels.cpu.ops import CpuOps
 from modules.kernels.cpu.vectors import LANES
 from modules.kernels.formats.quantised import QuantisedFormat
 from modules.kernels.formats.registry import QUANTISED_FORMATS
+from modules.reply_formats import registry as reply_formats
+from modules.reply_formats.call_format import ANY_CALL, CallFormat, object_start
+from modules.text_generation import generate_reply
 from modules.weights.tokenizers.rwkv import GreedyTokenizer
+from tests.scripted import scripted
+from tests.servers import serving
 from tests.small_models import random_transformer
 from tests.test_transformers import assert_logits_match
 
@@ -92,3 +106,40 @@ def test_a_new_weight_format_is_packed_saved_multiplied_and_dequantised(tmp_path
     rounded = matrix.gather(np.arange(50))
     assert 0.2 < np.linalg.norm(rounded - weight.numpy()) / weight.norm().item() < 0.45
     np.testing.assert_allclose(matrix.multiply(inputs), inputs @ rounded.T, atol=0.25)
+
+
+def test_a_reply_format_is_chosen_by_its_template_read_and_forced(monkeypatch):
+    braces = CallFormat(
+        opening=regex.compile(rf"<use>\s*{ANY_CALL}"),
+        closing=regex.compile(r"\s*</use>"),
+        around=lambda name: (f"<use>{object_start(name)}", "}</use>"),
+        template_sign="<use>",
+        markers=("<use>", "</use>"),
+    )
+    monkeypatch.setitem(reply_formats.CALL_FORMATS, "use", braces)
+    monkeypatch.setattr(reply_formats, "NAMES", (*reply_formats.NAMES, "use"))
+    tools, chat = [{"type": "function", "function": {"name": "clock"}}], [{"role": "user", "content": "When?"}]
+    with scripted(*'<use>{"name": "clock", "arguments": {}}</use>\n' * 2) as model:
+        model.tokenizer.chat_template = "{# tools tool_calls <use> #}{{ messages[-1].content }}"
+        for choice in ("auto", "required"):
+            reply = generate_reply(model, chat, tools=tools, tool_choice=choice, max_new_tokens=91).result()
+            assert (reply.text, [call.name for call in reply.tool_calls]) == ("", ["clock", "clock"])
+
+
+def test_an_api_gets_the_chat_service_and_the_guards(monkeypatch, tmp_path):
+    def routes(workspace, tracker):
+        router = APIRouter()
+
+        @router.post("/ask")
+        async def ask(request: Request):
+            chat = Chat([Message.of("user", (await request.json())["question"])])
+            stream = await tracker.start(request, lambda model: ChatTurn(model, chat, Settings()).start())
+            events = [event async for batch in stream.replies() for reply in batch for event in reply.events]
+            return "".join(event.text for event in events if isinstance(event, TextDelta))
+
+        return router
+
+    monkeypatch.setattr(server, "ROUTES", (*server.ROUTES, routes))
+    with scripted("<think>Hm</think>", "Noon") as model, serving(model, tmp_path, tab=None) as served:
+        ask = partial(httpx2.post, f"{served.url}/ask", json={"question": "When?"})
+        assert (ask().json(), ask(headers={"Origin": "https://elsewhere.example"}).status_code) == ("Noon", 403)

@@ -17,6 +17,8 @@ class CallFormat:
     """Matches a marker and the start of the first call after it, which is the group `call`."""
     around: Callable[[str], tuple[str, str]]
     """Gives the texts before and after the arguments, for a tool's name."""
+    closing: regex.Pattern[str] | None = None
+    """Matches the marker after the calls, if there is one."""
     markers: tuple[str, ...] = ()
     """Its tags. They stay in a reply's text even where the tokenizer calls them special."""
     template_sign: str | None = None

@@ -11,6 +11,7 @@ END_CALL: Final = "</tool_call>"
 
 HERMES: Final = CallFormat(
     opening=regex.compile(rf"{CALL}\s*(?:```\w*\s*)?{ANY_CALL}"),
+    closing=regex.compile(rf"\s*(?:```\s*)?{END_CALL}"),
     around=lambda name: (f"{CALL}\n{object_start(name)}", f"}}\n{END_CALL}"),
     markers=(CALL, END_CALL),
     template_sign=CALL,

@@ -9,8 +9,7 @@ import regex
 from modules.core.messages import END_THINK, THINK, Part, Reasoning, Text
 from modules.core.settings import Settings
 from modules.core.stopping import Judge, StopRules
-from modules.reply_formats.call_format import ANY_CALL
-from modules.reply_formats.hermes import END_CALL
+from modules.reply_formats.call_format import ANY_CALL, CallFormat
 from modules.reply_formats.registry import CALL_FORMATS, MARKERS, ReplyFormat
 
 _PARAMETER: Final = re.compile(r"\s*<parameter=([^>\n]+)>\n?")
@@ -19,7 +18,6 @@ _VALUE_MARK: Final = re.compile(
     r"(?P<opens><function=[^>\n]+>\s*<parameter=)|\n?</parameter>(?=\s*(?:<parameter=[^>\n]+>|(?P<closes></function>)))"
 )
 _NEXT_CALL: Final = regex.compile(rf"[\s,;]*{ANY_CALL}")
-_CLOSING: Final = regex.compile(rf"\s*(?:```\s*)?{END_CALL}")
 _THINKING: Final = re.compile(rf"(?:\s*{THINK})+\s*")
 _SPACE: Final = re.compile(r"\s*")
 _END_FUNCTION: Final = re.compile(r"\s*</function>")
@@ -132,7 +130,7 @@ def _find_calls(text: str, place: int, form: ReplyFormat, finished: bool) -> tup
     while found := find(text, place, partial=not finished):
         if found.partial:
             return blocks, found.start()
-        block, is_certain = _read_block(text, found, finished)
+        block, is_certain = _read_block(text, calls, found, finished)
         place = block.end
         # With no marker, JSON that a sentence goes on from is only quoted.
         ends_its_line = "\n" in text[len(text[:place].rstrip()) : place]
@@ -143,7 +141,7 @@ def _find_calls(text: str, place: int, form: ReplyFormat, finished: bool) -> tup
     return blocks, len(text)
 
 
-def _read_block(text: str, opening: regex.Match[str], finished: bool) -> tuple[CallBlock, bool]:
+def _read_block(text: str, form: CallFormat, opening: regex.Match[str], finished: bool) -> tuple[CallBlock, bool]:
     """Return the block, and whether more text cannot make it longer."""
     calls: list[str] = []
     start = opening.start("call")
@@ -153,7 +151,7 @@ def _read_block(text: str, opening: regex.Match[str], finished: bool) -> tuple[C
         if following and not following.partial:
             start = following.start("call")
             continue
-        closing = _CLOSING.match(text, end, partial=not finished)
+        closing = form.closing and form.closing.match(text, end, partial=not finished)
         is_closed = bool(closing and not closing.partial)
         end = _skip_space(text, closing.end() if closing and is_closed else end)
         return CallBlock(opening.start(), end, calls, is_cut_off=False), is_closed or not (following or closing)
