@@ -12,6 +12,8 @@ import psutil
 
 from modules.errors import InputError
 
+_M_TOP_PAD, _M_MMAP_THRESHOLD = -2, -3  # from malloc.h
+_HEAP: Final = 64 << 20
 _CONTAINER_LIMIT: Final = Path("/sys/fs/cgroup/memory.max")
 
 
@@ -54,6 +56,17 @@ def room_for_weights(on_cpu: bool) -> int:
     """
     main, gpu = main_memory(), None if on_cpu else gpu_memory()
     return (main.total if sys.platform == "darwin" else main.free) + (gpu.free if gpu else 0)
+
+
+def keep_freed_memory() -> None:
+    """Have malloc reuse a layer's activations, for which page faults could otherwise take a third of a prefill.
+
+    glibc unmaps a thread's newest heap whenever it is empty, unless the padding is as large as a heap.
+    """
+    with suppress(AttributeError, OSError, TypeError):  # only glibc has this
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_TOP_PAD, _HEAP)
+        mallopt(_M_MMAP_THRESHOLD, _HEAP // 2)  # the most that it would grow to by itself, which the padding stops
 
 
 def give_back() -> None:

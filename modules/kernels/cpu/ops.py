@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from modules.core.memory import keep_freed_memory
 from modules.kernels.cpu import attention, recurrence, rows
 from modules.kernels.cpu.arena import Arena, aligned_empty
 from modules.kernels.cpu.attention import BLOCK, SPAN, block_shape
@@ -37,6 +38,7 @@ class CpuOps:
 
     def __init__(self, half_cache: bool = False) -> None:
         self._kv_format = FLOAT16 if half_cache and HAS_FLOAT16 else FLOAT32
+        keep_freed_memory()
         self._arena = Arena()
         self._no_norms = np.empty(0, np.float32)
 
