@@ -31,7 +31,7 @@ from modules.reply_formats import registry as reply_formats
 from modules.reply_formats.call_format import ANY_CALL, CallFormat, object_start
 from modules.text_generation import generate_reply
 from modules.weights.tokenizers.rwkv import GreedyTokenizer
-from tests.scripted import scripted
+from tests.scripted import oracle, scripted
 from tests.servers import serving
 from tests.small_models import random_transformer
 from tests.test_transformers import assert_logits_match
@@ -119,10 +119,11 @@ def test_a_reply_format_is_chosen_by_its_template_read_and_forced(monkeypatch):
     monkeypatch.setitem(reply_formats.CALL_FORMATS, "use", braces)
     monkeypatch.setattr(reply_formats, "NAMES", (*reply_formats.NAMES, "use"))
     tools, chat = [{"type": "function", "function": {"name": "clock"}}], [{"role": "user", "content": "When?"}]
-    with scripted(*'<use>{"name": "clock", "arguments": {}}</use>\n' * 2) as model:
+    script = "\n".join(['<use>{"name": "clock", "arguments": {}}</use>'] * 2)
+    with oracle(lambda text: {script[len(text.partition("When?")[2]) :][:1] or None: 0}) as model:
         model.tokenizer.chat_template = "{# tools tool_calls <use> #}{{ messages[-1].content }}"
         for choice in ("auto", "required"):
-            reply = generate_reply(model, chat, tools=tools, tool_choice=choice, max_new_tokens=91).result()
+            reply = generate_reply(model, chat, tools=tools, tool_choice=choice).result()
             assert (reply.text, [call.name for call in reply.tool_calls]) == ("", ["clock", "clock"])
 
 

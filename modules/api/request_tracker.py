@@ -20,7 +20,8 @@ from modules.models.model import Model
 from modules.replies.background import BackgroundReply
 
 _PACE_SECONDS: Final = 0.05  # each write takes a core from the model, so a fast model's tokens go a few at a time
-_LONGEST_BACKLOG: Final = 128  # replies. Each holds all the text and log-probabilities so far
+_LONGEST_BACKLOG: Final = 128  # replies. Each holds all the text and log-probabilities so far, so later ones are merged
+_MOST_MERGED: Final = 128  # replies in one, because clients refuse an event of over a megabyte
 
 
 class ApiStream(BackgroundReply):
@@ -29,7 +30,7 @@ class ApiStream(BackgroundReply):
     def __init__(self, host: ModelHost, begin: Callable[[Model], Generation], metrics: Metrics) -> None:
         self._loop, self._metrics, self._arrived_at = asyncio.get_running_loop(), metrics, time.perf_counter()
         self._replies: list[Reply] = []
-        self._merged: dict[int, Reply] = {}  # by index: all that came once the backlog was full, as one reply
+        self._merged: dict[int, tuple[Reply, int]] = {}  # by index: the latest replies as one, and how many they were
         self._lock = threading.Lock()
         self._has_news, self._wants_waking = asyncio.Event(), True
         self.begun, self.ended = asyncio.Event(), asyncio.Event()
@@ -68,16 +69,19 @@ class ApiStream(BackgroundReply):
         with self._lock:
             if len(self._replies) < _LONGEST_BACKLOG:
                 self._replies.append(reply)
-            elif earlier := self._merged.get(reply.index):
-                self._merged[reply.index] = replace(
-                    reply, delta=earlier.delta + reply.delta, events=earlier.events + reply.events
-                )
+                return
+            earlier, count = self._merged.pop(reply.index, (None, 0))
+            if earlier:
+                reply = replace(reply, delta=earlier.delta + reply.delta, events=earlier.events + reply.events)
+            if count + 1 < _MOST_MERGED:
+                self._merged[reply.index] = reply, count + 1
             else:
-                self._merged[reply.index] = reply
+                self._replies.append(reply)
 
     def _take(self) -> list[Reply]:
         with self._lock:
-            replies, self._replies, self._merged = [*self._replies, *self._merged.values()], [], {}
+            replies = [*self._replies, *(reply for reply, _ in self._merged.values())]
+            self._replies, self._merged = [], {}
         return replies
 
     def _wake(self, finished: bool) -> None:
