@@ -4,7 +4,6 @@ The options are parsed, `ModelSource` says what the name means, missing files ar
 server, llama-server or our own engine runs the model.
 """
 
-import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +11,7 @@ from functools import partial
 from pathlib import Path
 from traceback import clear_frames
 
+from modules.backends.gguf_runner import llama_server_for
 from modules.backends.load_errors import DraftError, draft_errors, explain_failure
 from modules.backends.loading import ModelFiles, draft_options, load_backend
 from modules.backends.preflight import preflight, require_model
@@ -26,12 +26,10 @@ from modules.models.remote.model import RemoteModel
 from modules.models.source import ModelSource
 from modules.storage.content import default_data_dir
 from modules.weights.checkpoints.adapters import Adapter
-from modules.weights.checkpoints.local import find_local, llama_server_for, revision
+from modules.weights.checkpoints.local import find_local, revision
 from modules.weights.checkpoints.sizes import size_on_disk
 from modules.weights.download.hub import disable_telemetry, fetch
 from modules.weights.download.progress import Progress, Report
-
-logger = logging.getLogger(__name__)
 
 
 def load_model(
@@ -56,7 +54,8 @@ def open_model(name: str, options: LoadOptions, report: Report, state_dir: Path 
         adapters = [_fetch_adapter(each, options, report) for each in options.lora]
         report(Progress("loading"))
         model: Model
-        if child := _llama_server(files, options):
+        if files.kind == "gguf" and (program := llama_server_for(files.path, options)):
+            child = LlamaServer(program, files.path, options)
             model = RemoteModel(name, child.address, options, child)
         else:
             disk_bytes = int(options.state_cache_size * 1e9)
@@ -102,20 +101,6 @@ def _fetch_adapter(name: str, options: LoadOptions, report: Report) -> Adapter:
         return Adapter.read(name, path or fetch(name, report))
     except (ModelError, InputError) as error:
         raise ModelError(f"the adapter {name} cannot be used: {error}") from error
-
-
-def _llama_server(files: ModelFiles, options: LoadOptions) -> LlamaServer | None:
-    """Return the llama-server that will run these files, or None if our engine will."""
-    if files.kind != "gguf" or options.general_path:
-        return None
-    if program := llama_server_for(files.path):
-        return LlamaServer(program, files.path, options)
-    logger.warning(
-        "llama-server is not on PATH, so transformers unpacks %s, and --gpu-layers and --extra-flags do nothing. "
-        "With llama.cpp installed, the weights stay quantised: less memory, faster replies and more architectures.",
-        files.path.name,
-    )
-    return None
 
 
 @contextmanager

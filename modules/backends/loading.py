@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Final, NamedTuple
 
 from modules.backends.contract import Backend
+from modules.backends.drafting import attach_draft
 from modules.backends.load_errors import draft_errors
 from modules.core.load_option_types import ModelKind
 from modules.core.load_options import LoadOptions
@@ -71,19 +72,9 @@ def load_backend(
             small = replace(
                 draft_options(options), cpu=not backend.device_vocabulary_size, cache_size=backend.budget / 4e9
             )
-            backend.draft_model, draft_tokenizer = _load(draft, small)
-            _check_draft(backend.draft_model, draft_tokenizer, tokenizer)
+            attach_draft(backend, tokenizer, *_load(draft, small))
         backend.description += f", with {Path(options.draft_model or '').name} as its draft"
     return backend, tokenizer
-
-
-def _check_draft(draft: Backend, draft_tokenizer: Tokenizer, tokenizer: Tokenizer) -> None:
-    ordinary = (token for token in tokenizer.ids.tolist() if token not in tokenizer.specials)
-    is_same_size = draft_tokenizer.ids[-1] == tokenizer.ids[-1]
-    if not is_same_size or any(draft_tokenizer.piece(token) != tokenizer.piece(token) for token in ordinary):
-        raise ModelError("it has another vocabulary. Choose a small model of the same family.")
-    if not draft.speculates:
-        raise ModelError(f"it cannot roll back rejected tokens where it runs ({draft.description}).")
 
 
 def _load(files: ModelFiles, options: LoadOptions, adapters: Sequence[Adapter] = ()) -> tuple[Backend, Tokenizer]:

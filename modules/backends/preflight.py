@@ -3,13 +3,14 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from modules.backends.gguf_runner import llama_server_for
 from modules.backends.load_errors import NEEDS_CODE, explain_failure
 from modules.backends.loading import is_offloaded, using_torch
 from modules.core.load_options import LoadOptions
 from modules.core.memory import amount, gpu_memory, main_memory
 from modules.errors import ModelError
 from modules.weights.checkpoints.adapters import adapter_weights
-from modules.weights.checkpoints.local import CHECKPOINTS, WRITERS, checkpoints_in, llama_server_for, weight_files
+from modules.weights.checkpoints.local import CHECKPOINTS, WRITERS, checkpoints_in, weight_files
 from modules.weights.checkpoints.signatures import require_weights
 from modules.weights.checkpoints.sizes import estimate
 
@@ -35,7 +36,7 @@ def preflight(options: LoadOptions, path: Path, size: int) -> None:
 
     `path` is a folder with a config, or names a checkpoint. `size` is that of its weights on disk.
     """
-    if llama_server_for(path, options.general_path):  # it knows more architectures, and can run them from the disk
+    if llama_server_for(path, options):  # it knows more architectures, and can run them from the disk
         return
     with using_torch():
         try:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from modules.kernels.formats.blocks import Part
 from modules.kernels.formats.quantised import QuantisedFormat
 from modules.kernels.plans import Array, AttentionPlan, HostArray, RecurrencePlan, RoPE, SequenceSlice
 from modules.kernels.sampling_params import DeviceSamplingParams
@@ -70,10 +71,10 @@ class Ops(Protocol[Array]):
     def array(self, tensor: torch.Tensor) -> Array:
         """Return a float32 copy on the device."""
 
-    def matrix(self, parts: Sequence[torch.Tensor]) -> Matrix[Array]:
+    def matrix(self, parts: Sequence[Part]) -> Matrix[Array]:
         """Stack the parts by rows, and keep their values."""
 
-    def quantise(self, parts: Sequence[torch.Tensor], format: QuantisedFormat) -> SavableMatrix[Array]:
+    def quantise(self, parts: Sequence[Part], format: QuantisedFormat) -> SavableMatrix[Array]:
         """Stack the parts by rows, and quantise them."""
 
     def restore(self, path: Path, format: QuantisedFormat) -> Matrix[Array]:
@@ -107,6 +108,14 @@ class Ops(Protocol[Array]):
     def sigmoid(self, rows: Array, /) -> Array: ...
 
     def tanh(self, rows: Array, /) -> Array: ...
+
+    def add(self, left: Array, right: Array, /) -> Array: ...
+
+    def multiply(self, left: Array, right: Array, /) -> Array: ...
+
+    def lerp(self, start: Array, end: Array, weight: Array, /) -> Array: ...
+
+    def take(self, rows: Array, indices: Array) -> Array: ...
 
     def to_host(self, array: Array) -> NDArray[np.float32]: ...
 

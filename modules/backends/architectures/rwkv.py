@@ -54,5 +54,5 @@ class Rwkv(Network[Array]):
                 first_values = rows[2]
             ops.linear(ops.wkv(rows, time.wkv_vectors, self._heads, pool, index, plan), time.output, onto=x)
             shifted = ops.token_shift(ops.layer_norm(x, channel.norm, _EPSILON), channel.mixes, pool, index, 1, plan)
-            x += channel.forward(ops, shifted)
-        return ops.linear(ops.layer_norm(x[logit_rows], self._norm_out, _EPSILON), self._head)
+            x = ops.add(x, channel.forward(ops, shifted))
+        return ops.linear(ops.layer_norm(ops.take(x, logit_rows), self._norm_out, _EPSILON), self._head)

@@ -24,10 +24,10 @@ class _Projections(NamedTuple, Generic[Array]):
 
     def forward(self, ops: Ops[Array], shifted: Array, first_values: Array | None) -> tuple[Array, ...]:
         linear, (x, previous, mixed) = ops.linear, shifted
-        low_rank, step = ops.tanh(linear(mixed, self.mix_down)), previous - x
+        low_rank = ops.tanh(linear(mixed, self.mix_down))
         rank = low_rank.shape[1] // 5
         w, k, v, r, g = (
-            x + step * linear(low_rank[:, index * rank : (index + 1) * rank], *up)
+            ops.lerp(x, previous, linear(low_rank[:, index * rank : (index + 1) * rank], *up))
             for index, up in enumerate(self.mix_ups)
         )
         decay = linear(ops.tanh(linear(w, self.decay_down)), self.decay_up)

@@ -28,7 +28,7 @@ class _Projections(NamedTuple, Generic[Array]):
         receptance, key, value = linear(shifted[0], r), linear(shifted[1], k), linear(shifted[2], v)
         if residual and first_values is not None:
             share = sigmoid(linear(linear(shifted[2], residual.down), residual.up, residual.bias))
-            value += (first_values - value) * share
+            value = ops.lerp(value, first_values, share)
         gate = linear(sigmoid(linear(shifted[3], g.down)), g.up)
         decay = sigmoid(linear(ops.tanh(linear(shifted[4], w.down)), w.up, w.bias))
         rate = sigmoid(linear(linear(shifted[5], a.down), a.up, a.bias))

@@ -18,6 +18,7 @@ from modules.kernels.cpu.matmul import PanelMatrix
 from modules.kernels.cpu.shortlist import ShortlistMatrix
 from modules.kernels.cpu.sparse import SparseMatrix
 from modules.kernels.cpu.vectors import HAS_FLOAT16, LANES, PANEL
+from modules.kernels.formats.blocks import Part, dense
 from modules.kernels.formats.contract import Floats
 from modules.kernels.formats.floats import FLOAT16, FLOAT32
 from modules.kernels.formats.int4 import INT4
@@ -56,11 +57,11 @@ class CpuOps:
     def array(self, tensor: torch.Tensor) -> Floats:
         return tensor.float().numpy().copy()
 
-    def matrix(self, parts: Sequence[torch.Tensor]) -> PanelMatrix:
-        return PanelMatrix.of(parts, self._arena.empty)
+    def matrix(self, parts: Sequence[Part]) -> PanelMatrix:
+        return PanelMatrix.of(list(map(dense, parts)), self._arena.empty)
 
-    def quantise(self, parts: Sequence[torch.Tensor], format: QuantisedFormat) -> PanelMatrix:
-        return PanelMatrix.of(parts).quantised(format, self._arena.empty)
+    def quantise(self, parts: Sequence[Part], format: QuantisedFormat) -> PanelMatrix:
+        return PanelMatrix.of(list(map(dense, parts))).quantised(format, self._arena.empty)
 
     def restore(self, path: Path, format: QuantisedFormat) -> PanelMatrix:
         return PanelMatrix.restore(path, format, self._arena.empty)
@@ -94,6 +95,14 @@ class CpuOps:
     swiglu = staticmethod(rows.swiglu)
     sigmoid = staticmethod(rows.sigmoids)
     tanh = staticmethod(np.tanh)
+    add = staticmethod(np.add)
+    multiply = staticmethod(np.multiply)
+
+    def lerp(self, start: Floats, end: Floats, weight: Floats) -> Floats:
+        return start + (end - start) * weight
+
+    def take(self, rows: Floats, indices: NDArray[np.int64]) -> Floats:
+        return rows[indices]
 
     def to_host(self, array: Floats) -> Floats:
         return array

@@ -9,6 +9,7 @@ import torch
 import triton
 
 from modules.kernels.cpu.matmul import PanelMatrix
+from modules.kernels.formats.blocks import Part, dense
 from modules.kernels.formats.contract import Floats
 from modules.kernels.formats.int4 import INT4
 from modules.kernels.formats.quantised import QuantisedFormat
@@ -42,11 +43,11 @@ class GpuOps:
     def array(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.to(self.device, torch.float32, copy=True).contiguous()
 
-    def matrix(self, parts: Sequence[torch.Tensor]) -> DenseMatrix:
-        return DenseMatrix(torch.cat([part.to(self.device, self._dtype) for part in parts]))
+    def matrix(self, parts: Sequence[Part]) -> DenseMatrix:
+        return DenseMatrix(torch.cat([dense(part).to(self.device, self._dtype) for part in parts]))
 
-    def quantise(self, parts: Sequence[torch.Tensor], format: QuantisedFormat) -> QuantisedMatrix:
-        return QuantisedMatrix.of(PanelMatrix.of(parts), format, self.device)
+    def quantise(self, parts: Sequence[Part], format: QuantisedFormat) -> QuantisedMatrix:
+        return QuantisedMatrix.of(PanelMatrix.of(list(map(dense, parts))), format, self.device)
 
     def restore(self, path: Path, format: QuantisedFormat) -> QuantisedMatrix:
         return QuantisedMatrix.restore(path, self.device)
@@ -81,10 +82,16 @@ class GpuOps:
     swiglu = staticmethod(rows.swiglu)
     sigmoid = staticmethod(torch.sigmoid)
     tanh = staticmethod(torch.tanh)
+    add = staticmethod(torch.add)
+    multiply = staticmethod(torch.mul)
+    lerp = staticmethod(torch.lerp)
     attend = staticmethod(attention.attend)
     token_shift = staticmethod(recurrence.token_shift)
     wkv = staticmethod(recurrence.wkv)
     sample = staticmethod(sampling.sample)
+
+    def take(self, rows: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
+        return rows[indices]
 
     def to_host(self, array: torch.Tensor) -> Floats:
         return array.float().to("cpu", copy=True).numpy()

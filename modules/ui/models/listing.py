@@ -4,6 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Final
 
+from modules.backends.gguf_runner import llama_server_for
 from modules.core.load_options import LoadOptions
 from modules.core.memory import gpu_is_in_use, room_for_weights
 from modules.errors import ModelError
@@ -11,7 +12,6 @@ from modules.model_manager.catalogue import Entry, base_of
 from modules.models.remote.address import is_url
 from modules.ui.header.widget import short_name
 from modules.ui.shared.following import Frame
-from modules.weights.checkpoints.local import llama_server_for
 from modules.weights.checkpoints.signatures import require_weights
 from modules.weights.checkpoints.sizes import Footprint, footprint, size_on_disk
 from modules.workspace.workspace import Workspace
@@ -59,7 +59,7 @@ def _fit(path: Path, options: LoadOptions, room: int) -> Frame:
 
 
 def _footprint(path: Path, options: LoadOptions) -> Footprint:
-    if llama_server_for(path, options.general_path):  # it keeps the weights as they are
+    if llama_server_for(path, options):  # it keeps the weights as they are
         return Footprint(size_on_disk(path))
     return footprint(path, on_cpu=not gpu_is_in_use())
 
@@ -67,7 +67,7 @@ def _footprint(path: Path, options: LoadOptions) -> Footprint:
 def _memory_held(path: Path, options: LoadOptions) -> int:
     """Return the bytes that unloading a model frees. llama-server maps its file, which already counts as free."""
     with suppress(*_UNREADABLE):
-        if not llama_server_for(path, options.general_path):
+        if not llama_server_for(path, options):
             return _footprint(path, options).size(options.weights)
     return 0
 

@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 import time
 from pathlib import Path
 from typing import Final
@@ -74,8 +73,3 @@ def checkpoints_in(folder: Path) -> list[Path]:
 
 def is_gguf(path: Path) -> bool:
     return path.suffix == ".gguf" and path.is_file()
-
-
-def llama_server_for(path: Path, general_path: bool = False) -> str | None:
-    """Return the path of llama-server if it is to run this model."""
-    return shutil.which("llama-server") if path.suffix == ".gguf" and not general_path else None

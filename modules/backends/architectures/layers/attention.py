@@ -25,7 +25,7 @@ class Attention(NamedTuple, Generic[Array]):
         projected = ops.linear(ops.rms_norm(x, norm, epsilon), *qkv)
         attended = ops.attend(projected, qk_norms, epsilon, window, pool, layer, plan)
         if kept_rows is not None:
-            x, attended = x[kept_rows], attended[kept_rows]
+            x, attended = ops.take(x, kept_rows), ops.take(attended, kept_rows)
         return ops.linear(attended, *out, onto=x)
 
 

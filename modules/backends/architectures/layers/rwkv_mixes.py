@@ -39,7 +39,7 @@ class ChannelMix(NamedTuple, Generic[Array]):
     def forward(self, ops: Ops[Array], shifted: Array) -> Array:
         out = ops.squared_relu_linear(ops.linear(shifted[0], self.key), self.value)
         if self.receptance is not None:
-            out = out * ops.sigmoid(ops.linear(shifted[1], self.receptance))
+            out = ops.multiply(out, ops.sigmoid(ops.linear(shifted[1], self.receptance)))
         return out
 
 

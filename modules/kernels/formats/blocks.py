@@ -1,0 +1,44 @@
+"""A matrix as a GGUF file stores it."""
+
+from dataclasses import dataclass
+from typing import Final
+
+import gguf
+import numpy as np
+import torch
+from gguf import GGMLQuantizationType
+from numpy.typing import NDArray
+
+TUNED_TYPES: Final = frozenset(
+    GGMLQuantizationType[name]
+    for name in "Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS MXFP4".split()  # noqa: SIM905
+)
+"""The block types whose values the kernels keep. Any other is quantised again, to 8 bits."""
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """Rows of quantised blocks."""
+
+    type: GGMLQuantizationType
+    data: NDArray[np.uint8]
+    """[row, bytes], contiguous."""
+
+    def __len__(self) -> int:
+        return len(self.data)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        columns, size = gguf.GGML_QUANT_SIZES[self.type]
+        return len(self.data), self.data.shape[1] // size * columns
+
+    def dequantise(self) -> torch.Tensor:
+        return torch.from_numpy(gguf.dequantize(self.data, self.type))
+
+
+Part = torch.Tensor | Blocks
+"""Some rows of a matrix, as a checkpoint gives them."""
+
+
+def dense(part: Part) -> torch.Tensor:
+    return part.dequantise() if isinstance(part, Blocks) else part
