@@ -6,7 +6,7 @@ from typing import Final, NamedTuple, Self
 
 from modules.core.load_option_types import ModelKind
 from modules.models.remote.address import is_url, public_name
-from modules.weights.checkpoints.local import find_local
+from modules.weights.checkpoints.local import find_local, is_gguf
 
 _KINDS_BY_SUFFIX: Final[Mapping[str, ModelKind]] = {".gguf": "gguf", ".pth": "rwkv"}
 
@@ -22,6 +22,8 @@ class ModelSource(NamedTuple):
         if is_url(name):
             return cls(name=name, kind="remote", path=None)
         path = find_local(name, model_dir)
+        if path and is_gguf(path):
+            return cls(name=name, kind="gguf", path=path)
         suffix = "" if path and path.is_dir() else (path or Path(name)).suffix
         return cls(name=name, kind=_KINDS_BY_SUFFIX.get(suffix, "transformers"), path=path)
 

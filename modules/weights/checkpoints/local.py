@@ -1,8 +1,10 @@
 """Find a model on this machine, and tell which files it consists of."""
 
 import json
+import os
 import re
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Final
 
@@ -72,4 +74,11 @@ def checkpoints_in(folder: Path) -> list[Path]:
 
 
 def is_gguf(path: Path) -> bool:
-    return path.suffix == ".gguf" and path.is_file()
+    """Whether a file is a GGUF: by its suffix, or by its magic, as Ollama's blobs have no suffix."""
+    if not os.path.isfile(path):
+        return False
+    if path.suffix in CHECKPOINTS:
+        return path.suffix == ".gguf"
+    with suppress(OSError), path.open("rb") as file:
+        return file.read(4) == b"GGUF"
+    return False
