@@ -15,6 +15,7 @@ from modules.core.templates.rendering import RunawayError, render_template
 from modules.errors import InputError, describe
 from modules.models.model import Model
 from modules.storage.library.cards import DEFAULT_CHARACTER
+from modules.weights.tokenizers.chat import ChatTokenizer
 
 _Turn = dict[str, Any]
 """A message as a Jinja template takes it."""
@@ -112,19 +113,19 @@ class Layout:
 
 
 class TemplateFormat:
-    """A Jinja template. A tokenizer of transformers' encodes it, because that keeps typed control tokens as text."""
+    """A Jinja template. The model's tokenizer encodes it if it can, because that keeps typed control tokens as text."""
 
     def __init__(self, model: Model, source: str, for_user: bool, layout: Layout) -> None:
         self._model, self._for_user = model, for_user
         self.can_think = THINK in source
-        tokenizer: Any = model.vocabulary and model.vocabulary.tokenizer
+        tokenizer = model.vocabulary and model.vocabulary.tokenizer
         names = {"name1": layout.user, "name2": layout.character}  # for templates that came from other tools
         self._render: Callable[..., str] = partial(render_template, source, **names)
         self._write: Callable[..., Any] = self._render
-        if hasattr(tokenizer, "encode_chat"):
-            chosen = {} if source == tokenizer.chat_template else {"chat_template": source}
-            self._render = partial(tokenizer.render_chat, **chosen, **names)
-            self._write = partial(tokenizer.encode_chat, **chosen, **names)
+        if isinstance(tokenizer, ChatTokenizer):
+            chosen = None if source == tokenizer.chat_template else source
+            self._render = partial(tokenizer.render_chat, chat_template=chosen, **names)
+            self._write = partial(tokenizer.encode_chat, chat_template=chosen, **names)
 
     def render(self, messages: Sequence[Message], opening: str, options: Mapping[str, Any]) -> Rendered:
         prompt: Any

@@ -11,7 +11,7 @@ class Tokenizer(Protocol):
     """Text to ids, and ids to bytes. A token need not be a whole character."""
 
     kind: str
-    """One of "transformers", "world", "pile" or "bytes"."""
+    """One of "transformers", "gguf", "world", "pile" or "bytes"."""
     ids: NDArray[np.int64]
     """Every id that has text or ends a reply. A model's output is often padded with others."""
     bos: Sequence[int]
