@@ -9,7 +9,6 @@ INSTEAD: Final = {
     "--bf16": "A checkpoint runs in its own type, so leave it out. For less memory, use --weights int8.",
     "--disk-cache-dir": "Offloaded weights go to your platform's cache folder. On Linux, set XDG_CACHE_HOME.",
     "--idle-timeout": "Unload the model on the Model tab, or post to /v1/internal/model/unload.",
-    "--loader": "The model's files decide. For transformers' own code, use --general-path.",
     "--model-menu": "Choose a model on the Model tab, or use --model.",
     "--multi-user": "All who log in share the same chats. Give each user a server, with its own --user-data-dir.",
     "--no-cache": "To give the cache less memory, use --cache-size.",

@@ -29,6 +29,8 @@ class ModelFiles(NamedTuple):
     kind: ModelKind
     path: Path
     """A checkpoint, or the folder of a transformers model."""
+    chat_template: str | None = None
+    """Takes the place of the model's own."""
 
 
 @contextmanager
@@ -50,6 +52,7 @@ def draft_options(options: LoadOptions) -> LoadOptions:
     """Return the options of a model's draft model, which takes only those about the machine."""
     return LoadOptions(
         weights="int8",
+        loader="tokenloom",
         cpu=options.cpu,
         threads=options.threads,
         tuned_gpu=options.tuned_gpu,
@@ -62,6 +65,7 @@ def load_backend(
 ) -> tuple[Backend, Tokenizer]:
     """Load a model with its adapters, and attach its draft model. Call it on the engine's thread."""
     backend, tokenizer = _load(files, options, adapters)
+    tokenizer.chat_template = files.chat_template or tokenizer.chat_template
     if adapters:
         backend.description += f", with the LoRA {' and '.join(Path(each.name).name for each in adapters)}"
     if draft:
@@ -69,35 +73,37 @@ def load_backend(
             if not backend.speculates:
                 raise ModelError(f"the model cannot verify draft tokens where it runs ({backend.description}).")
             # The draft model runs on the target's device, with a cache a quarter as large.
-            small = replace(
-                draft_options(options), cpu=not backend.device_vocabulary_size, cache_size=backend.budget / 4e9
-            )
-            attach_draft(backend, tokenizer, *_load(draft, small))
+            on_gpu = bool(backend.device_vocabulary_size)
+            small = replace(draft_options(options), cpu=not on_gpu, tuned_gpu=on_gpu, cache_size=backend.budget / 4e9)
+            attach_draft(backend, tokenizer, *_load(draft, small, is_draft=True))
         backend.description += f", with {Path(options.draft_model or '').name} as its draft"
     return backend, tokenizer
 
 
-def _load(files: ModelFiles, options: LoadOptions, adapters: Sequence[Adapter] = ()) -> tuple[Backend, Tokenizer]:
+def _load(
+    files: ModelFiles, options: LoadOptions, adapters: Sequence[Adapter] = (), is_draft: bool = False
+) -> tuple[Backend, Tokenizer]:
     with using_torch():
         _use_threads(options.threads)
+        if files.kind == "gguf":
+            from modules.backends.gguf_loading import load_gguf
+
+            return load_gguf(files.path, options, is_draft)
         if not is_offloaded(options):
             _require_room(files, options)
         if files.kind == "rwkv":
             from modules.backends.rwkv_loading import load_rwkv
 
             return load_rwkv(files.path, options)
-        from modules.backends.transformers_loading import load_gguf, load_transformers
+        from modules.backends.transformers_loading import load_transformers
 
-        if files.kind == "gguf":
-            return load_gguf(files.path, options)
         return load_transformers(files.path, options, adapters)
 
 
 def _require_room(files: ModelFiles, options: LoadOptions) -> None:
     from modules.backends.devices import is_on_cpu
 
-    advice = "Run it with llama.cpp's llama-server, which does not unpack them" if files.kind == "gguf" else None
-    footprint(files.path, is_on_cpu(options)).require_room(options.weights, options.cpu, advice)
+    footprint(files.path, is_on_cpu(options)).require_room(options.weights, options.cpu)
 
 
 def _use_threads(count: int | None) -> None:

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Final, Generic
 from uuid import uuid4
 
-import torch
 from platformdirs import user_cache_path
 
+from modules.kernels.formats.blocks import Part
 from modules.kernels.formats.int8 import INT8
 from modules.kernels.formats.registry import QUANTISED_FORMATS
 from modules.kernels.ops import Matrix, Ops, SavableMatrix
@@ -37,7 +37,7 @@ class Packer(Generic[Array]):
             if other != self._folder:  # the checkpoint or the format has changed
                 shutil.rmtree(other, ignore_errors=True)
 
-    def matrix(self, name: str, read: Callable[[], Sequence[torch.Tensor]], min_bits: int = 0) -> Matrix[Array]:
+    def matrix(self, name: str, read: Callable[[], Sequence[Part]], min_bits: int = 0) -> Matrix[Array]:
         """Return a matrix from the disk, or else from the tensors that `read` gives. Below `min_bits`, use int8."""
         if not self.format:
             return self.ops.matrix(read())

@@ -3,14 +3,14 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from modules.backends.gguf_runner import llama_server_for
+from modules.backends.gguf_runner import allowed_llama_server, choose_runner
 from modules.backends.load_errors import NEEDS_CODE, explain_failure
 from modules.backends.loading import is_offloaded, using_torch
 from modules.core.load_options import LoadOptions
 from modules.core.memory import amount, gpu_memory, main_memory
 from modules.errors import ModelError
 from modules.weights.checkpoints.adapters import adapter_weights
-from modules.weights.checkpoints.local import CHECKPOINTS, WRITERS, checkpoints_in, weight_files
+from modules.weights.checkpoints.local import CHECKPOINTS, WRITERS, checkpoints_in, is_gguf, weight_files
 from modules.weights.checkpoints.signatures import require_weights
 from modules.weights.checkpoints.sizes import estimate
 
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 def require_model(path: Path) -> None:
     """Raise unless these are the files of a whole model."""
-    if path.is_file() and path.suffix not in CHECKPOINTS:
+    if path.is_file() and path.suffix not in CHECKPOINTS and not is_gguf(path):
         raise ModelError("a single file must be an RWKV checkpoint (.pth) or a .gguf. Otherwise, name its folder.")
     if path.is_dir() and not ((path / "config.json").is_file() and weight_files(path)):
         if checkpoints := [checkpoint.name for checkpoint in checkpoints_in(path)]:
@@ -36,7 +36,9 @@ def preflight(options: LoadOptions, path: Path, size: int) -> None:
 
     `path` is a folder with a config, or names a checkpoint. `size` is that of its weights on disk.
     """
-    if llama_server_for(path, options):  # it knows more architectures, and can run them from the disk
+    if is_gguf(path) and (runner := choose_runner(path, options)).kind == "none":
+        raise ModelError(f"{runner.reason}.")
+    if (is_gguf(path) or path.suffix == ".gguf") and allowed_llama_server(options):  # it can run a file from the disk
         return
     with using_torch():
         try:

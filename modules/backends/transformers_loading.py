@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from sentencepiece import SentencePieceProcessor
-from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedTokenizerFast, TokenizersBackend
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig, TokenizersBackend
 from transformers.models.auto.tokenization_auto import get_tokenizer_config
 from transformers.utils import logging as transformers_logging
 
@@ -20,10 +20,12 @@ from modules.core.load_options import LoadOptions
 from modules.errors import ModelError
 from modules.kernels.cpu.ops import CpuOps
 from modules.kernels.ops import Ops
+from modules.weights.checkpoint import EMBEDDING, type_name
 from modules.weights.checkpoints.adapters import Adapter
 from modules.weights.checkpoints.local import weight_files
 from modules.weights.checkpoints.sizes import footprint
-from modules.weights.safetensors_reader import EMBEDDING, AdaptedWeights, Weights, type_name
+from modules.weights.lora import AdaptedCheckpoint
+from modules.weights.safetensors_reader import Weights
 from modules.weights.tokenizers.contract import Tokenizer
 from modules.weights.tokenizers.hugging_face import TransformersTokenizer
 
@@ -33,7 +35,7 @@ def load_transformers(
 ) -> tuple[Backend, Tokenizer]:
     _quieten()
     config = AutoConfig.from_pretrained(folder, trust_remote_code=options.trust_remote_code)
-    weights, tokenizer = Weights(folder, adapters), _load_tokenizer(folder, config, options)
+    weights, tokenizer = Weights(folder, config, adapters), _load_tokenizer(folder, config, options)
     reason = _unsupported_reason(folder, config, weights, options)
     if reason and options.weights != "exact" and (options.cpu_memory or not devices.is_on_cpu(options)):
         raise ModelError(f"--weights {options.weights} needs a tuned forward, or --cpu and room in memory ({reason}).")
@@ -43,21 +45,19 @@ def load_transformers(
         from modules.backends.general.transformers_backend import load_general  # its imports take seconds
 
         return load_general(folder, config, weights, packer, options, reason), tokenizer
-    network = Decoder(FAMILIES[config.model_type], config, AdaptedWeights(weights, config.tie_word_embeddings), packer)
+    network = Decoder(FAMILIES[config.model_type], AdaptedCheckpoint(weights, adapters), packer)
     return PagedBackend(network, weights.count, type_name(weights.dtype), options), tokenizer
 
 
-def load_gguf(path: Path, options: LoadOptions) -> tuple[Backend, Tokenizer]:
-    """Load a GGUF file without llama.cpp. transformers dequantises its weights to floats."""
+def unpack_gguf(path: Path, options: LoadOptions) -> Backend:
+    """Load a GGUF file on the general path. transformers dequantises its weights to floats."""
     from modules.backends.general.transformers_backend import TransformersBackend
     from modules.backends.general.transformers_network import load_gguf_network
 
     _quieten()
     config = AutoConfig.from_pretrained(path.parent, gguf_file=path.name, trust_remote_code=False)
-    tokenizer = PreTrainedTokenizerFast.from_pretrained(path.parent, gguf_file=path.name)
     network, how = load_gguf_network(path, config, devices.is_on_cpu(options))
-    backend = TransformersBackend(network, f"general path: transformers {how} (unpacked from GGUF)", options)
-    return backend, TransformersTokenizer(tokenizer, _end_tokens([config]))
+    return TransformersBackend(network, f"general path: transformers {how} (unpacked from GGUF)", options)
 
 
 def _quieten() -> None:

@@ -32,7 +32,9 @@ class TunedBackend(Backend[Cache], Generic[_Network, Cache]):
 
     path, batches = "tuned", True
 
-    def __init__(self, network: _Network, weight_count: int, weight_type: str, options: LoadOptions) -> None:
+    def __init__(
+        self, network: _Network, weight_count: int, weight_type: str, options: LoadOptions, is_quantised: bool = False
+    ) -> None:
         self._network, self.speculates = network, not options.no_speculation
         device, place = network.ops.device, "GPU" if network.ops.sample else "CPU"
         shown = weight_type if options.weights == "exact" else options.weights
@@ -40,7 +42,8 @@ class TunedBackend(Backend[Cache], Generic[_Network, Cache]):
         self._threads = self._most_threads = torch.get_num_threads()
         self.prefill_chunk = network.ops.prefill_chunk(weight_count)
         self.device_vocabulary_size = network.vocabulary_size if network.ops.sample else 0
-        quantised = network.self_draft() if _wants_self_draft(weight_count, options, free_on(device)) else None
+        wants_self_draft = not is_quantised and _wants_self_draft(weight_count, options, free_on(device))
+        quantised = network.self_draft() if wants_self_draft else None
         self.budget = cache_budget(options, device)
         self._allocate_cache()
         self.warm_up()

@@ -31,9 +31,7 @@ from modules.errors import InputError, ModelError
 DEFAULT_MODEL: Final = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 MODEL, MEMORY, SPEED, RWKV, SERVERS = "Model", "Memory and GPUs", "Speed", "RWKV", "GGUF files and remote servers"
-_TORCH: Final[tuple[ModelKind, ...]] = ("transformers", "rwkv")
-_LOCAL: Final[tuple[ModelKind, ...]] = (*_TORCH, "gguf")
-_NOT_TORCH: Final[tuple[ModelKind, ...]] = ("gguf", "remote")
+_LOCAL: Final[tuple[ModelKind, ...]] = ("transformers", "rwkv", "gguf")
 
 
 @dataclass(frozen=True, kw_only=True, config=ConfigDict(allow_inf_nan=False, use_attribute_docstrings=True))
@@ -44,8 +42,8 @@ class LoadOptions:
         Literal["exact", "int8", "int4"],
         Option(
             group=MEMORY,
-            kinds=_TORCH,
-            refused_for=_NOT_TORCH,
+            kinds=_LOCAL,
+            refused_for=("remote",),
             scope="inherited",
             shortcuts={"--load-in-8bit": "int8", "--load-in-4bit": "int4"},
             label="Weights",
@@ -68,8 +66,8 @@ class LoadOptions:
         Literal["float32", "float16"] | None,
         Option(
             group=MEMORY,
-            kinds=("transformers",),
-            refused_for=_NOT_TORCH,
+            kinds=("transformers", "gguf"),
+            refused_for=("remote",),
             scope="inherited",
             unset="float32, or float16 with quantised weights",
             label="KV cache type",
@@ -91,9 +89,17 @@ class LoadOptions:
 
     draft_model: Annotated[
         ModelName | None,
-        Option(group=SPEED, kinds=_TORCH, refused_for=_NOT_TORCH, scope="first", metavar="X", label="Draft model"),
+        Option(
+            group=SPEED,
+            kinds=_LOCAL,
+            refused_for=("remote",),
+            scope="first",
+            unset="the best one on this machine",
+            metavar="X",
+            label="Draft model",
+        ),
     ] = None
-    """A small model of the same family, for speculative decoding. The text stays the same."""
+    """A small model for speculative decoding, or none. The text stays the same."""
     no_speculation: Annotated[
         bool, Option(group=SPEED, kinds=_LOCAL, scope="inherited", label="No speculative decoding")
     ] = False
@@ -102,7 +108,7 @@ class LoadOptions:
     """Run the model's reference code, not a tuned forward or llama-server."""
     threads: Annotated[Count | None, Option(group=SPEED, kinds=_LOCAL, unset="one a core", metavar="N")] = None
     """CPU threads."""
-    tuned_gpu: Annotated[bool, Option(group=SPEED, kinds=_TORCH)] = False
+    tuned_gpu: Annotated[bool, Option(group=SPEED, kinds=_LOCAL)] = False
     """Run tuned forwards on an NVIDIA GPU. This is experimental."""
 
     model_dir: Annotated[
@@ -114,7 +120,7 @@ class LoadOptions:
         Option(
             group=MODEL,
             kinds=("transformers",),
-            refused_for=("rwkv", *_NOT_TORCH),
+            refused_for=("rwkv", "gguf", "remote"),
             scope="first",
             metavar="X",
             accumulates=True,
@@ -150,6 +156,17 @@ class LoadOptions:
     state_cache_size: Annotated[Gigabytes, Option(group=RWKV, kinds=("rwkv",), metavar="GB")] = 2
     """Disk space for the recurrent states of chats, in GB. 0 keeps none."""
 
+    loader: Annotated[
+        Literal["tokenloom", "llama.cpp"] | None,
+        Option(
+            group=SERVERS,
+            kinds=("gguf",),
+            scope="inherited",
+            unset="llama.cpp with a GPU, else tokenloom",
+            label="Loader",
+        ),
+    ] = None
+    """What runs a GGUF file: Tokenloom's own engine, or llama.cpp's llama-server."""
     gpu_layers: Annotated[
         Integer | None,
         Option(

@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 from modules.errors import ModelError
+from modules.weights.checkpoint import EMBEDDING, HEAD, Checkpoint
 from modules.weights.checkpoints.adapters import Adapter
 
 _KEY: Final = re.compile(
@@ -57,6 +58,20 @@ class Merger:
         for change in self._changes[name]:
             result = change.apply(result)
         return result.to(tensor).contiguous()
+
+
+class AdaptedCheckpoint(Checkpoint):
+    """A checkpoint with LoRA adapters added to its tensors, for a tuned forward."""
+
+    def __init__(self, stored: Checkpoint, adapters: Sequence[Adapter]) -> None:
+        self._stored, self._lora, self.config, self.dtype = stored, Merger(adapters), stored.config, stored.dtype
+        # An adapter changes the embedding and the head separately, even where they are stored as one.
+        unties = self.config.tie_word_embeddings and (HEAD in self._lora or EMBEDDING in self._lora)
+        self.shapes = {HEAD: stored.shapes[EMBEDDING], **stored.shapes} if unties else stored.shapes
+        self._lora.require_fit(self.shapes)
+
+    def _read(self, name: str) -> torch.Tensor:
+        return self._lora.merged(name, self._stored.read_dense(name if name in self._stored else EMBEDDING))
 
 
 def merge_lora(network: Any, adapters: Sequence[Adapter]) -> Any:

@@ -10,6 +10,7 @@ from zipfile import is_zipfile
 import torch
 
 from modules.errors import ModelError
+from modules.weights.checkpoint import Checkpoint
 
 
 def _names(prefix: str, names: str) -> frozenset[str]:
@@ -41,7 +42,7 @@ _MAPPED_BYTES: Final = 200e6
 
 
 @dataclass(frozen=True)
-class RwkvCheckpoint:
+class RwkvConfig:
     """What the keys and shapes of an RWKV file say about its model."""
 
     path: Path
@@ -58,17 +59,22 @@ class RwkvCheckpoint:
     """By layer, from state tuning: merged into the checkpoint, or in a file of its own."""
 
 
-class Tensors:
-    """A checkpoint's tensors by name. The file is mapped afresh now and then, so that what was read leaves memory."""
+class RwkvCheckpoint(Checkpoint):
+    """A `.pth` file's tensors. The file is mapped afresh now and then, so that what was read leaves memory."""
 
-    def __init__(self, path: Path) -> None:
-        self._path, self._read, self._tensors = path, 0, read_tensors(path)
+    config: RwkvConfig
 
-    def __getitem__(self, name: str) -> torch.Tensor:
-        if self._read > _MAPPED_BYTES and is_zipfile(self._path):
-            self._read, self._tensors = 0, read_tensors(self._path)
-        tensor: torch.Tensor = self._tensors[name if name in self._tensors else name.replace("_first", "_faaaa")]
-        self._read += tensor.nbytes
+    def __init__(self, config: RwkvConfig) -> None:
+        self.config, self.dtype = config, config.dtype
+        self._bytes_read, self._tensors = 0, read_tensors(config.path)
+        self._names = {name.replace("time_faaaa", "time_first"): name for name in self._tensors}
+        self.shapes = {name: tuple(self._tensors[stored].shape) for name, stored in self._names.items()}
+
+    def _read(self, name: str) -> torch.Tensor:
+        if self._bytes_read > _MAPPED_BYTES and is_zipfile(self.config.path):
+            self._bytes_read, self._tensors = 0, read_tensors(self.config.path)
+        tensor: torch.Tensor = self._tensors[self._names[name]]
+        self._bytes_read += tensor.nbytes
         return tensor.detach()
 
 
@@ -82,7 +88,7 @@ def read_tensors(path: Path) -> dict[str, Any]:
     return weights
 
 
-def inspect_checkpoint(path: Path, state_file: str | os.PathLike[str] | None = None) -> RwkvCheckpoint:
+def inspect_checkpoint(path: Path, state_file: str | os.PathLike[str] | None = None) -> RwkvConfig:
     weights = read_tensors(path)
     if "_strategy" in weights:
         raise ModelError("it was converted for one strategy by the rwkv package. Use the original file.")
@@ -104,7 +110,7 @@ def inspect_checkpoint(path: Path, state_file: str | os.PathLike[str] | None = N
     if state_file:
         states = _read_state_file(Path(state_file).expanduser(), len(weights["blocks.0.att.key.weight"]), layers, heads)
     count = sum(tensor.numel() for tensor in weights.values())
-    return RwkvCheckpoint(
+    return RwkvConfig(
         path=path,
         version=version,
         vocabulary_size=vocabulary_size,

@@ -6,17 +6,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Final, Generic, NamedTuple
 
-import torch
-
 from modules.backends.architectures.layers import rope
 from modules.backends.architectures.layers.attention import Attention, head_size
 from modules.backends.architectures.layers.linear import LayerReader
 from modules.backends.architectures.layers.mlp import GatedMlp
 from modules.backends.architectures.network import Network
 from modules.backends.packer import EMBEDDING_BITS, Packer
+from modules.kernels.formats.blocks import dense
 from modules.kernels.ops import Batch
 from modules.kernels.plans import Array, AttentionPlan, HostArray, SequenceSlice
-from modules.weights.safetensors_reader import EMBEDDING, HEAD, Weights
+from modules.weights.checkpoint import EMBEDDING, HEAD, Checkpoint
 
 # The config keys that the shared layers honour, and then those that cannot change the result.
 _KNOWN_KEYS: Final = frozenset(
@@ -61,22 +60,22 @@ class Decoder(Network[Array]):
 
     _layers: list[DecoderLayer[Array]]
 
-    def __init__(self, family: Family, config: Any, weights: Weights, packer: Packer[Array]) -> None:
-        self.name, self.ops = family.name, packer.ops
+    def __init__(self, family: Family, checkpoint: Checkpoint, packer: Packer[Array]) -> None:
+        self.name, self.ops, config = family.name, packer.ops, checkpoint.config
         self.vocabulary_size = config.vocab_size
         self.context_size: int = config.max_position_embeddings
         self.kv_shape = (config.num_hidden_layers, config.num_key_value_heads, head_size(config))
         self._epsilon = float(config.rms_norm_eps)
         self._rope = rope.load_rope(config, head_size(config))
         table = (config.vocab_size, config.hidden_size)
-        embedding, head = (partial(weights.read, name, table) for name in (EMBEDDING, HEAD))
+        embedding, head = (partial(checkpoint.read, name, table) for name in (EMBEDDING, HEAD))
         self._embedding = self._head = packer.matrix("embedding", lambda: [embedding()], min_bits=EMBEDDING_BITS)
         # Like transformers, keep a stored head that differs, although the config says that it is tied.
-        if not config.tie_word_embeddings or (HEAD in weights and not torch.equal(head(), embedding())):
+        if not config.tie_word_embeddings or (HEAD in checkpoint and not dense(head()).equal(dense(embedding()))):
             self._head = packer.matrix("head", lambda: [head()], min_bits=EMBEDDING_BITS)
-        readers = (LayerReader(config, weights, packer, index) for index in range(config.num_hidden_layers))
+        readers = (LayerReader(checkpoint, packer, index) for index in range(config.num_hidden_layers))
         self._layers = list(map(family.load_layer, readers))
-        self._norm = self.ops.array(weights.read("model.norm.weight", table[1:]))
+        self._norm = self.ops.array(checkpoint.read_dense("model.norm.weight", table[1:]))
 
     def plan(self, slices: Sequence[SequenceSlice]) -> AttentionPlan[HostArray]:
         return self.ops.plan_attention(slices, self._rope)

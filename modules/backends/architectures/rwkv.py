@@ -10,7 +10,7 @@ from modules.backends.architectures.network import Network
 from modules.backends.packer import EMBEDDING_BITS, Packer
 from modules.kernels.ops import Batch
 from modules.kernels.plans import Array, RecurrencePlan
-from modules.weights.rwkv_checkpoint import RwkvCheckpoint, Tensors
+from modules.weights.checkpoint import Checkpoint
 
 _EPSILON: Final = 1e-5
 
@@ -28,17 +28,18 @@ class Rwkv(Network[Array]):
 
     _layers: list[RwkvLayer[Array]]
 
-    def __init__(self, version: RwkvVersion, checkpoint: RwkvCheckpoint, packer: Packer[Array]) -> None:
-        self.name, self.ops, width = f"RWKV-{checkpoint.version}", packer.ops, checkpoint.width
-        reader = RwkvReader(Tensors(checkpoint.path), packer, width)
+    def __init__(self, version: RwkvVersion, checkpoint: Checkpoint, packer: Packer[Array]) -> None:
+        config = checkpoint.config
+        self.name, self.ops, width = f"RWKV-{config.version}", packer.ops, config.width
+        reader = RwkvReader(checkpoint, packer, width)
         self._norm_in = None if version.folds_input_norm else reader.norm("blocks.0.ln0")
         self._embedding = reader.embedding(normalised=version.folds_input_norm)
         self._norm_out, self._head = reader.norm("ln_out"), reader.matrix("head", min_bits=EMBEDDING_BITS)
-        self._heads, self.vocabulary_size = checkpoint.heads, checkpoint.vocabulary_size
-        self._layers = [version.load_layer(reader, index) for index in range(checkpoint.layers)]
+        self._heads, self.vocabulary_size = config.heads, config.vocabulary_size
+        self._layers = [version.load_layer(reader, index) for index in range(config.layers)]
         wkv_size = width * (width // self._heads if self._heads else 3)
-        self.initial_state = torch.zeros(checkpoint.layers, 2 * width + wkv_size)
-        for layer, state in checkpoint.initial_states.items():
+        self.initial_state = torch.zeros(config.layers, 2 * width + wkv_size)
+        for layer, state in config.initial_states.items():
             self.initial_state[layer, 2 * width :] = state.mT.flatten()
 
     def forward(self, batch: Batch[Array, RecurrencePlan[Array]], pool: Array) -> Array:

@@ -18,7 +18,7 @@ from modules.backends.devices import cache_budget
 from modules.backends.kv_cache.recurrent import RecurrentBackend
 from modules.core.load_options import LoadOptions
 from modules.errors import ModelError
-from modules.weights.rwkv_checkpoint import RwkvCheckpoint
+from modules.weights.rwkv_checkpoint import RwkvConfig
 
 _DEVICE_AND_TYPE: Final = r"(cuda(:\d+)?|cpu|mps) (fp32|fp16|bf16)"
 _STAGE: Final = rf"{_DEVICE_AND_TYPE}(i8)?( \*\d+\+?)?"
@@ -32,20 +32,20 @@ class PackageBackend(RecurrentBackend[_State]):
 
     prefill_chunk = 128
 
-    def __init__(self, checkpoint: RwkvCheckpoint, strategy: str, options: LoadOptions) -> None:
-        _check_strategy(strategy, checkpoint.version)
-        self.description = f"general path: RWKV-{checkpoint.version} on the rwkv package, {strategy}"
-        self._model = _load_package_model(checkpoint, strategy)
+    def __init__(self, config: RwkvConfig, strategy: str, options: LoadOptions) -> None:
+        _check_strategy(strategy, config.version)
+        self.description = f"general path: RWKV-{config.version} on the rwkv package, {strategy}"
+        self._model = _load_package_model(config, strategy)
         self._writes_in_place = "cuda" in strategy
         _, example = self._model.forward([0], None)
         self._state_bytes = sum(part.nbytes for part in example)
         self._devices = [part.device for part in example]
         self.budget = cache_budget(options, self._devices[0])
         self._initial = []
-        if tuned := checkpoint.initial_states:
+        if tuned := config.initial_states:
             self._initial = [torch.zeros_like(part) for part in example]
             for layer, state in tuned.items():
-                self._initial[3 * layer + 1].copy_(state if checkpoint.version.startswith("7") else state.mT)
+                self._initial[3 * layer + 1].copy_(state if config.version.startswith("7") else state.mT)
 
     def _as_tensors(self, state: _State) -> list[torch.Tensor]:
         return state
@@ -76,16 +76,16 @@ def _check_strategy(strategy: str, version: str) -> None:
         raise ModelError(f"the strategy {strategy!r} needs a CUDA GPU, and torch finds none. Use 'cpu fp32'.")
 
 
-def _load_package_model(checkpoint: RwkvCheckpoint, strategy: str) -> Any:
+def _load_package_model(config: RwkvConfig, strategy: str) -> Any:
     """Load a model with its own copy of `rwkv.model`, which keeps the version, device and type in module globals."""
-    is_7 = checkpoint.version.startswith("7")
+    is_7 = config.version.startswith("7")
     spec = spec_from_file_location("rwkv_model_copy", str(files("rwkv") / "model.py"))
     if spec is None or spec.loader is None:
         raise ModelError("the rwkv package is not installed properly.")
     module = module_from_spec(spec)
     module.__dict__["print"] = lambda *_, **__: None
-    name = str(checkpoint.path).removesuffix(".pth")
-    switches = {"RWKV_V7_ON": str(int(is_7)), "RWKV_DE_VERSION": str(int(checkpoint.version == "7a"))}
+    name = str(config.path).removesuffix(".pth")
+    switches = {"RWKV_V7_ON": str(int(is_7)), "RWKV_DE_VERSION": str(int(config.version == "7a"))}
     with _package_settings(switches):
         spec.loader.exec_module(module)
         return module.RWKV(name, strategy) if is_7 else module.RWKV(name, strategy, verbose=False)

@@ -20,8 +20,9 @@ from modules.core.memory import free_memory, parse_amount
 from modules.errors import ModelError
 from modules.kernels.formats.registry import HALF_FORMATS
 from modules.kernels.plans import HostArray
+from modules.weights.checkpoint import type_name
 from modules.weights.lora import merge_lora
-from modules.weights.safetensors_reader import Weights, type_name
+from modules.weights.safetensors_reader import Weights
 
 
 def load_network(
@@ -49,7 +50,7 @@ def load_network(
     loaded = network.state_dict(keep_vars=True)
     for name, tensor in loaded.items():
         if weights.types.get(name) == torch.float32 and weights.shapes[name] == tensor.shape:
-            tensor.data = weights.read(name, tuple(tensor.shape))
+            tensor.data = weights.read_dense(name, tuple(tensor.shape))
     rounded = {name: b for name, b in network.named_buffers() if name not in loaded and b.dtype in HALF_FORMATS}
     if rounded:
         with init_empty_weights(include_buffers=False):

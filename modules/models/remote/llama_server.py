@@ -17,6 +17,7 @@ from typing import IO, Final
 
 import httpx2
 
+from modules.backends.gguf_runner import choose_runner
 from modules.core.command_words import split_words
 from modules.core.load_options import LoadOptions
 from modules.errors import InputError, ModelError
@@ -34,13 +35,18 @@ _LOG_PREFIX: Final = re.compile(r"^[\d.]+ [A-Z] ")
 class LlamaServer:
     """A llama-server process for one GGUF file."""
 
-    def __init__(self, program: str, path: Path, options: LoadOptions) -> None:
+    def __init__(self, program: str, path: Path, options: LoadOptions, chat_template: str | None = None) -> None:
+        choose_runner(path, options).announce(path, options)
         with socket.create_server((_HOST, 0)) as probe:
             self._port = probe.getsockname()[1]
         self._key = secrets.token_hex(24)
         self.address = Address(f"http://{_HOST}:{self._port}/v1", self._key)
         # The last of a repeated flag wins, so extra flags cannot move it off loopback.
         self._command = [program, "--model", str(path), *_flags(options), "--host", _HOST, "--port", str(self._port)]
+        # Not on the command line: any user can read that, and Windows keeps it short.
+        self._variables = {"LLAMA_API_KEY": self._key}
+        if chat_template:
+            self._variables["LLAMA_ARG_CHAT_TEMPLATE"] = chat_template
         self._process: subprocess.Popen[bytes] | None = None
         self._log: deque[str] = deque(maxlen=200)
         self._lock, self._closed, self._has_answered = threading.Lock(), threading.Event(), False
@@ -78,7 +84,7 @@ class LlamaServer:
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             bufsize=0,
-            env=os.environ | {"LLAMA_API_KEY": self._key},  # any user can read a command line
+            env=os.environ | self._variables,
             start_new_session=True,  # a Ctrl-C that only cancels a reply must not reach it
         )
         reader = threading.Thread(target=self._keep_log, args=(process.stdout,), name="llama-log", daemon=True)

@@ -3,16 +3,20 @@
 import json
 from collections.abc import Callable
 from contextlib import suppress
+from math import prod
 from pathlib import Path
 from typing import Final, NamedTuple
 
 from modules.core.files import as_mapping
 from modules.core.memory import amount, room_for_weights
 from modules.errors import ModelError
-from modules.weights.checkpoints.gguf_header import count_weights
 from modules.weights.checkpoints.local import files_of, is_gguf
+from modules.weights.gguf.config import unsupported_reason
+from modules.weights.gguf.file import GgufFile
+from modules.weights.gguf.header import TensorInfo
 
 _BITS: Final = {"int8": 8.5, "int4": 4.8}  # for each weight, with the scales and the 8-bit embedding
+_REQUANTISED: Final = ("IQ1", "IQ2", "IQ3", "TQ", "NVFP4")  # how the names of the block types with no kernel begin
 
 Preflight = Callable[[Path, int], None]
 """Raises for a model that could never run, before its weights are downloaded. It gets what `estimate` takes."""
@@ -47,16 +51,25 @@ def size_on_disk(path: Path) -> int:
     return sum(file.stat().st_size for file in files_of(path))
 
 
-def footprint(path: Path, on_cpu: bool) -> Footprint:
-    """Return a local model's footprint. transformers unpacks a GGUF to float32 on a CPU, and to bfloat16 elsewhere."""
-    if is_gguf(path):
-        return Footprint(sum(map(count_weights, files_of(path))) * (4 if on_cpu else 2))
-    return estimate(path, size_on_disk(path), on_cpu)
+def footprint(path: Path, on_cpu: bool, general_path: bool = False) -> Footprint:
+    """Return a local model's footprint on our engine."""
+    if not is_gguf(path):
+        return estimate(path, size_on_disk(path), on_cpu)
+    file = GgufFile(path)
+    if general_path or unsupported_reason(file):  # transformers unpacks it to float32 on a CPU, or else to bfloat16
+        return Footprint(file.count * (4 if on_cpu else 2))
+    size = sum(map(_loaded_size, file.tensors.values()))
+    return Footprint(exact=size, quantisable=0 if file.is_quantised else file.count)
+
+
+def _loaded_size(tensor: TensorInfo) -> int:
+    is_requantised = tensor.type is not None and tensor.type.name.startswith(_REQUANTISED)
+    return int(prod(tensor.shape) * _BITS["int8"] / 8) if is_requantised else tensor.size
 
 
 def estimate(path: Path, size: int, on_cpu: bool) -> Footprint:
     """Estimate a footprint from the size on disk, and a file's suffix or a folder's config. A GGUF's is a minimum."""
-    if path.suffix == ".gguf":
+    if is_gguf(path) or path.suffix == ".gguf":
         return Footprint(size)
     config = {"dtype": "bfloat16"}
     with suppress(OSError, ValueError):

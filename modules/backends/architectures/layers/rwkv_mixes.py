@@ -7,7 +7,7 @@ import torch
 from modules.backends.packer import EMBEDDING_BITS, Packer
 from modules.kernels.ops import Matmul, Matrix, Ops
 from modules.kernels.plans import Array
-from modules.weights.rwkv_checkpoint import Tensors
+from modules.weights.checkpoint import Checkpoint
 
 
 class Projections(Protocol[Array]):
@@ -51,27 +51,27 @@ class RwkvLayer(NamedTuple, Generic[Array]):
 class RwkvReader(Generic[Array]):
     """Reads the tensors of an RWKV checkpoint onto a device."""
 
-    def __init__(self, tensors: Tensors, packer: Packer[Array], width: int) -> None:
-        self._tensors, self._packer, self._width, self.ops = tensors, packer, width, packer.ops
+    def __init__(self, checkpoint: Checkpoint, packer: Packer[Array], width: int) -> None:
+        self._read, self._packer, self._width, self.ops = checkpoint.read_dense, packer, width, packer.ops
 
     def vectors(self, prefix: str, *names: str) -> torch.Tensor:
         """Stack some vectors, on the host."""
-        return torch.stack([self._tensors[prefix + name].float().reshape(self._width) for name in names])
+        return torch.stack([self._read(prefix + name).float().reshape(self._width) for name in names])
 
     def norm(self, name: str) -> Array:
         return self.ops.array(self.vectors(f"{name}.", "weight", "bias"))
 
     def matrix(self, name: str, min_bits: int = 0) -> Matrix[Array]:
-        return self._packer.matrix(name, lambda: [self._tensors[f"{name}.weight"]], min_bits)
+        return self._packer.matrix(name, lambda: [self._read(f"{name}.weight")], min_bits)
 
     def low_rank(self, name: str, *index: int) -> Matrix[Array]:
         """Read one half of a low-rank projection. It is stored transposed, and is too small to quantise."""
-        return self.ops.matrix([self._tensors[name][index].T])
+        return self.ops.matrix([self._read(name)[index].T])
 
     def embedding(self, normalised: bool) -> Matrix[Array]:
         def read() -> list[torch.Tensor]:
             table, weight, bias = (
-                self._tensors[name] for name in ("emb.weight", "blocks.0.ln0.weight", "blocks.0.ln0.bias")
+                self._read(name) for name in ("emb.weight", "blocks.0.ln0.weight", "blocks.0.ln0.bias")
             )
             return [torch.nn.functional.layer_norm(table, (self._width,), weight, bias) if normalised else table]
 
@@ -99,4 +99,4 @@ class RwkvReader(Generic[Array]):
         )
 
     def _sparse_matrix(self, name: str) -> Matmul[Array]:
-        return self.matrix(name) if self._packer.format else self.ops.sparse_matrix(self._tensors[f"{name}.weight"])
+        return self.matrix(name) if self._packer.format else self.ops.sparse_matrix(self._read(f"{name}.weight"))

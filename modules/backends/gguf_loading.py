@@ -1,0 +1,69 @@
+"""Load a GGUF file on our engine: with its own values on a tuned forward, or else unpacked by transformers."""
+
+import logging
+from dataclasses import replace
+from pathlib import Path
+
+from modules.backends import devices
+from modules.backends.architectures.decoder import Decoder
+from modules.backends.architectures.registry import FAMILIES
+from modules.backends.contract import Backend
+from modules.backends.gguf_runner import choose_runner
+from modules.backends.kv_cache.paged import PagedBackend
+from modules.backends.packer import Packer
+from modules.core.load_options import LoadOptions
+from modules.kernels.formats.blocks import TUNED_TYPES
+from modules.weights.checkpoints.sizes import footprint
+from modules.weights.gguf.checkpoint import GgufCheckpoint
+from modules.weights.gguf.file import FLOAT_TYPES, GgufFile
+from modules.weights.tokenizers.contract import Tokenizer
+from modules.weights.tokenizers.gguf import load_gguf_tokenizer
+
+logger = logging.getLogger(__name__)
+
+
+def load_gguf(path: Path, options: LoadOptions, is_draft: bool = False) -> tuple[Backend, Tokenizer]:
+    runner, file = choose_runner(path, options), GgufFile(path)
+    runner.announce(path, options)
+    tokenizer = load_gguf_tokenizer(dict(file.metadata))
+    if runner.kind == "tuned":
+        return _load_tuned(file, options, is_draft), tokenizer
+    from modules.backends.transformers_loading import unpack_gguf  # its imports take seconds
+
+    advice = "Run it with llama.cpp's llama-server, which does not unpack them"
+    footprint(path, devices.is_on_cpu(options), general_path=True).require_room("exact", options.cpu, advice)
+    return unpack_gguf(path, options), tokenizer
+
+
+def _load_tuned(file: GgufFile, options: LoadOptions, is_draft: bool) -> Backend:
+    checkpoint = GgufCheckpoint(file)
+    if file.is_quantised:
+        if options.weights != "exact" and not is_draft:
+            logger.warning("%s is quantised already, so --weights %s is not used.", file.path.name, options.weights)
+        options = replace(options, weights="exact", cache_type=options.cache_type or "float16")
+    # A GPU's kernels have no block types, so they would unpack the file to 16 bits. That is done only when asked.
+    on_gpu = options.tuned_gpu and not devices.unsupported_reason(_unspread(options), 2 * checkpoint.count)
+    if not on_gpu and not devices.is_on_cpu(options) and not is_draft:
+        logger.warning("It runs on the CPU. To use the GPU, put a GPU build of llama.cpp's llama-server on PATH.")
+    options = replace(options, cpu=options.cpu or not on_gpu)
+    advice = "Run it from the disk with --loader llama.cpp"
+    footprint(file.path, on_cpu=True).require_room(options.weights, options.cpu, advice)
+    _log_requantised(file)
+    packer = Packer(devices.tuned_ops(options, checkpoint.dtype), options.weights, file.paths)
+    network = Decoder(FAMILIES[checkpoint.config.model_type], checkpoint, packer)
+    return PagedBackend(network, checkpoint.count, file.type_name, options, is_quantised=file.is_quantised)
+
+
+def _unspread(options: LoadOptions) -> LoadOptions:
+    """Drop the options that spread a transformers model, which reach every model of a server."""
+    return replace(options, auto_devices=False, gpu_memory=(), cpu_memory=None)
+
+
+def _log_requantised(file: GgufFile) -> None:
+    types = {tensor.type for tensor in file.tensors.values()} - TUNED_TYPES - FLOAT_TYPES.keys()
+    if names := sorted(each.name for each in types if each is not None):
+        logger.warning(
+            "%s has weights in %s, for which there is no kernel. They run at 8 bits, and take more memory.",
+            file.path.name,
+            " and ".join(names),
+        )

@@ -1,0 +1,47 @@
+"""A GGUF file as a checkpoint."""
+
+from dataclasses import replace
+from typing import Final
+
+import gguf
+import torch
+
+from modules.kernels.formats.blocks import Blocks, Part
+from modules.weights.checkpoint import Checkpoint, Shape
+from modules.weights.gguf.config import ARCHITECTURES, ROPE_FACTORS, GgufConfig, canonical_name, read_config
+from modules.weights.gguf.file import FLOAT_TYPES, GgufFile
+
+_DTYPES: Final = {type: getattr(torch, name) for type, name in FLOAT_TYPES.items()}
+_ROTATED: Final = (".q_proj.", ".k_proj.")
+
+
+class GgufCheckpoint(Checkpoint):
+    """The tensors of a file that has a tuned forward, with transformers' names and order of rows."""
+
+    config: GgufConfig
+
+    def __init__(self, file: GgufFile) -> None:
+        self._file, self.config = file, read_config(file)
+        self._names = {canonical_name(name): name for name in file.tensors}
+        self.shapes = {name: file.tensors[stored].shape for name, stored in self._names.items()}
+        self.dtype = next((dtype for type, dtype in _DTYPES.items() if type == file.main_type), None)
+        if ROPE_FACTORS in self:
+            factors = self.read_dense(ROPE_FACTORS, (self.config.head_dim // 2,)).float()
+            self.config = replace(self.config, rope_parameters={**self.config.rope_parameters, "factors": factors})
+
+    def read(self, name: str, shape: Shape | None = None) -> Part:
+        if shape and name.endswith(".bias") and name not in self:  # to llama.cpp each bias is optional
+            return torch.zeros(shape)
+        return super().read(name, shape)
+
+    def _read(self, name: str) -> Part:
+        tensor, data = self._file.tensors[self._names[name]], self._file.read(self._names[name])
+        assert tensor.type is not None
+        if tensor.type not in _DTYPES and len(tensor.shape) != 2:
+            data, dtype = gguf.dequantize(data, tensor.type), torch.float32
+        else:
+            dtype = _DTYPES.get(tensor.type, torch.uint8)
+        rows = torch.from_numpy(data).view(dtype)
+        if ARCHITECTURES[self.config.model_type].interleaves_rope and any(part in name for part in _ROTATED):
+            rows = rows.unflatten(0, (-1, self.config.head_dim // 2, 2)).transpose(1, 2).flatten(0, 2).contiguous()
+        return Blocks(tensor.type, rows.numpy()) if dtype == torch.uint8 else rows

@@ -1,0 +1,215 @@
+"""The config and the tensor names that a GGUF file's metadata stands for, in transformers' terms. No torch here."""
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Final, NamedTuple
+
+from modules.errors import ModelError
+from modules.weights.gguf.file import GgufFile
+from modules.weights.gguf.header import damaged, shown
+
+ROPE_FACTORS: Final = "rope_freqs.weight"
+"""What Llama 3 divides each of RoPE's frequencies by."""
+
+
+class Architecture(NamedTuple):
+    """How llama.cpp stores a family."""
+
+    interleaves_rope: bool = False
+    """Whether the rows of Q and K are reordered, so that RoPE rotates neighbours and not a head's two halves."""
+    tensors: tuple[str, ...] = ()
+    """The tensors that it may have beside the common ones."""
+
+
+_QKV_BIASES: Final = ("attn_q.bias", "attn_k.bias", "attn_v.bias")
+_MLP_BIASES: Final = ("ffn_gate.bias", "ffn_up.bias", "ffn_down.bias")
+ARCHITECTURES: Final[Mapping[str, Architecture]] = {
+    "llama": Architecture(
+        interleaves_rope=True, tensors=(ROPE_FACTORS, *_QKV_BIASES, "attn_output.bias", *_MLP_BIASES)
+    ),
+    "qwen2": Architecture(tensors=_QKV_BIASES),
+    "qwen3": Architecture(tensors=("attn_q_norm.weight", "attn_k_norm.weight", *_QKV_BIASES, "attn_output.bias")),
+}
+"""By `general.architecture`, which for these is also transformers' `model_type`. Mistral's files say "llama"."""
+
+_MODULES: Final = {
+    "token_embd": "model.embed_tokens",
+    "output_norm": "model.norm",
+    "output": "lm_head",
+    "attn_norm": "input_layernorm",
+    "attn_q": "self_attn.q_proj",
+    "attn_k": "self_attn.k_proj",
+    "attn_v": "self_attn.v_proj",
+    "attn_output": "self_attn.o_proj",
+    "ffn_norm": "post_attention_layernorm",
+    "ffn_gate": "mlp.gate_proj",
+    "ffn_up": "mlp.up_proj",
+    "ffn_down": "mlp.down_proj",
+}
+_OPTIONAL_MODULES: Final = {"attn_q_norm": "self_attn.q_norm", "attn_k_norm": "self_attn.k_norm"}
+_LAYER: Final = re.compile(r"^blk\.(\d{1,9})\.")
+
+# An architecture's keys that are honoured, and those that are harmless with one value. Any other might matter.
+_KNOWN_KEYS: Final = frozenset(
+    """attention.head_count attention.head_count_kv attention.key_length attention.layer_norm_rms_epsilon
+    attention.value_length block_count context_length embedding_length feed_forward_length rope.dimension_count
+    rope.freq_base rope.scale_linear rope.scaling.attn_factor rope.scaling.factor rope.scaling.finetuned
+    rope.scaling.original_context_length rope.scaling.type vocab_size""".split()  # noqa: SIM905
+)
+_NEUTRAL_VALUES: Final = {
+    "attention.causal": True,
+    "expert_count": 0,
+    "expert_used_count": 0,
+    "pooling_type": 0,
+    "rope.scaling.yarn_beta_fast": 32,
+    "rope.scaling.yarn_beta_slow": 1,
+    "rope.scaling.yarn_ext_factor": 1,
+}
+# People who quantise models add notes under prefixes of their own. Only these change what llama.cpp computes.
+_OTHER_PREFIXES: Final = ("prism.", "lilicorr.", "xielu.")
+_ROPE_SCALINGS: Final = ("none", "linear", "yarn")
+
+
+@dataclass(frozen=True, kw_only=True)
+class GgufConfig:
+    """The fields of a transformers config that the tuned forwards read."""
+
+    model_type: str
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    num_hidden_layers: int
+    num_attention_heads: int
+    num_key_value_heads: int
+    head_dim: int
+    max_position_embeddings: int
+    rms_norm_eps: float
+    rope_parameters: Mapping[str, Any]
+    attention_bias: bool
+    mlp_bias: bool
+    tie_word_embeddings: bool
+
+    @property
+    def layer_types(self) -> list[str]:
+        return ["full_attention"] * self.num_hidden_layers
+
+
+def unsupported_reason(file: GgufFile) -> str | None:
+    """Return why no tuned forward is known to compute this model, or None if one is. Raises if it is no model."""
+    _require_model(file)
+    metadata, name = file.metadata, _architecture(file)
+    if name not in ARCHITECTURES:
+        return f"the architecture {shown(name)} has no tuned forward"
+    for key in metadata:
+        own = key.removeprefix(f"{name}.")
+        is_neutral = own in _NEUTRAL_VALUES and metadata.single(key) == _NEUTRAL_VALUES[own]
+        is_known = own in _KNOWN_KEYS and not metadata.length(key)  # a list has a value for each layer
+        if key.startswith((f"{name}.", *_OTHER_PREFIXES)) and not (is_known or is_neutral):
+            return f"the tuned forward does not know its {shown(key)}"
+    known = {*(f"{module}.weight" for module in _MODULES), *ARCHITECTURES[name].tensors}
+    if unknown := [tensor for tensor in file.tensors if _LAYER.sub("", tensor) not in known]:
+        return f"the tuned forward does not know the tensor {shown(unknown[0])}"
+    if (scaling := metadata.single(f"{name}.rope.scaling.type", "none")) not in _ROPE_SCALINGS:
+        return f"the tuned forward does not know {shown(scaling)} RoPE"
+    size = _head_size(file)
+    for key in ("rope.dimension_count", "attention.value_length"):
+        if _count(file, key, size) != size or size % 2:
+            return f"the tuned forward needs heads of an even size, and a {name}.{key} that equals it"
+    return None
+
+
+def read_config(file: GgufFile) -> GgufConfig:
+    """Return the config of a model for which `unsupported_reason` finds nothing."""
+    heads, parts = _count(file, "attention.head_count"), {_LAYER.sub("", name) for name in file.tensors}
+    layers = {int(match[1]) for match in map(_LAYER.match, file.tensors) if match}
+    embedding = file.tensors.get("token_embd.weight")
+    if not embedding or len(embedding.shape) != 2:
+        raise damaged(file.path, "it has no embedding")
+    config = GgufConfig(
+        model_type=_architecture(file),
+        vocab_size=embedding.shape[0],
+        hidden_size=_count(file, "embedding_length"),
+        intermediate_size=_count(file, "feed_forward_length"),
+        num_hidden_layers=_count(file, "block_count"),
+        num_attention_heads=heads,
+        num_key_value_heads=_count(file, "attention.head_count_kv", heads),
+        head_dim=_head_size(file),
+        max_position_embeddings=_count(file, "context_length"),
+        rms_norm_eps=_positive(file, "attention.layer_norm_rms_epsilon"),
+        rope_parameters=_rope_parameters(file),
+        attention_bias=not parts.isdisjoint((*_QKV_BIASES, "attn_output.bias")),
+        mlp_bias=not parts.isdisjoint(_MLP_BIASES),
+        tie_word_embeddings="output.weight" not in file.tensors,
+    )
+    if heads % config.num_key_value_heads:
+        raise damaged(file.path, f"its {heads} heads cannot share {config.num_key_value_heads} KV heads")
+    if layers != set(range(config.num_hidden_layers)):
+        raise damaged(file.path, f"its tensors are not those of {config.num_hidden_layers} layers")
+    if not 0 < (tokens := file.metadata.length("tokenizer.ggml.tokens")) <= config.vocab_size:
+        raise damaged(file.path, f"it has {tokens:,} tokens, and embeddings for {config.vocab_size:,}")
+    return config
+
+
+def canonical_name(name: str) -> str:
+    """Return transformers' name for a tensor, or the same name if it has no such tensor."""
+    module, _, part = _LAYER.sub("", name).rpartition(".")
+    layer = _LAYER.match(name)
+    prefix = f"model.layers.{layer[1]}." if layer else ""
+    return f"{prefix}{(_MODULES | _OPTIONAL_MODULES).get(module, module)}.{part}"
+
+
+def _require_model(file: GgufFile) -> None:
+    """Raise for a file that no runner could generate text with."""
+    kind, name = file.metadata.single("general.type", "model"), _architecture(file)
+    if kind in ("adapter", "imatrix", "mmproj", "projector") or name == "clip":
+        raise ModelError(f"{file.path.name} is not a language model, but a model's adapter, projector or statistics.")
+    if not file.tensors:
+        raise ModelError(f"{file.path.name} holds no weights.")
+    layers = file.metadata.single(f"{name}.block_count")
+    if isinstance(layers, int) and layers > len(file.tensors):  # transformers would build them all
+        raise damaged(file.path, f"it claims {layers:,} layers, and has {len(file.tensors):,} tensors")
+
+
+def _rope_parameters(file: GgufFile) -> dict[str, Any]:
+    """Return RoPE's parameters, with llama.cpp's defaults. There a factor of 0 means none."""
+    prefix, single = f"{_architecture(file)}.rope", file.metadata.single
+    scaling = single(f"{prefix}.scaling.type", "linear")
+    key = "scaling.factor" if f"{prefix}.scaling.factor" in file.metadata else "scale_linear"
+    is_scaled = scaling != "none" and single(f"{prefix}.{key}")
+    context = _count(file, "context_length")
+    return {
+        "rope_type": "gguf",
+        "rope_theta": _positive(file, "rope.freq_base", 10_000),
+        "factor": _positive(file, f"rope.{key}") if is_scaled else 1.0,
+        "attention_factor": _positive(file, "rope.scaling.attn_factor", 1),
+        "yarn_context": _count(file, "rope.scaling.original_context_length", context) if scaling == "yarn" else None,
+    }
+
+
+def _architecture(file: GgufFile) -> str:
+    name = file.metadata.single("general.architecture")
+    if not isinstance(name, str):
+        raise damaged(file.path, "it names no architecture")
+    return name
+
+
+def _head_size(file: GgufFile) -> int:
+    return _count(
+        file, "attention.key_length", _count(file, "embedding_length") // _count(file, "attention.head_count")
+    )
+
+
+def _count(file: GgufFile, key: str, default: int | None = None) -> int:
+    value = _positive(file, key, default)
+    if value != int(value) or value >= 2**31:
+        raise damaged(file.path, f"its {key} is {value:g}")
+    return int(value)
+
+
+def _positive(file: GgufFile, key: str, default: float | None = None) -> float:
+    value = file.metadata.single(f"{_architecture(file)}.{key}", default)
+    if not isinstance(value, int | float) or not 0 < value < math.inf:
+        raise damaged(file.path, f"it has no {key}" if value is None else f"its {key} is {shown(value)}")
+    return float(value)
