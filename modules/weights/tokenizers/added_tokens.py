@@ -1,5 +1,6 @@
 """Find the tokens that are matched whole in a text, before the rest of it is merged."""
 
+import re
 from collections import defaultdict
 from collections.abc import Container, Mapping
 from typing import Final
@@ -8,7 +9,6 @@ Fragment = str | int
 """Plain text, or an added token."""
 
 _PREFIX_LENGTH: Final = 3
-_ASCII_SPACES: Final = " \t\n\v\f\r"
 
 
 class AddedTokens:
@@ -28,14 +28,12 @@ class AddedTokens:
         ]
         fragments: list[Fragment] = [text]
         for name in sorted(present, key=lambda name: -len(name.encode())):
-            fragments = [part for fragment in fragments for part in self._split_at(name, fragment)]
+            pattern = re.compile(re.escape(name) + (r"\s*" if name in self._right_stripping else ""), re.ASCII)
+            fragments = [part for fragment in fragments for part in _split(fragment, pattern, self._ids[name])]
         return fragments
 
-    def _split_at(self, name: str, fragment: Fragment) -> list[Fragment]:
-        if isinstance(fragment, int):
-            return [fragment]
-        first, *others = fragment.split(name)
-        parts: list[Fragment] = [first]
-        for other in others:
-            parts += (self._ids[name], other.lstrip(_ASCII_SPACES) if name in self._right_stripping else other)
-        return parts
+
+def _split(fragment: Fragment, pattern: re.Pattern[str], token: int) -> list[Fragment]:
+    if isinstance(fragment, int):
+        return [fragment]
+    return [part for text in pattern.split(fragment) for part in (token, text)][1:]

@@ -2,8 +2,9 @@
 
 import heapq
 import re
+import reprlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Final
+from typing import Final
 
 import tokenizers
 from tokenizers.pre_tokenizers import ByteLevel, Split
@@ -19,36 +20,50 @@ SPACE: Final = "▁"
 
 def byte_level_bpe(ids: Mapping[str, int], merges: Sequence[str], family: PreTokenizer) -> Encoder:
     # A byte that has no token is left out only after merging, or its neighbours would merge across it.
-    missing = {character: token for token, character in enumerate(ALPHABET.difference(ids), start=len(ids))}
-    bpe = _bpe({**ids, **missing}, merges, ignore_merges=family.ignore_merges)
+    size = len(ids)
+    ids = {**ids, **{character: token for token, character in enumerate(ALPHABET.difference(ids), start=size)}}
+    pairs = []
+    for merge in dict.fromkeys(merges):  # of a repeated merge, llama.cpp takes the first and the library the last
+        left, _, right = merge.partition(" ")
+        if left not in ids or right not in ids or left + right not in ids:
+            raise _bad_merge(merge)
+        pairs.append((left, right))
+    bpe = tokenizers.Tokenizer(tokenizers.models.BPE(ids, pairs, ignore_merges=family.ignore_merges))
     splits = [Split(tokenizers.Regex(pattern), "isolated") for pattern in family.patterns]
     bpe.pre_tokenizer = tokenizers.pre_tokenizers.Sequence([*splits, ByteLevel(False, use_regex=False)])
-    size = len(ids)
     return lambda text: [token for token in bpe.encode_batch_fast([text])[0].ids if token < size]
 
 
+def sentencepiece_bpe(ids: Mapping[str, int], scores: Sequence[float]) -> Encoder:
+    """Return SentencePiece's BPE, which first merges the pair that makes the token of the highest score."""
+    return _CharacterBpe(ids, lambda left, right: -scores[ids[left + right]] if left + right in ids else None)
+
+
 def gemma_bpe(ids: Mapping[str, int], merges: Sequence[str]) -> Encoder:
-    """Return Gemma 4's BPE, which merges the characters of whole lines, and takes a run of line breaks whole."""
-    bpe = _bpe(ids, merges, byte_fallback=True)
+    """Return Gemma 4's BPE, which merges within lines, and takes a run of line breaks whole if it is a token."""
+    for merge in merges:
+        if merge.replace(" ", "", 1) not in ids:
+            raise _bad_merge(merge)
+    ranks = dict(zip(reversed(merges), reversed(range(len(merges))), strict=True))  # the first of repeats counts
+    bpe = _CharacterBpe(ids, lambda left, right: ranks.get(f"{left} {right}"))
 
     def encode(text: str) -> list[int]:
-        runs = re.findall(r"\n+|[^\n]+", text.replace(" ", SPACE))
         tokens: list[int] = []
-        for run, merged in zip(runs, bpe.encode_batch_fast(runs), strict=True):
-            tokens += [ids[run]] if run[0] == "\n" and run in ids else merged.ids
+        for run in re.findall(r"\n+|[^\n]+", text):
+            tokens += [ids[run]] if run[0] == "\n" and run in ids else bpe(run)
         return tokens
 
     return encode
 
 
-class SentencePieceBpe:
-    """Merges the neighbours that make the token of the highest score, and the leftmost of equals.
+class _CharacterBpe:
+    """BPE over characters, with byte tokens for the unknown ones. The lowest rank merges first, then the leftmost.
 
-    The `tokenizers` library needs a ranked list of merges, which is slow to derive and cannot express equal scores.
+    The `tokenizers` library cannot express equal ranks, and takes seconds to load the merges of such a vocabulary.
     """
 
-    def __init__(self, ids: Mapping[str, int], scores: Sequence[float]) -> None:
-        self._ids, self._scores = ids, scores
+    def __init__(self, ids: Mapping[str, int], rank: Callable[[str, str], float | None]) -> None:
+        self._ids, self._rank = ids, rank
         # No merge crosses a space unless some token has that character before one. So most words merge alone.
         joiners = {name[at - 1] for name in ids if SPACE in name[1:] for at in range(1, len(name)) if name[at] == SPACE}
         self._word_start = re.compile(f"(?<![{re.escape(''.join({SPACE, *joiners}))}])(?={SPACE})")
@@ -67,8 +82,8 @@ class SentencePieceBpe:
         pairs: list[tuple[float, int, int, int]] = []
 
         def offer(start: int, middle: int, end: int) -> None:
-            if (token := self._ids.get(word[start:end])) is not None:
-                heapq.heappush(pairs, (-self._scores[token], start, middle, end))
+            if (rank := self._rank(word[start:middle], word[middle:end])) is not None:
+                heapq.heappush(pairs, (rank, start, middle, end))
 
         for middle in range(1, len(word)):
             offer(middle - 1, middle, middle + 1)
@@ -91,11 +106,5 @@ class SentencePieceBpe:
             raise InputError(f"The model's vocabulary cannot spell {symbol!r}.") from None
 
 
-def _bpe(ids: Mapping[str, int], merges: Sequence[str], **options: Any) -> tokenizers.Tokenizer:
-    pairs = []
-    for merge in dict.fromkeys(merges):  # of a repeated merge, llama.cpp takes the first and the library the last
-        left, _, right = merge.partition(" ")
-        if left not in ids or right not in ids or left + right not in ids:
-            raise ModelError(f"its merge {merge[:80]!r} does not join two of its tokens into a third.")
-        pairs.append((left, right))
-    return tokenizers.Tokenizer(tokenizers.models.BPE(dict(ids), pairs, **options))
+def _bad_merge(merge: str) -> ModelError:
+    return ModelError(f"its merge {reprlib.repr(merge)} does not join two of its tokens into a third.")

@@ -12,7 +12,7 @@ from modules.errors import ModelError
 from modules.weights.tokenizers.added_tokens import AddedTokens, Fragment
 from modules.weights.tokenizers.byte_level import byte_level_piece
 from modules.weights.tokenizers.chat import ChatTokenizer, control_tokens, hideable, split_marked
-from modules.weights.tokenizers.encoders import SPACE, Encoder, SentencePieceBpe, byte_level_bpe, gemma_bpe
+from modules.weights.tokenizers.encoders import SPACE, Encoder, byte_level_bpe, gemma_bpe, sentencepiece_bpe
 from modules.weights.tokenizers.gguf_vocabulary import GgufVocabulary, TokenType
 from modules.weights.tokenizers.pre_tokenizers import PRE_TOKENIZERS
 
@@ -29,7 +29,7 @@ def unsupported_reason(metadata: Mapping[str, Any]) -> str | None:
     if model not in ("llama", "gpt2", "gemma4"):
         return f"its kind of tokenizer, {reprlib.repr(model)}, is not supported"
     if model == "gpt2" and pre in ("", "default"):
-        return "it does not name its pre-tokenizer, as files from before May 2024 do not"
+        return "it does not name its pre-tokenizer"
     if model == "gpt2" and pre not in PRE_TOKENIZERS:
         return f"its pre-tokenizer, {reprlib.repr(pre)}, is not supported"
     if model != "llama" and str(metadata.get("tokenizer.ggml.metaspace.prepend_scheme", "never")) != "never":
@@ -118,7 +118,7 @@ def _encoder(vocabulary: GgufVocabulary) -> tuple[Encoder, bool]:
         return gemma_bpe(vocabulary.ids, vocabulary.texts("merges")), True
     if vocabulary.model == "llama":
         scores = vocabulary.numbers("scores", 0).tolist()
-        return SentencePieceBpe(vocabulary.ids, scores), vocabulary.value("add_bos_token", bool, True)
+        return sentencepiece_bpe(vocabulary.ids, scores), vocabulary.value("add_bos_token", bool, True)
     family = PRE_TOKENIZERS[vocabulary.value("pre", str, "")]
     encoder = byte_level_bpe(vocabulary.ids, vocabulary.texts("merges"), family)
     return encoder, vocabulary.value("add_bos_token", bool, family.adds_bos)

@@ -53,7 +53,7 @@ class GgufVocabulary:
         self.model = self.value("model", str, "")
         self.names = self.texts("tokens")
         self.ids = self._number_names()
-        self.types = self.numbers("token_type", TokenType.NORMAL).astype(np.int64)
+        self.types = self.numbers("token_type", TokenType.NORMAL)
         self.types[[token for token, name in enumerate(self.names) if not name]] = TokenType.UNUSED
         self.ends = self._find_ends()
 
