@@ -25,6 +25,7 @@ from modules.errors import InputError, ModelError
 from modules.models.context_window import with_bos
 from modules.models.remote.llama_server import LlamaServer
 from modules.text_generation import generate_reply
+from modules.weights.gguf.header import read_header
 from modules.weights.tokenizers.byte_level import ALPHABET
 from modules.weights.tokenizers.gguf import load_gguf_tokenizer, unsupported_reason
 from modules.weights.tokenizers.pre_tokenizers import PRE_TOKENIZERS
@@ -110,7 +111,7 @@ def names_of(tokenizer, tokens):
 @pytest.mark.parametrize("name", ["deepseek-llm", "gpt-2", "llama-spm", "phi-3", "starcoder"])
 def test_the_ids_are_those_of_llama_cpps_test_files(shared_data, name):
     path = shared_data / "vocabularies" / f"ggml-vocab-{name}.gguf"
-    tokenizer = load_gguf_tokenizer({key: field.contents() for key, field in gguf.GGUFReader(path).fields.items()})
+    tokenizer = load_gguf_tokenizer(dict(read_header(path).metadata))
     texts = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
     ids = [list(map(int, line.split())) for line in path.with_suffix(".gguf.out").read_text().splitlines()]
     assert list(map(tokenizer.encode, texts)) == ids
