@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 
 from modules.kernels.cpu import compiling
 from modules.kernels.cpu.arena import aligned_empty
+from modules.kernels.cpu.maths import exp
 from modules.kernels.cpu.matmul import PanelMatrix
 from modules.kernels.cpu.ops import CpuOps
-from modules.kernels.cpu.rows import exp
 from modules.kernels.cpu.shortlist import SHORTLISTED
 from modules.kernels.cpu.sparse import SparseMatrix
 from modules.kernels.cpu.vectors import LANES, PANEL

@@ -90,12 +90,6 @@ class Int2(QuantisedFormat):
     def read_level(self, packed, lane, odd, column):
         return np.int8(packed[(column // 8 * LANES + lane) * 4 + column % 4] >> (column & 4) + 2 * odd & 3) - 2
 
-    def emit_unpack(self, vectors, packed, step):
-        builder, shorts = vectors.builder, vectors.shorts
-        both = vectors.load(vectors.at(packed, step // 2, 4 * LANES), shorts)
-        shifted = (builder.lshr(both, shorts(4 * (step % 2) + 2 * odd)) for odd in range(2))
-        return [builder.bitcast(builder.and_(half, shorts(0x0303)), vectors.bytes) for half in shifted]
-
 
 def test_a_new_weight_format_is_packed_saved_multiplied_and_dequantised(tmp_path, monkeypatch):
     monkeypatch.setitem(QUANTISED_FORMATS, "int2", Int2())

@@ -1,13 +1,15 @@
 """Batch metadata for the attention and recurrence kernels. It is computed on the host, once for all layers."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, Final, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 HostArray = NDArray[Any]
+
+_NARROWEST_TABLE: Final = 256  # blocks. Each width of block table needs recorded passes of its own
 
 
 class DeviceArray(Protocol):
@@ -74,11 +76,10 @@ class RecurrencePlan(NamedTuple, Generic[Array]):
     """The slot for the state after each token, or -1 if that is not kept."""
 
 
-def plan_attention(
-    slices: Sequence[SequenceSlice], rope: RoPE, block: int, span: int, width: int = 0
-) -> AttentionPlan[HostArray]:
-    """Plan a batch for blocks and spans of the given sizes. A `width` pads the block tables."""
-    tables = np.zeros((len(slices), width or max(len(each.blocks) for each in slices)), np.int64)
+def plan_attention(slices: Sequence[SequenceSlice], rope: RoPE, block: int, span: int) -> AttentionPlan[HostArray]:
+    """Plan a batch for blocks and spans of the given sizes."""
+    width = max(_NARROWEST_TABLE, *(len(each.blocks) for each in slices))
+    tables = np.zeros((len(slices), 1 << (width - 1).bit_length()), np.int64)
     places: list[tuple[int, int]] = []
     spans = []
     for row, (position, count, blocks) in enumerate(slices):

@@ -9,13 +9,16 @@ does not depend on the threads, on how the prefill was chunked, or on what else 
 from typing import Any, Final
 
 import numpy as np
-from numba import prange
 
 from modules.kernels.cpu.compiling import VECTOR_MATH, compiled
+from modules.kernels.cpu.maths import exp, normalise
 from modules.kernels.cpu.panel import multiply_panel
-from modules.kernels.cpu.rows import exp, normalise
+from modules.kernels.cpu.steps import step
+from modules.kernels.cpu.tape import Stream
 from modules.kernels.cpu.vectors import PANEL, largest
-from modules.kernels.formats.floats import narrowed
+from modules.kernels.formats.contract import Floats
+from modules.kernels.formats.floats import FloatFormat, narrowed
+from modules.kernels.plans import AttentionPlan, HostArray
 
 BLOCK: Final = 64
 SPAN: Final = 24  # tokens whose queries share one pass over the cache
@@ -29,50 +32,49 @@ def block_shape(layers: int, kv_heads: int, head_size: int) -> tuple[int, ...]:
     return layers, kv_heads, 2, BLOCK * (head_size + -head_size % PANEL)
 
 
-@compiled()
 def attend(
-    qkv: Any,
-    qk_norms: Any,
+    stream: Stream,
+    qkv: Floats,
+    qk_norms: Floats,
     epsilon: float,
     window: int,
+    format: FloatFormat,
+    pool: HostArray,
+    layer: int,
+    plan: AttentionPlan[HostArray],
+) -> Floats:
+    """Compute `Ops.attend`. `qk_norms` may be empty, and `format` is the pool's."""
+    tokens, size, kv_heads = len(qkv), 2 * plan.cos.shape[1], pool.shape[2]
+    heads, spans = qkv.reshape(tokens, -1, size), plan.spans
+    group = heads.shape[1] // kv_heads - 2
+    shape = (kv_heads, _SPLITS, tokens * group)
+    sums = (stream.empty((*shape, pool.shape[4] // BLOCK)), stream.empty(shape), stream.empty(shape))
+    out, tasks = stream.empty((tokens, kv_heads, group, size)), kv_heads * len(spans)
+    stream.launch(_store_span, tasks, heads, qk_norms, epsilon, pool, layer, *plan[:4], format=format)
+    stream.launch(_attend_span, tasks * _SPLITS, heads, pool, layer, window, *plan[3:], sums, format=format)
+    stream.launch(_merge_splits, tasks, spans, *sums, out)
+    return out.reshape(tokens, -1)
+
+
+@step()
+def _store_span(
+    task: int,
     format: Any,
+    heads: Any,
+    qk_norms: Any,
+    epsilon: float,
     pool: Any,
     layer: int,
     cos: Any,
     sin: Any,
     slots: Any,
     spans: Any,
-    tables: Any,
-) -> Any:
-    """Compute `Ops.attend`. `qk_norms` may be empty, `format` is the pool's, and the last five are the plan."""
-    size, kv_heads = 2 * cos.shape[1], pool.shape[2]
-    heads = qkv.reshape(len(qkv), -1, size)
-    group = heads.shape[1] // kv_heads - 2
-    splits = min(_SPLITS, tables.shape[1])  # any others would be empty
-    weighted = np.empty((kv_heads, splits, len(qkv) * group, pool.shape[4] // BLOCK), _F)
-    peaks, totals = np.empty(weighted.shape[:3], _F), np.empty(weighted.shape[:3], _F)
-    _in_parallel(
-        heads, qk_norms, epsilon, window, format, pool, layer, cos, sin, slots, spans, tables, weighted, peaks, totals
-    )
-    return _merge_splits(weighted, peaks, totals, group, size)
-
-
-@compiled(parallel=True)
-def _in_parallel(
-    heads: Any, qk_norms: Any, epsilon: float, window: int, format: Any, pool: Any, layer: int, *arrays: Any
 ) -> None:
-    cos, sin, slots, spans, tables, weighted, peaks, totals = arrays
-    kv_heads, splits = peaks.shape[:2]
-    for item in prange(kv_heads * len(heads)):
-        head, token = divmod(np.int64(item), len(heads))
+    kv_head, index = divmod(task, len(spans))
+    for token in range(spans[index, 0], spans[index, 0] + spans[index, 1]):
         _rope_and_store(
-            heads[token], head, qk_norms, epsilon, cos[token], sin[token], format, pool, layer, slots[token]
+            heads[token], kv_head, qk_norms, epsilon, cos[token], sin[token], format, pool, layer, slots[token]
         )
-    for item in prange(kv_heads * splits * len(spans)):
-        which, index = divmod(np.int64(item), len(spans))
-        head, split = divmod(which, splits)
-        own = (weighted[head, split], peaks[head, split], totals[head, split])
-        _attend_span(heads, format, pool, layer, window, head, split, spans[index], tables[spans[index, 3]], own)
 
 
 @compiled()
@@ -106,24 +108,20 @@ def _rope_and_store(
         values[(d // PANEL * BLOCK + offset) * PANEL + d % PANEL] = narrowed(format, value[d])
 
 
-@compiled()
+@step()
 def _attend_span(
-    heads: Any,
-    format: Any,
-    pool: Any,
-    layer: int,
-    window: int,
-    kv_head: int,
-    split: int,
-    span: Any,
-    table: Any,
-    sums: Any,
+    task: int, format: Any, heads: Any, pool: Any, layer: int, window: int, spans: Any, tables: Any, sums: Any
 ) -> None:
     """Attend from one span's queries to the blocks of one split, for one KV head."""
-    (_, layers, kv_heads, _, half_block), (first, count, position, _) = pool.shape, span
+    which, span = divmod(task, len(spans))
+    kv_head, split = divmod(which, _SPLITS)
+    (_, layers, kv_heads, _, half_block), (first, count, position, sequence) = pool.shape, spans[span]
+    if split >= _splits_in_use(position + count):
+        return
+    table = tables[sequence]
     size, padded, group = heads.shape[2], half_block // BLOCK, heads.shape[1] // kv_heads - 2
     rows, end, own = count * group, position + count, slice(first * group, (first + count) * group)
-    weighted, peaks, totals = sums[0][own], sums[1][own], sums[2][own]
+    weighted, peaks, totals = sums[0][kv_head, split, own], sums[1][kv_head, split, own], sums[2][kv_head, split, own]
     work = np.empty(rows * (size + BLOCK), _F)
     queries, scores = work[: rows * size].reshape(rows, size), work[rows * size :].reshape(rows, BLOCK)
     for row in range(rows):
@@ -172,20 +170,25 @@ def _online_softmax(scores: Any, weighted: Any, peaks: Any, totals: Any, row: in
 
 
 @compiled()
-def _merge_splits(weighted: Any, peaks: Any, totals: Any, group: int, size: int) -> Any:
-    """Combine the splits' partial softmaxes, and return [token, heads * size]."""
-    kv_heads, splits, rows = peaks.shape
-    out = np.zeros((rows // group, kv_heads, group, size), _F)
-    for head in range(kv_heads):
-        for row in range(rows):
-            peak, total, result = _EMPTY_PEAK, _F(0), out[row // group, head, row % group]
-            for split in range(splits):
-                peak = max(peak, peaks[head, split, row])
-            for split in range(splits):
-                peaks[head, split, row] = exp(peaks[head, split, row] - peak)
-                total += peaks[head, split, row] * totals[head, split, row]
-            for split in range(splits):
-                share = peaks[head, split, row] / total
-                for d in range(size):
-                    result[d] += share * weighted[head, split, row, d]
-    return out.reshape(len(out), -1)
+def _splits_in_use(length: int) -> int:
+    return min(_SPLITS, -(-length // BLOCK))
+
+
+@step()
+def _merge_splits(task: int, spans: Any, weighted: Any, peaks: Any, totals: Any, out: Any) -> None:
+    """Combine the splits' partial softmaxes for one span and KV head. `out` is [token, KV head, its queries, size]."""
+    (head, index), (group, size) = divmod(task, len(spans)), out.shape[2:]
+    first, count, position, _ = spans[index]
+    splits = _splits_in_use(position + count)
+    for row in range(first * group, (first + count) * group):
+        peak, total, result = _EMPTY_PEAK, _F(0), out[row // group, head, row % group]
+        for split in range(splits):
+            peak = max(peak, peaks[head, split, row])
+        for split in range(splits):
+            peaks[head, split, row] = exp(peaks[head, split, row] - peak)
+            total += peaks[head, split, row] * totals[head, split, row]
+        result[:] = 0
+        for split in range(splits):
+            share = peaks[head, split, row] / total
+            for d in range(size):
+                result[d] += share * weighted[head, split, row, d]

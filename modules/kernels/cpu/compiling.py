@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import Any, Final
 
 import numba
+from numba.core.imputils import lower_constant
+from numba.extending import NativeValue, models, register_model, unbox
 
 from modules.kernels.cpu.kernel_cache import KernelCache
 
@@ -33,6 +35,15 @@ def compiled(parallel: bool = False, math: frozenset[str] = frozenset()) -> Call
         return kernel
 
     return compile_lazily
+
+
+class CompileTimeType(numba.types.Dummy):  # type: ignore[misc]
+    """The base of Numba's types for arguments that only choose what is compiled, and have no data."""
+
+    def __init_subclass__(cls) -> None:
+        register_model(cls)(models.OpaqueModel)
+        unbox(cls)(lambda kind, value, unboxing: NativeValue(unboxing.context.get_dummy_value()))
+        lower_constant(cls)(lambda context, builder, kind, value: context.get_dummy_value())
 
 
 def use_threads(count: int) -> int:

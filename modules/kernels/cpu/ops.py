@@ -1,22 +1,25 @@
 """The op set on a CPU. Activations are float32."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from math import prod
 from pathlib import Path
-from typing import Any, Final
+from typing import Any, Final, cast
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from modules.core.memory import keep_freed_memory
-from modules.kernels.cpu import attention, recurrence, rows
+from modules.kernels.cpu import attention, recurrence
+from modules.kernels.cpu import rows as row_ops
 from modules.kernels.cpu.arena import Arena, aligned_empty
 from modules.kernels.cpu.attention import BLOCK, SPAN, block_shape
-from modules.kernels.cpu.compiling import THREAD_POOL
-from modules.kernels.cpu.matmul import PanelMatrix
+from modules.kernels.cpu.matmul import CpuMatrix, MixedMatrix, PanelMatrix, stack
+from modules.kernels.cpu.replays import Forward, Replays
+from modules.kernels.cpu.rows import by_rows
 from modules.kernels.cpu.shortlist import ShortlistMatrix
 from modules.kernels.cpu.sparse import SparseMatrix
+from modules.kernels.cpu.tape import Stream
 from modules.kernels.cpu.vectors import HAS_FLOAT16, LANES, PANEL
 from modules.kernels.formats.blocks import Part, dense
 from modules.kernels.formats.contract import Floats
@@ -40,25 +43,20 @@ class CpuOps:
     def __init__(self, half_cache: bool = False) -> None:
         self._kv_format = FLOAT16 if half_cache and HAS_FLOAT16 else FLOAT32
         keep_freed_memory()
-        self._arena = Arena()
+        self._arena, self._replays = Arena(), Replays()
         self._no_norms = np.empty(0, np.float32)
 
     def prefill_chunk(self, weights: int) -> int:
         return SPAN * min(max(round(_CHUNK_WORK / weights / SPAN), 1), 8)  # whole tiles and spans
 
-    def run(
-        self,
-        forward: Callable[[Batch[HostArray, Any], HostArray], Floats],
-        batch: Batch[HostArray, Any],
-        pool: HostArray,
-    ) -> Floats:
-        return forward(batch, pool)
+    def run(self, forward: Forward, batch: Batch[HostArray, Any], pool: HostArray) -> Floats:
+        return self._replays.run(forward, batch, pool)
 
     def array(self, tensor: torch.Tensor) -> Floats:
         return tensor.float().numpy().copy()
 
-    def matrix(self, parts: Sequence[Part]) -> PanelMatrix:
-        return PanelMatrix.of(list(map(dense, parts)), self._arena.empty)
+    def matrix(self, parts: Sequence[Part]) -> PanelMatrix | MixedMatrix:
+        return stack(parts, self._arena.empty)
 
     def quantise(self, parts: Sequence[Part], format: QuantisedFormat) -> PanelMatrix:
         return PanelMatrix.of(list(map(dense, parts))).quantised(format, self._arena.empty)
@@ -77,32 +75,46 @@ class CpuOps:
         return ShortlistMatrix(quantised=head.quantised(INT4, self._arena.empty), exact=head)
 
     def embed(self, matrix: Matrix[HostArray], tokens: NDArray[np.int64]) -> Floats:
-        return matrix.gather(tokens)
+        return self._stream.from_host(lambda: matrix.gather(tokens))
 
     def linear(
         self, rows: Floats, matrix: Matmul[HostArray], bias: Floats | None = None, onto: Floats | None = None
     ) -> Floats:
-        out = matrix.multiply(rows, onto)
+        out = cast(CpuMatrix, matrix).multiply(rows, onto, self._stream)
         if bias is not None:
-            out += bias
+            row_ops.place(self._stream, bias[None], out, 0, add=True)
         return out
 
     def squared_relu_linear(self, rows: Floats, matrix: Matmul[HostArray]) -> Floats:
-        return matrix.multiply(rows if isinstance(matrix, SparseMatrix) else np.square(np.maximum(rows, 0)))
+        is_sparse = isinstance(matrix, SparseMatrix)
+        return self.linear(rows if is_sparse else by_rows(self._stream, row_ops.squared_relu, rows), matrix)
 
-    rms_norm = staticmethod(rows.rms_norm)
-    layer_norm = staticmethod(rows.layer_norm)
-    swiglu = staticmethod(rows.swiglu)
-    sigmoid = staticmethod(rows.sigmoids)
-    tanh = staticmethod(np.tanh)
-    add = staticmethod(np.add)
-    multiply = staticmethod(np.multiply)
+    def rms_norm(self, rows: Floats, weight: Floats, epsilon: float) -> Floats:
+        return by_rows(self._stream, row_ops.rms_norm, rows, weight, epsilon)
+
+    def layer_norm(self, rows: Floats, weight_and_bias: Floats, epsilon: float) -> Floats:
+        return by_rows(self._stream, row_ops.layer_norm, rows, weight_and_bias, epsilon)
+
+    def swiglu(self, rows: Floats) -> Floats:
+        return row_ops.swiglu(self._stream, rows)
+
+    def sigmoid(self, rows: Floats) -> Floats:
+        return by_rows(self._stream, row_ops.sigmoids, rows)
+
+    def tanh(self, rows: Floats) -> Floats:
+        return by_rows(self._stream, row_ops.tanh, rows)
+
+    def add(self, left: Floats, right: Floats) -> Floats:
+        return by_rows(self._stream, row_ops.add, left, right)
+
+    def multiply(self, left: Floats, right: Floats) -> Floats:
+        return by_rows(self._stream, row_ops.multiply, left, right)
 
     def lerp(self, start: Floats, end: Floats, weight: Floats) -> Floats:
-        return start + (end - start) * weight
+        return by_rows(self._stream, row_ops.lerp, start, end, weight)
 
     def take(self, rows: Floats, indices: NDArray[np.int64]) -> Floats:
-        return rows[indices]
+        return row_ops.take(self._stream, rows, indices)
 
     def to_host(self, array: Floats) -> Floats:
         return array
@@ -128,9 +140,7 @@ class CpuOps:
         plan: AttentionPlan[HostArray],
     ) -> Floats:
         norms = self._no_norms if qk_norms is None else qk_norms
-        with THREAD_POOL:
-            attended: Floats = attention.attend(qkv, norms, epsilon, window, self._kv_format, pool, layer, *plan)
-        return attended
+        return attention.attend(self._stream, qkv, norms, epsilon, window, self._kv_format, pool, layer, plan)
 
     def state_pool(self, slots: int, layers: int, size: int) -> Floats:
         return aligned_empty((slots, layers, size), np.float32)
@@ -138,8 +148,9 @@ class CpuOps:
     def token_shift(
         self, rows: Floats, mixes: Floats, pool: Floats, layer: int, which: int, plan: RecurrencePlan[HostArray]
     ) -> Floats:
-        shifted: Floats = recurrence.token_shift(rows, mixes, pool, layer, which, *plan)
-        return shifted
+        out = self._stream.empty((len(mixes), *rows.shape))
+        self._stream.launch(recurrence.token_shift, len(plan.slices), rows, mixes, pool, layer, which, *plan, out)
+        return out
 
     def wkv(
         self,
@@ -150,9 +161,14 @@ class CpuOps:
         layer: int,
         plan: RecurrencePlan[HostArray],
     ) -> Floats:
+        stream, sequences = self._stream, len(plan.slices)
+        out = stream.empty(rows[0].shape)
         if heads:
-            with THREAD_POOL:
-                out: Floats = recurrence.wkv_in_heads(rows, vectors, heads, pool, layer, *plan)
+            stream.launch(recurrence.wkv_in_heads, heads * sequences, rows, vectors, heads, pool, layer, *plan, out)
         else:
-            out = recurrence.wkv_4(rows, vectors, pool, layer, *plan)
+            stream.launch(recurrence.wkv_4, sequences, rows, vectors, pool, layer, *plan, out)
         return out
+
+    @property
+    def _stream(self) -> Stream:
+        return self._replays.stream

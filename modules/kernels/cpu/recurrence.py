@@ -7,72 +7,63 @@ state after a token is written to a new slot, if the plan has one for it, so no 
 from typing import Any, Final
 
 import numpy as np
-from numba import prange
 
 from modules.kernels.cpu.compiling import VECTOR_MATH, compiled
-from modules.kernels.cpu.rows import exp, sigmoid, standardise
+from modules.kernels.cpu.maths import exp, sigmoid, standardise
+from modules.kernels.cpu.steps import step
 
 _F: Final = np.float32
 HEAD_EPSILON: Final = 64e-5
 SLOWEST_DECAY: Final = _F(-0.606531)  # the square root of 1 / e, to the digits that RWKV-7 was defined with
 
 
-@compiled()
-def token_shift(rows: Any, mixes: Any, pool: Any, layer: int, which: int, slices: Any, target_slots: Any) -> Any:
+@step()
+def token_shift(
+    sequence: int, rows: Any, mixes: Any, pool: Any, layer: int, which: int, slices: Any, target_slots: Any, out: Any
+) -> None:
     """Interpolate each token towards the one before it, once for each row of `mixes`."""
-    width = rows.shape[1]
-    out, place = np.empty((len(mixes), len(rows), width), _F), slice(which * width, (which + 1) * width)
-    for first, count, slot in slices:
-        for token in range(first, first + count):
-            row, before = rows[token], rows[token - 1] if token > first else pool[slot, layer, place]
-            for index in range(len(mixes)):
-                for at in range(width):
-                    out[index, token, at] = row[at] + (before[at] - row[at]) * mixes[index, at]
-            if target_slots[token] >= 0:
-                _copy(row, pool[target_slots[token], layer, place])
-    return out
+    (first, count, slot), width = slices[sequence], rows.shape[1]
+    place = slice(which * width, (which + 1) * width)
+    for token in range(first, first + count):
+        row, before = rows[token], rows[token - 1] if token > first else pool[slot, layer, place]
+        for index in range(len(mixes)):
+            for at in range(width):
+                out[index, token, at] = row[at] + (before[at] - row[at]) * mixes[index, at]
+        if target_slots[token] >= 0:
+            _copy(row, pool[target_slots[token], layer, place])
 
 
-@compiled()
-def wkv_4(rows: Any, vectors: Any, pool: Any, layer: int, slices: Any, target_slots: Any) -> Any:
+@step()
+def wkv_4(
+    sequence: int, rows: Any, vectors: Any, pool: Any, layer: int, slices: Any, target_slots: Any, out: Any
+) -> None:
     """Run RWKV-4's WKV: a weighted average, kept relative to its largest exponent. An empty state has the total 0."""
     (receptances, keys, values), decay, bonus = rows, vectors[0], vectors[1]
-    out, width = np.empty_like(keys), keys.shape[1]
-    for first, count, slot in slices:
-        state = pool[slot, layer, 2 * width :].copy()
-        sums, totals, peaks = state[:width], state[width : 2 * width], state[2 * width :]
-        for token in range(first, first + count):
-            for at in range(width):
-                key, value, peak = keys[token, at], values[token, at], peaks[at] if totals[at] else _F(-1e30)
-                top = max(peak, bonus[at] + key)
-                old, new = exp(peak - top), exp(bonus[at] + key - top)
-                average = (old * sums[at] + new * value) / (old * totals[at] + new)
-                out[token, at] = sigmoid(receptances[token, at]) * average
-                peak -= exp(decay[at])
-                top = max(peak, key)
-                old, new = exp(peak - top), exp(key - top)
-                sums[at], totals[at], peaks[at] = old * sums[at] + new * value, old * totals[at] + new, top
-            if target_slots[token] >= 0:
-                _copy(state, pool[target_slots[token], layer, 2 * width :])
-    return out
+    (first, count, slot), width = slices[sequence], keys.shape[1]
+    state = pool[slot, layer, 2 * width :].copy()
+    sums, totals, peaks = state[:width], state[width : 2 * width], state[2 * width :]
+    for token in range(first, first + count):
+        for at in range(width):
+            key, value, peak = keys[token, at], values[token, at], peaks[at] if totals[at] else _F(-1e30)
+            top = max(peak, bonus[at] + key)
+            old, new = exp(peak - top), exp(bonus[at] + key - top)
+            average = (old * sums[at] + new * value) / (old * totals[at] + new)
+            out[token, at] = sigmoid(receptances[token, at]) * average
+            peak -= exp(decay[at])
+            top = max(peak, key)
+            old, new = exp(peak - top), exp(key - top)
+            sums[at], totals[at], peaks[at] = old * sums[at] + new * value, old * totals[at] + new, top
+        if target_slots[token] >= 0:
+            _copy(state, pool[target_slots[token], layer, 2 * width :])
 
 
-@compiled(parallel=True)
-def wkv_in_heads(rows: Any, vectors: Any, heads: int, pool: Any, layer: int, slices: Any, target_slots: Any) -> Any:
-    """Run RWKV-6's WKV if `rows` has five arrays, and else RWKV-7's."""
-    out = np.empty_like(rows[0])
-    for item in prange(heads * len(slices)):
-        head, sequence = divmod(np.int64(item), len(slices))
-        _wkv_head(rows, vectors, head, out.shape[1] // heads, pool, layer, slices[sequence], target_slots, out)
-    return out
-
-
-@compiled()
-def _wkv_head(
-    rows: Any, vectors: Any, head: int, size: int, pool: Any, layer: int, sequence: Any, target_slots: Any, out: Any
+@step()
+def wkv_in_heads(
+    task: int, rows: Any, vectors: Any, heads: int, pool: Any, layer: int, slices: Any, target_slots: Any, out: Any
 ) -> None:
-    """Run one head over one sequence's tokens. Its state is [key, value]."""
-    (first, count, slot), start = sequence, 2 * out.shape[1] + head * size * size
+    """Run one head over one sequence: RWKV-6's if `rows` has five arrays, else RWKV-7's. A state is [key, value]."""
+    (head, sequence), size = divmod(task, len(slices)), out.shape[1] // heads
+    (first, count, slot), start = slices[sequence], 2 * out.shape[1] + head * size * size
     place, part = slice(start, start + size * size), slice(head * size, (head + 1) * size)
     state, work = np.empty((size, size), _F), np.empty((5, size), _F)
     _copy(pool[slot, layer, place], state.ravel())

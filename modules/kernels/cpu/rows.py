@@ -1,101 +1,125 @@
-"""Ops that work on each row by itself: norms and activations."""
+"""Ops that work on each row by itself: norms, activations and arithmetic."""
 
 from typing import Any, Final
 
 import numpy as np
-from llvmlite import ir
-from numba import types
-from numba.extending import intrinsic
+from numpy.typing import NDArray
 
-from modules.kernels.cpu.compiling import VECTOR_MATH, compiled
+from modules.kernels.cpu.compiling import compiled
+from modules.kernels.cpu.maths import normalise, sigmoid, standardise
+from modules.kernels.cpu.steps import Step, step
+from modules.kernels.cpu.tape import Stream
 
-_F: Final = np.float32
-_LN2_HIGH, _LN2_LOW = _F(0.693359375), _F(-2.12194440e-4)  # the first times a small integer is exact
-
-
-@intrinsic
-def _power_of_two(_: Any, exponent: Any) -> Any:
-    def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: list[ir.Value]) -> Any:
-        word = ir.IntType(32)
-        biased = builder.add(builder.fptosi(arguments[0], word), word(127))
-        return builder.bitcast(builder.shl(biased, word(23)), ir.FloatType())
-
-    return types.float32(types.float32), emit
+CHUNK: Final = 2048  # columns in a task
+_Floats = NDArray[np.float32]
 
 
-@compiled(math=frozenset({"contract"}))
-def exp(value: Any) -> Any:
-    """Return e to this power within a rounding error, or 0 below -87. A loop over libm's would not vectorise."""
-    bounded = min(max(value, _F(-87)), _F(88))
-    exponent = np.rint(bounded * _F(1.442695041))
-    rest = bounded - exponent * _LN2_HIGH - exponent * _LN2_LOW
-    series = _F(1 / 24) + rest * (_F(1 / 120) + rest * (_F(1 / 720) + rest * _F(1 / 5040)))
-    series = _F(1) + rest * (_F(1) + rest * (_F(1 / 2) + rest * (_F(1 / 6) + rest * series)))
-    return _F(0) if value < _F(-87) else series * _power_of_two(exponent)
-
-
-@compiled(math=frozenset({"contract"}))
-def sigmoid(value: Any) -> Any:
-    return _F(1) / (_F(1) + exp(-value))
-
-
-@compiled(math=VECTOR_MATH)
-def normalise(row: Any, weight: Any, epsilon: float, out: Any) -> None:
-    """Write the RMS norm of one row."""
-    squares = _F(0)
-    for index in range(len(row)):
-        squares += row[index] * row[index]
-    scale = _F(1 / np.sqrt(squares / len(row) + epsilon))
-    for index in range(len(row)):
-        out[index] = row[index] * scale * weight[index]
+def chunks(rows: _Floats) -> int:
+    """Return the tasks of a step that shares out both rows and columns."""
+    return len(rows) * len(range(0, rows.shape[1], CHUNK))
 
 
 @compiled()
-def rms_norm(rows: Any, weight: Any, epsilon: float) -> Any:
-    out = np.empty_like(rows)
-    for index in range(len(rows)):
-        normalise(rows[index], weight, epsilon, out[index])
+def chunk_of(task: int, rows: Any) -> Any:
+    """Return such a task's row, and its slice of the columns."""
+    row, index = divmod(task, -(-rows.shape[1] // CHUNK))
+    return row, slice(index * CHUNK, min((index + 1) * CHUNK, rows.shape[1]))
+
+
+def by_rows(stream: Stream, kernel: Step, rows: _Floats, *arguments: object) -> _Floats:
+    """Launch a step with a task for each row, and return its result, which has the shape of `rows`."""
+    out = stream.empty(rows.shape)
+    stream.launch(kernel, len(rows), rows, *arguments, out)
     return out
 
 
-@compiled()
-def swiglu(rows: Any) -> Any:
+def contiguous(stream: Stream, rows: _Floats) -> _Floats:
+    if rows.flags.c_contiguous:
+        return rows
+    place(stream, rows, out := stream.empty(rows.shape), 0, add=False)
+    return out
+
+
+def place(stream: Stream, rows: _Floats, out: _Floats, first: int, add: bool) -> None:
+    """Write the rows to the columns of `out` from `first` on, or add them. One row serves for all."""
+    stream.launch(_place, len(out), rows, out, first, add)
+
+
+def swiglu(stream: Stream, rows: _Floats) -> _Floats:
     """Return `silu(gates) * values`, where each row is its gates and then its values."""
-    width = rows.shape[1] // 2
-    out = np.empty((len(rows), width), _F)
-    for row in range(len(rows)):
-        gates, values, result = rows[row, :width], rows[row, width:], out[row]
-        for index in range(width):
-            result[index] = gates[index] * sigmoid(gates[index]) * values[index]
+    out = stream.empty((len(rows), rows.shape[1] // 2))
+    stream.launch(_swiglu, chunks(out), rows, out)
     return out
 
 
-@compiled(math=VECTOR_MATH)
-def standardise(row: Any, weight: Any, bias: Any, epsilon: float, out: Any) -> None:
-    """Write the layer norm of one row."""
-    total = squares = _F(0)
-    for index in range(len(row)):
-        total += row[index]
-    mean = total / _F(len(row))
-    for index in range(len(row)):
-        squares += (row[index] - mean) * (row[index] - mean)
-    scale = _F(1 / np.sqrt(squares / len(row) + epsilon))
-    for index in range(len(row)):
-        out[index] = (row[index] - mean) * scale * weight[index] + bias[index]
-
-
-@compiled()
-def layer_norm(rows: Any, weight_and_bias: Any, epsilon: float) -> Any:
-    out = np.empty_like(rows)
-    for index in range(len(rows)):
-        standardise(rows[index], weight_and_bias[0], weight_and_bias[1], epsilon, out[index])
+def take(stream: Stream, rows: _Floats, indices: NDArray[np.int64]) -> _Floats:
+    out = stream.empty((len(indices), rows.shape[1]))
+    stream.launch(_take, len(out), rows, indices, out)
     return out
 
 
-@compiled()
-def sigmoids(rows: Any) -> Any:
-    out = np.empty_like(rows)
-    for row in range(len(rows)):
-        for index in range(rows.shape[1]):
-            out[row, index] = sigmoid(rows[row, index])
-    return out
+@step()
+def _place(row: int, rows: Any, out: Any, first: int, add: bool) -> None:
+    source, target = rows[row % len(rows)], out[row, first:]
+    for at in range(len(source)):
+        target[at] = target[at] + source[at] if add else source[at]
+
+
+@step()
+def _swiglu(task: int, rows: Any, out: Any) -> None:
+    row, part = chunk_of(task, out)
+    gates, values, result = rows[row, part], rows[row, out.shape[1] :][part], out[row, part]
+    for at in range(len(result)):
+        result[at] = gates[at] * sigmoid(gates[at]) * values[at]
+
+
+@step()
+def _take(row: int, rows: Any, indices: Any, out: Any) -> None:
+    for at in range(out.shape[1]):
+        out[row, at] = rows[indices[row], at]
+
+
+@step()
+def rms_norm(row: int, rows: Any, weight: Any, epsilon: float, out: Any) -> None:
+    normalise(rows[row], weight, epsilon, out[row])
+
+
+@step()
+def layer_norm(row: int, rows: Any, weight_and_bias: Any, epsilon: float, out: Any) -> None:
+    standardise(rows[row], weight_and_bias[0], weight_and_bias[1], epsilon, out[row])
+
+
+@step()
+def sigmoids(row: int, rows: Any, out: Any) -> None:
+    for at in range(out.shape[1]):
+        out[row, at] = sigmoid(rows[row, at])
+
+
+@step()
+def tanh(row: int, rows: Any, out: Any) -> None:
+    for at in range(out.shape[1]):
+        out[row, at] = np.tanh(rows[row, at])
+
+
+@step()
+def squared_relu(row: int, rows: Any, out: Any) -> None:
+    for at in range(out.shape[1]):
+        out[row, at] = 0 if rows[row, at] <= 0 else rows[row, at] * rows[row, at]
+
+
+@step()
+def add(row: int, left: Any, right: Any, out: Any) -> None:
+    for at in range(out.shape[1]):
+        out[row, at] = left[row, at] + right[row, at]
+
+
+@step()
+def multiply(row: int, left: Any, right: Any, out: Any) -> None:
+    for at in range(out.shape[1]):
+        out[row, at] = left[row, at] * right[row, at]
+
+
+@step()
+def lerp(row: int, start: Any, end: Any, weight: Any, out: Any) -> None:
+    for at in range(out.shape[1]):
+        out[row, at] = start[row, at] + (end[row, at] - start[row, at]) * weight[row, at]

@@ -1,4 +1,4 @@
-"""The self-draft's LM head: 4-bit weights shortlist the likely tokens, and the exact ones rescore those.
+"""A draft's LM head: 4-bit weights shortlist the likely tokens, and the exact ones rescore those.
 
 Quantising the head causes over a third of a self-draft's rejected tokens, and only its few highest logits matter.
 """
@@ -6,46 +6,48 @@ Quantising the head causes over a third of a self-draft's rejected tokens, and o
 from typing import Any, Final
 
 import numpy as np
-from numba import prange
 
-from modules.kernels.cpu.compiling import THREAD_POOL, compiled
-from modules.kernels.cpu.matmul import PREFETCH_BYTES, PanelMatrix
+from modules.kernels.cpu.matmul import PREFETCH_BYTES, CpuMatrix, PanelMatrix
 from modules.kernels.cpu.panel import multiply_panel
+from modules.kernels.cpu.steps import step
+from modules.kernels.cpu.tape import Stream
 from modules.kernels.cpu.vectors import PANEL, largest
 from modules.kernels.formats.contract import Floats
 
 SHORTLISTED: Final = 16  # panels
 
 
-class ShortlistMatrix:
+class ShortlistMatrix(CpuMatrix):
     def __init__(self, quantised: PanelMatrix, exact: PanelMatrix) -> None:
-        self._quantised, self._exact = quantised, exact
+        self._quantised, self._exact, self.rows, self.columns = quantised, exact, exact.rows, exact.columns
 
-    def multiply(self, inputs: Floats, onto: Floats | None = None) -> Floats:
-        assert onto is None
-        logits, exact = self._quantised.multiply(inputs), self._exact
-        peaks = _panel_peaks(logits)
-        best = np.argpartition(peaks, -min(SHORTLISTED, peaks.shape[1]))[:, -SHORTLISTED:]
-        with THREAD_POOL:
-            _rescore(exact.format, exact.panels, np.ascontiguousarray(best), np.ascontiguousarray(inputs), logits)
-        return logits
-
-
-@compiled()
-def _panel_peaks(logits: Any) -> Any:
-    """Return the highest logit of each whole panel."""
-    peaks = np.empty((len(logits), logits.shape[1] // PANEL), np.float32)
-    for row in range(len(logits)):
-        for panel in range(peaks.shape[1]):
-            peaks[row, panel] = largest(logits[row, panel * PANEL :], PANEL)
-    return peaks
+    def multiply_into(self, stream: Stream, inputs: Floats, outputs: Floats, first: int, add: bool) -> None:
+        assert not first and not add
+        self._quantised.multiply_into(stream, inputs, outputs, first, add)
+        exact, chosen = self._exact, stream.empty((len(inputs), min(SHORTLISTED, self.rows // PANEL)), np.int64)
+        stream.launch(_choose, len(chosen) if chosen.size else 0, outputs, chosen)
+        prepared = exact.format.prepare_inputs(stream, inputs, exact.column_scales)
+        stream.launch(_rescore, chosen.size, exact.panels, chosen, prepared, outputs, format=exact.format)
 
 
-@compiled(parallel=True)
-def _rescore(format: Any, panels: Any, chosen: Any, inputs: Any, logits: Any) -> None:
-    depth, width, ahead = inputs.shape[1], logits.shape[1], PREFETCH_BYTES // panels.itemsize
-    for item in prange(chosen.size):
-        row, place = divmod(np.int64(item), chosen.shape[1])
-        first = chosen[row, place] * PANEL
-        source, target = (inputs, row * depth, depth), (logits, row * width + first, width)
-        multiply_panel(format, (panels, first * depth, ahead), source, target, 1, depth, False)
+@step()
+def _choose(row: int, logits: Any, chosen: Any) -> None:
+    """Find the whole panels with the highest logits, by insertion."""
+    best, peaks = chosen[row], np.full(chosen.shape[1], -np.inf, np.float32)
+    best[:] = np.arange(len(best))
+    for panel in range(logits.shape[1] // PANEL):
+        peak, at = largest(logits[row, panel * PANEL :], PANEL), len(best) - 1
+        if peak > peaks[at]:
+            while at and peak > peaks[at - 1]:
+                peaks[at], best[at] = peaks[at - 1], best[at - 1]
+                at -= 1
+            peaks[at], best[at] = peak, panel
+
+
+@step()
+def _rescore(task: int, format: Any, panels: Any, chosen: Any, inputs: Any, logits: Any) -> None:
+    (_, depth, size), stride, width = panels.shape, inputs.shape[1], logits.shape[1]
+    row, place = divmod(task, chosen.shape[1])
+    panel = (panels, chosen[row, place] * depth * size, PREFETCH_BYTES // panels.itemsize)
+    source, target = (inputs, row * stride, stride), (logits, row * width + chosen[row, place] * PANEL, width)
+    multiply_panel(format, panel, source, target, 1, depth, False)

@@ -5,11 +5,14 @@ from typing import Any, Final
 import numpy as np
 import torch
 from llvmlite import ir
-from numba import prange, types
+from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from modules.kernels.cpu.compiling import THREAD_POOL, compiled
+from modules.kernels.cpu.compiling import compiled
+from modules.kernels.cpu.matmul import CpuMatrix
+from modules.kernels.cpu.steps import step
+from modules.kernels.cpu.tape import Stream
 from modules.kernels.cpu.vectors import I64, LANES, PANEL, Vectors
 from modules.kernels.formats.contract import Allocate, Floats
 from modules.kernels.formats.registry import exact_format
@@ -20,7 +23,7 @@ _TOKENS: Final = 48
 _BLOCK_BYTES: Final = 384 * 1024  # weights that stay in the cache while the tokens take turns
 
 
-class SparseMatrix:
+class SparseMatrix(CpuMatrix):
     """Weights as [input, output], so that each input's lie together."""
 
     def __init__(self, weight: torch.Tensor, allocate: Allocate) -> None:
@@ -32,23 +35,28 @@ class SparseMatrix:
         order = np.argsort(np.ravel(self._format.halves()))  # undo the order in which the format unpacks rows
         np.take(array.reshape(-1, PANEL), order, axis=1, out=self.weights.reshape(-1, PANEL), mode="clip")
 
-    def multiply(self, inputs: Floats, onto: Floats | None = None) -> Floats:
-        """Return `relu(inputs) ** 2 @ weights.T`."""
-        assert onto is None
-        sums = np.empty((_SPLITS, len(inputs), self.weights.shape[1]), np.float32)
-        with THREAD_POOL:
-            _matmul(self._format, self.weights, inputs, sums)
-        return np.ascontiguousarray(sums.sum(0)[:, : self.rows])
+    def multiply_into(self, stream: Stream, inputs: Floats, outputs: Floats, first: int, add: bool) -> None:
+        """Write `relu(inputs) ** 2 @ weights.T`."""
+        assert not first and not add
+        sums = stream.empty((_SPLITS, len(inputs), self.weights.shape[1]))
+        stream.launch(_matmul, _SPLITS * -(-len(inputs) // _TOKENS), self.weights, inputs, sums, format=self._format)
+        stream.launch(_merge_splits, len(inputs), sums, outputs)
 
 
-@compiled(parallel=True)
-def _matmul(format: Any, weights: Any, inputs: Any, sums: Any) -> None:
-    groups = -(-len(inputs) // _TOKENS)
-    for item in prange(_SPLITS * groups):
-        split, group = divmod(np.int64(item), groups)
-        tokens = slice(group * _TOKENS, (group + 1) * _TOKENS)
-        low, high = split * len(weights) // _SPLITS, (split + 1) * len(weights) // _SPLITS
-        _add_split(format, weights, inputs[tokens], sums[split, tokens], low, high)
+@step()
+def _matmul(task: int, format: Any, weights: Any, inputs: Any, sums: Any) -> None:
+    split, group = divmod(task, -(-len(inputs) // _TOKENS))
+    tokens = slice(group * _TOKENS, (group + 1) * _TOKENS)
+    low, high = split * len(weights) // _SPLITS, (split + 1) * len(weights) // _SPLITS
+    _add_split(format, weights, inputs[tokens], sums[split, tokens], low, high)
+
+
+@step()
+def _merge_splits(row: int, sums: Any, out: Any) -> None:
+    out[row] = 0
+    for split in range(_SPLITS):
+        for at in range(out.shape[1]):
+            out[row, at] += sums[split, row, at]
 
 
 @compiled()

@@ -1,5 +1,6 @@
 """The processor's vector instructions, as LLVM IR. Each has a portable form."""
 
+from collections.abc import Sequence
 from typing import Any, Final
 
 import numba
@@ -24,6 +25,7 @@ _PAIR_INSTRUCTIONS: Final = {
     (16, 8): ("avx512bw", "llvm.x86.avx512.pmaddubs.w.512"),
     (16, 16): ("avx512bw", "llvm.x86.avx512.pmaddw.d.512"),
 }
+_LOOK_UP_INSTRUCTIONS: Final = {8: ("avx2", "llvm.x86.avx2.pshuf.b"), 16: ("avx512bw", "llvm.x86.avx512.pshuf.b.512")}
 
 
 class Vectors:
@@ -49,8 +51,35 @@ class Vectors:
 
     def broadcast(self, pointer: ir.Value, kind: ir.Type) -> ir.Value:
         """Load four bytes, and repeat them in every lane."""
-        one = self.builder.insert_element(self.floats(None), self.load(pointer, F32), I32(0))
-        return self.builder.bitcast(self.shuffle(one, one, [0] * LANES), kind)
+        return self.builder.bitcast(self.splat(self.load(pointer, F32), LANES), kind)
+
+    def splat(self, value: ir.Value, lanes: int) -> ir.Value:
+        one = self.builder.insert_element(ir.VectorType(value.type, lanes)(None), value, I32(0))
+        return self.shuffle(one, one, [0] * lanes)
+
+    def reduce(self, operation: str, words: ir.Value) -> ir.Value:
+        return self.call(f"llvm.vector.reduce.{operation}.v{words.type.count}i32", I32, words)
+
+    def load_halves(self, pointer: ir.Value) -> ir.Value:
+        """Load a vector of finite float16 values as float32."""
+        builder, words = self.builder, self.words
+        if HAS_FLOAT16:
+            return builder.fpext(self.load(pointer, ir.VectorType(ir.HalfType(), LANES)), self.floats)
+        moved = builder.shl(builder.sext(self.load(pointer, ir.VectorType(I16, LANES)), words), words(13))
+        return builder.fmul(
+            builder.bitcast(builder.and_(moved, words(~0x70000000)), self.floats), self.floats(2.0**112)
+        )
+
+    def look_up(self, table: Sequence[int], indices: ir.Value) -> ir.Value:
+        """Replace bytes below 16 by the table's."""
+        builder, (feature, name) = self.builder, _LOOK_UP_INSTRUCTIONS[LANES]
+        if feature in FEATURES:
+            return self.call(name, self.bytes, self.bytes([*table] * (LANES // 4)), indices)
+        choices = [self.bytes(value) for value in table]
+        for bit in range(4):
+            is_set = builder.icmp_unsigned("!=", builder.and_(indices, self.bytes(1 << bit)), self.bytes(0))
+            choices = [builder.select(is_set, *pair) for pair in zip(choices[1::2], choices[::2], strict=True)]
+        return choices[0]
 
     def call(self, name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
         signature = ir.FunctionType(result, [argument.type for argument in arguments])

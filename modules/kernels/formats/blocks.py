@@ -14,6 +14,7 @@ TUNED_TYPES: Final = frozenset(
     for name in "Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS MXFP4".split()  # noqa: SIM905
 )
 """The block types whose values the kernels keep. Any other is quantised again, to 8 bits."""
+_ROWS_AT_ONCE: Final = 1024  # so that a large table is never whole in float32 beside its result
 
 
 @dataclass(frozen=True)
@@ -32,8 +33,12 @@ class Blocks:
         columns, size = gguf.GGML_QUANT_SIZES[self.type]
         return len(self.data), self.data.shape[1] // size * columns
 
-    def dequantise(self) -> torch.Tensor:
-        return torch.from_numpy(gguf.dequantize(self.data, self.type))
+    def dequantise(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        values = torch.empty(self.shape, dtype=dtype)
+        for first in range(0, len(self), _ROWS_AT_ONCE):
+            rows = slice(first, first + _ROWS_AT_ONCE)
+            values[rows] = torch.from_numpy(gguf.dequantize(self.data[rows], self.type))
+        return values
 
 
 Part = torch.Tensor | Blocks

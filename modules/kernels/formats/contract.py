@@ -10,16 +10,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from llvmlite import ir
-from numba import types
-from numba.core.imputils import lower_constant
-from numba.extending import NativeValue, models, register_model, unbox
 from numpy.typing import DTypeLike, NDArray
 
+from modules.kernels.cpu.compiling import CompileTimeType
+from modules.kernels.cpu.tape import Stream
 from modules.kernels.cpu.vectors import PANEL, Vectors
 
 Floats = NDArray[np.float32]
 Panels = NDArray[Any]
-"""[panel, depth, elements]. A step in depth is one column, or one group of columns."""
+"""[panel, depth, elements]. A step in depth is one column, or one block of columns."""
 Allocate = Callable[[tuple[int, ...], DTypeLike], NDArray[Any]]
 
 
@@ -46,12 +45,17 @@ class WeightFormat(ABC):
     def __init__(self) -> None:
         self._numba_type_ = FormatType(type(self))
 
+    @property
+    def block_columns(self) -> int:
+        """The columns in a step of a panel's depth."""
+        return 1
+
     def halves(self) -> list[list[int]]:
         """Return which of a panel's rows each of the two vectors holds."""
         return [[row for row in range(PANEL) if row // self.interleave % 2 == half] for half in range(2)]
 
     @abstractmethod
-    def prepare_inputs(self, inputs: Floats, column_scales: Floats | None) -> NDArray[Any]:
+    def prepare_inputs(self, stream: Stream, inputs: Floats, column_scales: Floats | None) -> NDArray[Any]:
         """Return contiguous activations as the inner loop reads them, with a row for each token."""
 
     @abstractmethod
@@ -63,14 +67,9 @@ class WeightFormat(ABC):
         """Return some of the matrix's rows."""
 
 
-class FormatType(types.Dummy):  # type: ignore[misc]
-    """Numba's type of a format. It exists only at compile time, and has no data."""
+class FormatType(CompileTimeType):
+    """Numba's type of a format."""
 
     def __init__(self, kind: type[WeightFormat]) -> None:
         self.kind = kind
         super().__init__(f"format_{kind.name}")
-
-
-register_model(FormatType)(models.OpaqueModel)
-unbox(FormatType)(lambda kind, value, unboxing: NativeValue(unboxing.context.get_dummy_value()))
-lower_constant(FormatType)(lambda context, builder, kind, value: context.get_dummy_value())

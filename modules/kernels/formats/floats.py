@@ -7,13 +7,15 @@ from typing import Any, Final
 import numpy as np
 import torch
 from llvmlite import ir
-from numba import from_dtype, prange, types
+from numba import from_dtype, types
 from numba.core import cgutils
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
 from modules.kernels.cpu.arena import CACHE_LINE, aligned_empty
-from modules.kernels.cpu.compiling import THREAD_POOL, compiled
+from modules.kernels.cpu.compiling import compiled
+from modules.kernels.cpu.steps import step
+from modules.kernels.cpu.tape import EAGER, Stream
 from modules.kernels.cpu.vectors import F32, I16, I32, I64, LANES, PANEL, Vectors
 from modules.kernels.formats.contract import Allocate, Floats, Panels, Tile, WeightFormat
 
@@ -53,11 +55,10 @@ class FloatFormat(WeightFormat):
             np.concatenate(arrays, out=stacked[:rows])
             stacked[rows:] = 0
         panels = stacked.reshape(-1, columns, PANEL)
-        with THREAD_POOL:
-            _transpose_panels(panels)
+        EAGER.launch(_transpose_panel, len(panels), panels)
         return panels
 
-    def prepare_inputs(self, inputs: Floats, column_scales: Floats | None) -> Floats:
+    def prepare_inputs(self, stream: Stream, inputs: Floats, column_scales: Floats | None) -> Floats:
         return inputs
 
     def emit_loop(self, vectors: Vectors, tile: Tile, depth: ir.Value) -> None:
@@ -75,8 +76,8 @@ class FloatFormat(WeightFormat):
 
         unrolled = builder.and_(depth, I64(-_UNROLL))
         with cgutils.for_range_slice(builder, I64(0), unrolled, I64(_UNROLL)) as (column, _):
-            for step in range(_UNROLL):
-                add_column(builder.add(column, I64(step)), step * PANEL * self.bits // 8 % CACHE_LINE == 0)
+            for ahead in range(_UNROLL):
+                add_column(builder.add(column, I64(ahead)), ahead * PANEL * self.bits // 8 % CACHE_LINE == 0)
         with cgutils.for_range_slice(builder, unrolled, depth, I64(1)) as (column, _):
             add_column(column, starts_line=False)
 
@@ -118,8 +119,7 @@ class Float16(FloatFormat):
     name, bits, dtype, torch_dtype, interleave = "float16", 16, np.int16, torch.float16, LANES
 
     def emit_load(self, vectors: Vectors, pointer: ir.Value) -> list[ir.Value]:
-        halves, starts = ir.VectorType(ir.HalfType(), LANES), (pointer, vectors.at(pointer, LANES))
-        return [vectors.builder.fpext(vectors.load(start, halves), vectors.floats) for start in starts]
+        return [vectors.load_halves(start) for start in (pointer, vectors.at(pointer, LANES))]
 
     def emit_widen(self, builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
         return builder.fpext(builder.bitcast(value, ir.HalfType()), F32)
@@ -162,11 +162,10 @@ def _gather(format: Any, panels: Any, rows: Any) -> Any:
     return out
 
 
-@compiled(parallel=True)
-def _transpose_panels(panels: Any) -> None:
-    for index in prange(len(panels)):
-        panel = panels[index]
-        rows = panel.copy().reshape(PANEL, -1)
-        for column in range(len(panel)):
-            for row in range(PANEL):
-                panel[column, row] = rows[row, column]
+@step()
+def _transpose_panel(index: int, panels: Any) -> None:
+    panel = panels[index]
+    rows = panel.copy().reshape(PANEL, -1)
+    for column in range(len(panel)):
+        for row in range(PANEL):
+            panel[column, row] = rows[row, column]

@@ -4,15 +4,13 @@ from typing import Any, Final
 
 import numpy as np
 import torch
-from llvmlite import ir
 
-from modules.kernels.cpu.vectors import LANES, Vectors
+from modules.kernels.cpu.vectors import LANES
 from modules.kernels.formats.quantised import QuantisedFormat
 
 
 class Int4(QuantisedFormat):
     name, bits, zero_point = "int4", 4, 8
-    input_bits = 8  # a group's sums then fit in 16 bits
     peak_levels = (7.0, 7.5, 8.0, 8.4, 8.8)
 
     def pack_word(self, pairs: Any, step: int, at: int) -> Any:
@@ -24,12 +22,6 @@ class Int4(QuantisedFormat):
 
     def read_level(self, packed: Any, lane: int, odd: int, column: int) -> Any:
         return np.int8(packed[(column // 4 * LANES + lane) * 4 + column % 4] >> 4 * odd & 15) - 8
-
-    def emit_unpack(self, vectors: Vectors, packed: ir.Value, step: int) -> list[ir.Value]:
-        builder, shorts = vectors.builder, vectors.shorts
-        both = vectors.load(vectors.at(packed, step, 4 * LANES), shorts)
-        nibbles = (builder.and_(half, shorts(0x0F0F)) for half in (both, builder.lshr(both, shorts(4))))
-        return [builder.bitcast(half, vectors.bytes) for half in nibbles]
 
     def gpu_levels(self, packed: torch.Tensor) -> torch.Tensor:
         nibbles = torch.stack([packed & 15, packed >> 4], -1)

@@ -1,4 +1,4 @@
-"""The kernels that quantise weights and activations in groups, and dequantise weights."""
+"""The kernels that quantise weights in groups, and dequantise them."""
 
 from typing import Any, Final
 
@@ -7,17 +7,11 @@ from numba import prange
 from numba.extending import register_jitable
 
 from modules.kernels.cpu.compiling import VECTOR_MATH, compiled
-from modules.kernels.cpu.vectors import HAS_VNNI, LANES, PANEL, largest
+from modules.kernels.cpu.vectors import LANES, PANEL
 from modules.kernels.formats.floats import BFLOAT16, narrowed, widened
 
 GROUP: Final = 32  # columns that share a scale
 _F: Final = np.float32
-
-
-@register_jitable
-def input_words(input_bits: int) -> int:
-    """Return the 32-bit words in a group of inputs: the levels, at 8 bits the zero point's offset, and the scale."""
-    return GROUP // 2 + 1 if input_bits == 12 else GROUP // 4 + 2
 
 
 @compiled(math=VECTOR_MATH)
@@ -105,39 +99,6 @@ def dequantise_rows(format: Any, panels: Any, rows: Any) -> Any:
             for column in range(GROUP):
                 out[index, at, column] = scale * format.read_level(packed, lane, odd, column)
     return out.reshape(len(rows), -1)
-
-
-@compiled(math=VECTOR_MATH)
-def quantise_inputs(inputs: Any, column_scales: Any, input_bits: int, zero_point: int) -> Any:
-    """Return activations as [row, words]. Each row and group has its own scale, so rows do not affect each other."""
-    (rows, columns), words = inputs.shape, input_words(input_bits)
-    groups = -(-columns // GROUP)
-    out = np.empty((rows, groups * words), np.int32)
-    octets, shorts, floats = out.view(np.int8), out.view(np.int16), out.view(_F)
-    values, top = np.zeros(groups * GROUP, _F), _F(2047 if input_bits == 12 else 127)
-    magnitudes = np.zeros(groups * GROUP, _F)
-    for row in range(rows):
-        for column in range(columns):
-            values[column] = value = inputs[row, column] * column_scales[column]
-            magnitudes[column] = abs(value)
-        for group in range(groups):
-            first, at = np.uint64(group * GROUP), np.uint64(group * words)
-            scale = largest(magnitudes[first:], GROUP) / top
-            inverse = _inverse(scale)
-            if input_bits == 12:
-                for column in range(np.uint64(GROUP)):
-                    shorts[row, at + at + column] = np.rint(values[first + column] * inverse)
-                scale /= _F(256)  # each weight is unpacked into the high byte of a short
-            else:
-                for column in range(np.uint64(GROUP)):
-                    octets[row, np.uint64(4) * at + column] = np.rint(values[first + column] * inverse)
-                total = np.int32(0)
-                for column in range(np.uint64(GROUP)):
-                    total = np.int32(total + octets[row, np.uint64(4) * at + column])
-                offset = -zero_point * total
-                out[row, (group + 1) * words - 2] = offset if HAS_VNNI else offset & 0xFFFF
-            floats[row, (group + 1) * words - 1] = scale
-    return out
 
 
 @register_jitable

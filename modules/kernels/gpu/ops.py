@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any, Final
 
 import torch
-import triton
 
 from modules.kernels.cpu.matmul import PanelMatrix
 from modules.kernels.formats.blocks import Part, dense
@@ -21,7 +20,6 @@ from modules.kernels.ops import Batch, Matmul, Matrix
 from modules.kernels.plans import AttentionPlan, HostArray, RoPE, SequenceSlice, plan_attention
 
 _PREFILL_CHUNK: Final = 1024
-_NARROWEST_TABLE: Final = 256  # blocks. Each width of block table needs graphs of its own
 
 
 class GpuOps:
@@ -103,8 +101,7 @@ class GpuOps:
         return torch.empty(blocks, layers, kv_heads, 2, BLOCK, head_size, dtype=self._cache_type, device=self.device)
 
     def plan_attention(self, slices: Sequence[SequenceSlice], rope: RoPE) -> AttentionPlan[HostArray]:
-        width = triton.next_power_of_2(max(_NARROWEST_TABLE, *(len(each.blocks) for each in slices)))
-        return plan_attention(slices, rope, BLOCK, SPAN, width)
+        return plan_attention(slices, rope, BLOCK, SPAN)
 
     def state_pool(self, slots: int, layers: int, size: int) -> torch.Tensor:
         return torch.empty(slots, layers, size, dtype=torch.float32, device=self.device)
