@@ -9,6 +9,8 @@ from http.client import HTTPConnection
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
+FIRST_TOKENS = 2  # asked for when the first is timed, because a reply of one token needs no draft model
+
 
 class Timing(NamedTuple):
     start: float
@@ -37,13 +39,13 @@ def at_once(url: str, prompts: Sequence[str], tokens: int) -> list[Timing]:
 
 
 def prefill_speed(url: str, prompts: Sequence[str]) -> float:
-    timings = at_once(url, prompts, 1)
-    return sum(each.prompt_tokens for each in timings) / (max(each.last for each in timings) - timings[0].start)
+    timings = at_once(url, prompts, FIRST_TOKENS)
+    return sum(each.prompt_tokens for each in timings) / (max(each.first for each in timings) - timings[0].start)
 
 
 def decode_speed(url: str, prompts: Sequence[str], tokens: int) -> float:
     if len(prompts) > 1:  # prefill first, so that the timed run only decodes
-        at_once(url, prompts, 1)
+        at_once(url, prompts, FIRST_TOKENS)
     timings = at_once(url, prompts, tokens)
     seconds = max(each.last for each in timings) - min(each.first for each in timings)
     return sum(each.completion_tokens - 1 for each in timings) / seconds

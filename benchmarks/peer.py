@@ -3,6 +3,7 @@
 import os
 import socket
 import subprocess
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -15,8 +16,9 @@ from modules.weights.download.hub import fetch_model
 
 
 class Peer:
-    def __init__(self, programs: Path, folder: Path) -> None:
-        self._programs, self._folder = programs, folder
+    def __init__(self, source: Path, folder: Path) -> None:
+        """`source` is llama.cpp's source folder, built in `build/`. The GGUF files are kept in `folder`."""
+        self._source, self._programs, self._folder = source, source / "build" / "bin", folder
         folder.mkdir(parents=True, exist_ok=True)
 
     def run(self, program: str, *arguments: object) -> str:
@@ -26,11 +28,13 @@ class Peer:
     def gguf(self, size: str, kind: str) -> Path:
         path = self._folder / f"{size}-{kind}.gguf"
         if not path.exists() and kind == "F16":
-            from tests.gguf_files import convert
-
-            convert(fetch_model(MODELS[size], lambda _: None), path)  # type: ignore[no-untyped-call]
+            converter, weights = self._source / "convert_hf_to_gguf.py", fetch_model(MODELS[size], lambda _: None)
+            command = [sys.executable, converter, weights, "--outtype", "f16", "--outfile", path]
+            subprocess.run(list(map(str, command)), capture_output=True, check=True)
         elif not path.exists():
-            self.run("llama-quantize", self.gguf(size, "F16"), path, kind)
+            mixture, _, forced = kind.partition("+")  # after a plus, the block type of every matrix
+            flags = ["--tensor-type", f"weight={forced}", "--token-embedding-type", forced] if forced else []
+            self.run("llama-quantize", *flags, self.gguf(size, "F16"), path, mixture)
         return path
 
     @contextmanager

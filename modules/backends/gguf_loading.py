@@ -12,7 +12,7 @@ from modules.backends.gguf_runner import choose_runner
 from modules.backends.kv_cache.paged import PagedBackend
 from modules.backends.packer import Packer
 from modules.core.load_options import LoadOptions
-from modules.kernels.formats.blocks import TUNED_TYPES
+from modules.kernels.formats.registry import BLOCK_FORMATS
 from modules.weights.checkpoints.sizes import footprint
 from modules.weights.gguf.checkpoint import GgufCheckpoint
 from modules.weights.gguf.file import FLOAT_TYPES, GgufFile
@@ -60,7 +60,7 @@ def _unspread(options: LoadOptions) -> LoadOptions:
 
 
 def _log_requantised(file: GgufFile) -> None:
-    types = {tensor.type for tensor in file.tensors.values()} - TUNED_TYPES - FLOAT_TYPES.keys()
+    types = {tensor.type for tensor in file.tensors.values()} - BLOCK_FORMATS.keys() - FLOAT_TYPES.keys()
     if names := sorted(each.name for each in types if each is not None):
         logger.warning(
             "%s has weights in %s, for which there is no kernel. They run at 8 bits, and take more memory.",

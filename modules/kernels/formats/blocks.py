@@ -9,11 +9,6 @@ import torch
 from gguf import GGMLQuantizationType
 from numpy.typing import NDArray
 
-TUNED_TYPES: Final = frozenset(
-    GGMLQuantizationType[name]
-    for name in "Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS MXFP4".split()  # noqa: SIM905
-)
-"""The block types whose values the kernels keep. Any other is quantised again, to 8 bits."""
 _ROWS_AT_ONCE: Final = 1024  # so that a large table is never whole in float32 beside its result
 
 
