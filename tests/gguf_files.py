@@ -1,31 +1,52 @@
-"""A GGUF file made from a Llama checkpoint, so that llama.cpp and Tokenloom can be compared on the same weights."""
+"""GGUF files made from transformers checkpoints, so that llama.cpp and Tokenloom can run the same weights."""
 
 import json
 
 import gguf
+import torch
+from gguf import GGMLQuantizationType as Type
 from safetensors.torch import load_file
 
 
-def convert(folder, path):
+def convert(folder, path, type=Type.F16, metadata=None, tensors=None, **writer_options):
+    """Write a Llama, Mistral, Qwen 2 or Qwen 3 model, and return the path of its first part.
+
+    `type` is that of the matrices, or a function from their names to it. `metadata` and `tensors` are put over what
+    would be written, and None removes an entry.
+    """
     config = json.loads((folder / "config.json").read_bytes())
-    writer = gguf.GGUFWriter(path, "llama")
-    _describe_network(writer, config)
+    architecture = config["model_type"].replace("mistral", "llama")
+    head_size = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
+    writer = gguf.GGUFWriter(path, architecture, **writer_options)
+    stored = _describe_network(writer, config, head_size)
     _describe_tokenizer(writer, folder, config)
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
-    head_size = config["hidden_size"] // config["num_attention_heads"]
+    if isinstance(type, Type):
+        writer.add_file_type(gguf.LlamaFileType[f"{'ALL' if type == Type.F32 else 'MOSTLY'}_{type.name}"])
+    for key, value in (metadata or {}).items():
+        writer.kv_data[0].pop(key, None)
+        if value is not None:
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], config["num_hidden_layers"])
     for name, tensor in load_file(folder / "model.safetensors").items():
-        if "q_proj" in name or "k_proj" in name:  # llama.cpp rotates neighbours, and transformers a head's halves
+        if architecture == "llama" and ("q_proj" in name or "k_proj" in name):
+            # llama.cpp rotates neighbours, and transformers a head's halves.
             tensor = tensor.unflatten(0, (-1, 2, head_size // 2)).swapaxes(1, 2).flatten(0, 2)
-        values = tensor.float() if tensor.ndim == 1 else tensor.half()
-        writer.add_tensor(f"{names.get_name(name.removesuffix('.weight'))}.weight", values.numpy())
+        stored[names.get_name(name, try_suffixes=(".weight", ".bias"))] = tensor
+    for name, tensor in (stored | (tensors or {})).items():
+        if isinstance(tensor, tuple):  # raw blocks, and their type
+            writer.add_tensor(name, tensor[0], raw_dtype=tensor[1])
+        elif tensor is not None:
+            own = Type.F32 if tensor.ndim == 1 else type if isinstance(type, Type) else type(name)
+            writer.add_tensor(name, gguf.quantize(tensor.float().numpy(), own), raw_dtype=own)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    return path
+    return writer.format_shard_names(path)[0]
 
 
-def _describe_network(writer, config):
+def _describe_network(writer, config, head_size):
+    """Returns the tensors that stand for a part of the config."""
     for add, key in [
         (writer.add_vocab_size, "vocab_size"),
         (writer.add_context_length, "max_position_embeddings"),
@@ -35,25 +56,44 @@ def _describe_network(writer, config):
         (writer.add_head_count, "num_attention_heads"),
         (writer.add_head_count_kv, "num_key_value_heads"),
         (writer.add_layer_norm_rms_eps, "rms_norm_eps"),
-        (writer.add_rope_freq_base, "rope_theta"),
     ]:
         add(config[key])
-    writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
+    writer.add_key_length(head_size)
+    writer.add_value_length(head_size)
+    rope = config.get("rope_parameters") or {"rope_type": "default", "rope_theta": config["rope_theta"]}
+    writer.add_rope_freq_base(rope["rope_theta"])
+    if rope["rope_type"] in ("linear", "yarn"):
+        writer.add_rope_scaling_type(gguf.RopeScalingType(rope["rope_type"]))
+        writer.add_rope_scaling_factor(rope["factor"])
+    if rope["rope_type"] == "yarn":
+        writer.add_rope_scaling_orig_ctx_len(rope["original_max_position_embeddings"])
+    if rope["rope_type"] != "llama3":
+        return {}
+    from transformers import LlamaConfig
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+    plain = rope["rope_theta"] ** -(torch.arange(0, head_size, 2) / head_size)
+    return {"rope_freqs.weight": plain / ROPE_INIT_FUNCTIONS["llama3"](LlamaConfig(**config))[0]}
 
 
 def _describe_tokenizer(writer, folder, config):
     tokenizer = json.loads((folder / "tokenizer.json").read_bytes())
     tokens = {number: token for token, number in tokenizer["model"]["vocab"].items()}
-    controls = {token["id"] for token in tokenizer["added_tokens"]}
-    numbers = range(len(tokens))
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("smollm")
-    writer.add_token_list([tokens[number] for number in numbers])
-    writer.add_token_types([gguf.TokenType.CONTROL if n in controls else gguf.TokenType.NORMAL for n in numbers])
-    writer.add_token_merges(
-        [pair if isinstance(pair, str) else " ".join(pair) for pair in tokenizer["model"]["merges"]]
-    )
-    writer.add_add_bos_token(False)
+    types = dict.fromkeys(range(len(tokens)), gguf.TokenType.NORMAL)
+    if tokenizer["model"].get("byte_fallback"):  # the random models'
+        writer.add_tokenizer_model("llama")
+        types |= {number: gguf.TokenType.BYTE for number, token in tokens.items() if token.startswith("<0x")}
+    else:
+        writer.add_tokenizer_model("gpt2")
+        writer.add_tokenizer_pre("smollm")
+        writer.add_token_merges(
+            [pair if isinstance(pair, str) else " ".join(pair) for pair in tokenizer["model"]["merges"]]
+        )
+        writer.add_add_bos_token(False)
+    types |= {token["id"]: gguf.TokenType.CONTROL for token in tokenizer["added_tokens"]}
+    writer.add_token_list([tokens[number] for number in types])
+    writer.add_token_types(list(types.values()))
     writer.add_bos_token_id(config["bos_token_id"])
     writer.add_eos_token_id(config["eos_token_id"])
-    writer.add_chat_template(json.loads((folder / "tokenizer_config.json").read_bytes())["chat_template"])
+    if template := json.loads((folder / "tokenizer_config.json").read_bytes()).get("chat_template"):
+        writer.add_chat_template(template)

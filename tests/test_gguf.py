@@ -1,19 +1,23 @@
 import json
-import os
 import shutil
 import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import httpx2
 import psutil
 import pytest
 
+from modules.backends.load_errors import DraftError
+from modules.core.load_options import LoadOptions
 from modules.core.messages import Chat
 from modules.core.openai_messages import from_openai
 from modules.errors import ContextError, InputError, ModelError
 from modules.loader import load_model
+from modules.models.remote.llama_server import LlamaServer
+from modules.models.remote.model import RemoteModel
 from modules.text_generation import generate_reply
 from modules.weights.download import hub
 from modules.weights.download.hub import fetch_model
@@ -26,7 +30,7 @@ from tests.test_openai import TOOLS
 PROMPT = "The capital of France is"
 QUESTION = {"role": "user", "content": "What is the capital of France?"}
 GREEDY = {"temperature": 0, "max_new_tokens": 10}
-SMALL = {"cpu": True, "ctx_size": 256, "threads": 1}
+SMALL = {"loader": "llama.cpp", "cpu": True, "ctx_size": 256, "threads": 1}
 needs_llama_cpp = pytest.mark.skipif(not shutil.which("llama-server"), reason="llama-server is not on PATH")
 
 
@@ -192,7 +196,7 @@ def test_a_failed_start_gives_the_cause(gguf_file, tmp_path):
     with gguf_file.open("rb") as file:
         (tmp_path / "cut.gguf").write_bytes(file.read(5_000_000))
     for path, flags, cause in [
-        (tmp_path / "cut.gguf", None, "corrupted or incomplete"),
+        (tmp_path / "cut.gguf", None, "damaged or incomplete"),
         (gguf_file, "--no-such-flag", "invalid argument: --no-such-flag"),
         (gguf_file, "--alias 'open", "--extra-flags"),
     ]:
@@ -212,14 +216,26 @@ def test_a_file_on_the_hub_is_fetched_and_checked(tmp_path, monkeypatch):
     assert asked == [("us/model", "q4/page.gguf")]
 
 
-def test_without_llama_cpp_transformers_runs_the_file(gguf_file, smol, monkeypatch, caplog):
-    folders = [folder for folder in os.get_exec_path() if not shutil.which("llama-server", path=folder)]
-    monkeypatch.setenv("PATH", os.pathsep.join(folders))
-    with load_model(gguf_file, cpu=True) as model:
-        assert "With llama.cpp installed" in caplog.text
-        assert model.tokenizer.chat_template == smol.tokenizer.chat_template
-        there, here = (generate_reply(each, PROMPT, **GREEDY).result().text for each in (model, smol))
-        assert there == here
+@pytest.mark.parametrize("path", ["tuned", "general"])
+def test_our_engine_runs_the_file_as_it_runs_the_checkpoint(path, gguf_file, smol):
+    with load_model(gguf_file, cpu=True, general_path=path == "general", no_speculation=True) as model:
+        assert (model.path, model.tokenizer.chat_template) == (path, smol.tokenizer.chat_template)
+        for prompt in (PROMPT, [QUESTION]):
+            there, here = (generate_reply(each, prompt, **GREEDY).result() for each in (model, smol))
+            assert (there.text, there.prompt_tokens) == (here.text, here.prompt_tokens)
+
+
+@needs_llama_cpp
+def test_llama_server_takes_a_replacement_template_and_no_draft(gguf_file, caplog):
+    program, options = shutil.which("llama-server"), LoadOptions(**SMALL, weights="int8")
+    with pytest.raises(DraftError, match="--loader tokenloom"):
+        LlamaServer(program, gguf_file, replace(options, draft_model="small"))
+    child = LlamaServer(program, gguf_file, options, "{% for each in messages %}é\n{{ each.content }}{% endfor %}")
+    assert "llama-server runs smol.gguf: --loader asks for it. It does not use --weights." in caplog.text
+    with RemoteModel("smol", child.address, options, child):
+        url, key = f"{child.address.root}/apply-template", {"Authorization": f"Bearer {child._key}"}
+        answer = httpx2.post(url, json={"messages": [QUESTION]}, headers=key, trust_env=False)
+    assert answer.json()["prompt"] == f"é\n{QUESTION['content']}"
 
 
 @needs_llama_cpp

@@ -47,6 +47,7 @@ DOCUMENTED = [
     ("--rwkv-state ~/state.pth", "rwkv_state", "~/state.pth", Path.home() / "state.pth"),
     ("--state-cache-size 0", "state_cache_size", 0, 0),
     ("--trust-remote-code", "trust_remote_code", True, True),
+    ("--loader llama.cpp", "loader", "llama.cpp", "llama.cpp"),
     ("--gpu-layers -1", "gpu_layers", -1, -1),
     ("--extra-flags=--mlock", "extra_flags", "--mlock", "--mlock"),
     ("--remote-key 123", "remote_key", "123", "123"),
@@ -114,7 +115,7 @@ def test_a_wrong_flag_is_named_on_the_command_line_and_in_the_file(words, messag
 
 def test_an_option_that_a_kind_of_model_refuses_is_named_before_the_download(hub):  # noqa: F811
     for name, option in [
-        ("us/files/m.gguf", {"weights": "int8"}),
+        ("us/files/m.gguf", {"lora": "a"}),
         ("us/files/m.pth", {"lora": "a"}),
         ("us/model", {"rwkv_state": "state.pth"}),
         (f"{hub.url}/v1", {"cache_type": "float16"}),

@@ -4,6 +4,8 @@ import logging
 from dataclasses import replace
 from pathlib import Path
 
+import torch
+
 from modules.backends import devices
 from modules.backends.architectures.decoder import Decoder
 from modules.backends.architectures.registry import FAMILIES
@@ -12,6 +14,7 @@ from modules.backends.gguf_runner import choose_runner
 from modules.backends.kv_cache.paged import PagedBackend
 from modules.backends.packer import Packer
 from modules.core.load_options import LoadOptions
+from modules.errors import ModelError
 from modules.kernels.formats.registry import BLOCK_FORMATS
 from modules.weights.checkpoints.sizes import footprint
 from modules.weights.gguf.checkpoint import GgufCheckpoint
@@ -24,7 +27,10 @@ logger = logging.getLogger(__name__)
 
 def load_gguf(path: Path, options: LoadOptions, is_draft: bool = False) -> tuple[Backend, Tokenizer]:
     runner, file = choose_runner(path, options), GgufFile(path)
-    runner.announce(path, options)
+    if not is_draft:
+        runner.announce(path, options)
+    elif runner.kind != "tuned":
+        raise ModelError(f"{runner.reason}.")
     tokenizer = load_gguf_tokenizer(dict(file.metadata))
     if runner.kind == "tuned":
         return _load_tuned(file, options, is_draft), tokenizer
@@ -49,7 +55,7 @@ def _load_tuned(file: GgufFile, options: LoadOptions, is_draft: bool) -> Backend
     advice = "Run it from the disk with --loader llama.cpp"
     footprint(file.path, on_cpu=True).require_room(options.weights, options.cpu, advice)
     _log_requantised(file)
-    packer = Packer(devices.tuned_ops(options, checkpoint.dtype), options.weights, file.paths)
+    packer = Packer(devices.tuned_ops(options, checkpoint.dtype or torch.bfloat16), options.weights, file.paths)
     network = Decoder(FAMILIES[checkpoint.config.model_type], checkpoint, packer)
     return PagedBackend(network, checkpoint.count, file.type_name, options, is_quantised=file.is_quantised)
 

@@ -6,7 +6,7 @@ import shutil
 import subprocess
 from functools import cache
 from pathlib import Path
-from typing import Final, Literal, NamedTuple
+from typing import Final, Literal, NamedTuple, Self
 
 from modules.backends.load_errors import DraftError
 from modules.core.load_options import OPTIONS, LoadOptions
@@ -33,14 +33,21 @@ class GgufRunner(NamedTuple):
 
     kind: Literal["tuned", "general", "llama.cpp", "none"]
     reason: str
+    advice: str = ""
+    """A sentence on how llama-server could run it instead."""
+
+    def require(self) -> Self:
+        """Raise if nothing can run the file."""
+        if self.kind == "none":
+            raise ModelError(f"{self.reason}. {self.advice}".rstrip())
+        return self
 
     def announce(self, path: Path, options: LoadOptions) -> None:
         """Log the choice and the options that it leaves unused, as the load begins. Raises if it cannot begin."""
-        if self.kind == "none":
-            raise ModelError(f"{self.reason}.")
+        self.require()
         if self.kind == "llama.cpp" and options.draft_model and not options.no_speculation:
             raise DraftError(f"a draft model needs --loader tokenloom. llama-server runs this file: {self.reason}.")
-        line = f"{_NAMES[self.kind]} runs {path.name}: {self.reason}."
+        line = f"{_NAMES[self.kind]} runs {path.name}: {self.reason}. {self.advice}".rstrip()
         unused = _given(options, _LLAMA_SERVER_OPTIONS) if self.kind != "llama.cpp" else []
         unused += _given(options, _TUNED_OPTIONS) if self.kind != "tuned" else []
         if unused:
@@ -61,12 +68,12 @@ def choose_runner(path: Path, options: LoadOptions) -> GgufRunner:
     elif options.loader == "llama.cpp" and not options.general_path:
         return GgufRunner("none", "--loader llama.cpp needs llama.cpp's llama-server on PATH")
     if unreadable:
-        return GgufRunner("none", f"{unreadable}. llama.cpp's llama-server may run it: {_how_to_get_it(options)}")
+        return GgufRunner("none", unreadable, f"llama.cpp's llama-server may run it: {_how_to_get_it(options)}.")
     if options.general_path:
         return GgufRunner("general", "--general-path asks for it")
     if untuned:
-        advice = f"With llama.cpp installed it would load faster and take less memory: {_how_to_get_it(options)}"
-        return GgufRunner("general", f"{untuned}, so its weights are unpacked. {advice}")
+        advice = f"That unpacks its weights, which llama.cpp's llama-server would not: {_how_to_get_it(options)}."
+        return GgufRunner("general", untuned, advice)
     if options.loader:
         return GgufRunner("tuned", "--loader asks for it")
     if options.cpu:
@@ -75,8 +82,8 @@ def choose_runner(path: Path, options: LoadOptions) -> GgufRunner:
 
 
 def llama_server_for(path: Path, options: LoadOptions) -> str | None:
-    """Return the path of llama-server if it is to run this model, and None if our engine is."""
-    is_chosen = is_gguf(path) and choose_runner(path, options).kind == "llama.cpp"
+    """Return the path of llama-server if it is to run this model, and None if our engine is. Raises if neither can."""
+    is_chosen = is_gguf(path) and choose_runner(path, options).require().kind == "llama.cpp"
     return allowed_llama_server(options) if is_chosen else None
 
 

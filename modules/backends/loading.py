@@ -69,15 +69,20 @@ def load_backend(
     if adapters:
         backend.description += f", with the LoRA {' and '.join(Path(each.name).name for each in adapters)}"
     if draft:
-        with draft_errors(options.draft_model):
-            if not backend.speculates:
-                raise ModelError(f"the model cannot verify draft tokens where it runs ({backend.description}).")
-            # The draft model runs on the target's device, with a cache a quarter as large.
-            on_gpu = bool(backend.device_vocabulary_size)
-            small = replace(draft_options(options), cpu=not on_gpu, tuned_gpu=on_gpu, cache_size=backend.budget / 4e9)
-            attach_draft(backend, tokenizer, *_load(draft, small, is_draft=True))
-        backend.description += f", with {Path(options.draft_model or '').name} as its draft"
+        add_draft(backend, tokenizer, draft, options)
     return backend, tokenizer
+
+
+def add_draft(backend: Backend, tokenizer: Tokenizer, draft: ModelFiles, options: LoadOptions) -> None:
+    """Load the draft model that `options` names, and attach it. Any failure is a DraftError."""
+    with draft_errors(options.draft_model):
+        if not backend.speculates:
+            raise ModelError(f"the model cannot verify draft tokens where it runs ({backend.description}).")
+        # The draft model runs on the target's device, with a cache a quarter as large.
+        on_gpu = bool(backend.device_vocabulary_size)
+        small = replace(draft_options(options), cpu=not on_gpu, tuned_gpu=on_gpu, cache_size=backend.budget / 4e9)
+        attach_draft(backend, tokenizer, *_load(draft, small, is_draft=True))
+    backend.description += f", with {Path(options.draft_model or '').name} as its draft"
 
 
 def _load(

@@ -36,8 +36,8 @@ def preflight(options: LoadOptions, path: Path, size: int) -> None:
 
     `path` is a folder with a config, or names a checkpoint. `size` is that of its weights on disk.
     """
-    if is_gguf(path) and (runner := choose_runner(path, options)).kind == "none":
-        raise ModelError(f"{runner.reason}.")
+    if is_gguf(path):
+        choose_runner(path, options).require()
     if (is_gguf(path) or path.suffix == ".gguf") and allowed_llama_server(options):  # it can run a file from the disk
         return
     with using_torch():

@@ -8,8 +8,9 @@ import torch
 
 from modules.kernels.formats.blocks import Blocks, Part
 from modules.weights.checkpoint import Checkpoint, Shape
-from modules.weights.gguf.config import ARCHITECTURES, ROPE_FACTORS, GgufConfig, canonical_name, read_config
+from modules.weights.gguf.config import GgufConfig, read_config
 from modules.weights.gguf.file import FLOAT_TYPES, GgufFile
+from modules.weights.gguf.tensors import ARCHITECTURES, ROPE_FACTORS, canonical_name
 
 _DTYPES: Final = {type: getattr(torch, name) for type, name in FLOAT_TYPES.items()}
 _ROTATED: Final = (".q_proj.", ".k_proj.")
@@ -26,7 +27,7 @@ class GgufCheckpoint(Checkpoint):
         self.shapes = {name: file.tensors[stored].shape for name, stored in self._names.items()}
         self.dtype = next((dtype for type, dtype in _DTYPES.items() if type == file.main_type), None)
         if ROPE_FACTORS in self:
-            factors = self.read_dense(ROPE_FACTORS, (self.config.head_dim // 2,)).float()
+            factors = self.read_dense(ROPE_FACTORS).float()
             self.config = replace(self.config, rope_parameters={**self.config.rope_parameters, "factors": factors})
 
     def read(self, name: str, shape: Shape | None = None) -> Part:

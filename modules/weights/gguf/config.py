@@ -1,55 +1,14 @@
-"""The config and the tensor names that a GGUF file's metadata stands for, in transformers' terms. No torch here."""
+"""The config that a GGUF file's metadata stands for, in transformers' terms. None of this imports torch."""
 
 import math
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Final, NamedTuple
+from typing import Any, Final
 
 from modules.errors import ModelError
 from modules.weights.gguf.file import GgufFile
 from modules.weights.gguf.header import damaged, shown
-
-ROPE_FACTORS: Final = "rope_freqs.weight"
-"""What Llama 3 divides each of RoPE's frequencies by."""
-
-
-class Architecture(NamedTuple):
-    """How llama.cpp stores a family."""
-
-    interleaves_rope: bool = False
-    """Whether the rows of Q and K are reordered, so that RoPE rotates neighbours and not a head's two halves."""
-    tensors: tuple[str, ...] = ()
-    """The tensors that it may have beside the common ones."""
-
-
-_QKV_BIASES: Final = ("attn_q.bias", "attn_k.bias", "attn_v.bias")
-_MLP_BIASES: Final = ("ffn_gate.bias", "ffn_up.bias", "ffn_down.bias")
-ARCHITECTURES: Final[Mapping[str, Architecture]] = {
-    "llama": Architecture(
-        interleaves_rope=True, tensors=(ROPE_FACTORS, *_QKV_BIASES, "attn_output.bias", *_MLP_BIASES)
-    ),
-    "qwen2": Architecture(tensors=_QKV_BIASES),
-    "qwen3": Architecture(tensors=("attn_q_norm.weight", "attn_k_norm.weight", *_QKV_BIASES, "attn_output.bias")),
-}
-"""By `general.architecture`, which for these is also transformers' `model_type`. Mistral's files say "llama"."""
-
-_MODULES: Final = {
-    "token_embd": "model.embed_tokens",
-    "output_norm": "model.norm",
-    "output": "lm_head",
-    "attn_norm": "input_layernorm",
-    "attn_q": "self_attn.q_proj",
-    "attn_k": "self_attn.k_proj",
-    "attn_v": "self_attn.v_proj",
-    "attn_output": "self_attn.o_proj",
-    "ffn_norm": "post_attention_layernorm",
-    "ffn_gate": "mlp.gate_proj",
-    "ffn_up": "mlp.up_proj",
-    "ffn_down": "mlp.down_proj",
-}
-_OPTIONAL_MODULES: Final = {"attn_q_norm": "self_attn.q_norm", "attn_k_norm": "self_attn.k_norm"}
-_LAYER: Final = re.compile(r"^blk\.(\d{1,9})\.")
+from modules.weights.gguf.tensors import ARCHITECTURES, ATTENTION, HEAD, MLP, has_bias, require_shapes, unknown_tensor
 
 # An architecture's keys that are honoured, and those that are harmless with one value. Any other might matter.
 _KNOWN_KEYS: Final = frozenset(
@@ -108,9 +67,8 @@ def unsupported_reason(file: GgufFile) -> str | None:
         is_known = own in _KNOWN_KEYS and not metadata.length(key)  # a list has a value for each layer
         if key.startswith((f"{name}.", *_OTHER_PREFIXES)) and not (is_known or is_neutral):
             return f"the tuned forward does not know its {shown(key)}"
-    known = {*(f"{module}.weight" for module in _MODULES), *ARCHITECTURES[name].tensors}
-    if unknown := [tensor for tensor in file.tensors if _LAYER.sub("", tensor) not in known]:
-        return f"the tuned forward does not know the tensor {shown(unknown[0])}"
+    if tensor := unknown_tensor(file, ARCHITECTURES[name]):
+        return f"the tuned forward does not know the tensor {tensor}"
     if (scaling := metadata.single(f"{name}.rope.scaling.type", "none")) not in _ROPE_SCALINGS:
         return f"the tuned forward does not know {shown(scaling)} RoPE"
     size = _head_size(file)
@@ -121,9 +79,8 @@ def unsupported_reason(file: GgufFile) -> str | None:
 
 
 def read_config(file: GgufFile) -> GgufConfig:
-    """Return the config of a model for which `unsupported_reason` finds nothing."""
-    heads, parts = _count(file, "attention.head_count"), {_LAYER.sub("", name) for name in file.tensors}
-    layers = {int(match[1]) for match in map(_LAYER.match, file.tensors) if match}
+    """Return the config of a model for which `unsupported_reason` finds nothing. Raises if its tensors disagree."""
+    heads = _count(file, "attention.head_count")
     embedding = file.tensors.get("token_embd.weight")
     if not embedding or len(embedding.shape) != 2:
         raise damaged(file.path, "it has no embedding")
@@ -139,25 +96,16 @@ def read_config(file: GgufFile) -> GgufConfig:
         max_position_embeddings=_count(file, "context_length"),
         rms_norm_eps=_positive(file, "attention.layer_norm_rms_epsilon"),
         rope_parameters=_rope_parameters(file),
-        attention_bias=not parts.isdisjoint((*_QKV_BIASES, "attn_output.bias")),
-        mlp_bias=not parts.isdisjoint(_MLP_BIASES),
-        tie_word_embeddings="output.weight" not in file.tensors,
+        attention_bias=has_bias(file, ATTENTION),
+        mlp_bias=has_bias(file, MLP),
+        tie_word_embeddings=HEAD not in file.tensors,
     )
     if heads % config.num_key_value_heads:
         raise damaged(file.path, f"its {heads} heads cannot share {config.num_key_value_heads} KV heads")
-    if layers != set(range(config.num_hidden_layers)):
-        raise damaged(file.path, f"its tensors are not those of {config.num_hidden_layers} layers")
     if not 0 < (tokens := file.metadata.length("tokenizer.ggml.tokens")) <= config.vocab_size:
         raise damaged(file.path, f"it has {tokens:,} tokens, and embeddings for {config.vocab_size:,}")
+    require_shapes(file, config)
     return config
-
-
-def canonical_name(name: str) -> str:
-    """Return transformers' name for a tensor, or the same name if it has no such tensor."""
-    module, _, part = _LAYER.sub("", name).rpartition(".")
-    layer = _LAYER.match(name)
-    prefix = f"model.layers.{layer[1]}." if layer else ""
-    return f"{prefix}{(_MODULES | _OPTIONAL_MODULES).get(module, module)}.{part}"
 
 
 def _require_model(file: GgufFile) -> None:
