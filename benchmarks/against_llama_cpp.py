@@ -33,7 +33,7 @@ EDITS = (
     (textwrap.indent, "add type annotations"),
 )
 EDITING_TASKS = tuple(
-    f"```python\n{inspect.getsource(function)}```\nIn this code, {change}. Write out all of it."  # type: ignore[arg-type]
+    f"```python\n{inspect.getsource(function)}```\nIn this code, {change}. Write out all of it."
     for function, change in EDITS
 )
 

@@ -24,7 +24,7 @@ def whole_inputs(tokens, columns):
     """Inputs that 8 bits hold exactly, with another scale in each group, so that the product has no slack."""
     rng = np.random.default_rng(0)
     levels = rng.integers(-127, 128, (tokens, columns // 32, 32))
-    levels[..., [3, 19]] = [127, -127]
+    levels[..., [3, 19]] = [-128, -128]
     return (levels * 2.0 ** rng.integers(-9, -6, (tokens, columns // 32, 1))).astype(np.float32).reshape(tokens, -1)
 
 
@@ -87,3 +87,10 @@ def test_an_input_that_is_not_a_number_reaches_the_result():
     inputs[0, 77] = np.nan
     product = stack([random_blocks(GGMLQuantizationType.Q4_K, 32)]).multiply(inputs)
     assert np.isnan(product[0]).all() and np.isfinite(product[1]).all()
+
+
+def test_inputs_are_rounded_more_closely_than_llama_cpp_rounds_them():
+    kind, inputs = GGMLQuantizationType.Q8_0, np.random.default_rng(0).laplace(size=(200, 64)).astype(np.float32)
+    ours = stack([Blocks(kind, gguf.quantize(127 * np.eye(64, dtype=np.float32), kind))]).multiply(inputs) / 127
+    theirs = gguf.dequantize(gguf.quantize(inputs, kind), kind)
+    assert np.square(ours - inputs).sum() < 0.93 * np.square(theirs - inputs).sum()

@@ -1,6 +1,6 @@
 """The processor's vector instructions, as LLVM IR. Each has a portable form."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Final
 
 import numba
@@ -59,6 +59,13 @@ class Vectors:
 
     def reduce(self, operation: str, words: ir.Value) -> ir.Value:
         return self.call(f"llvm.vector.reduce.{operation}.v{words.type.count}i32", I32, words)
+
+    def fold(self, combine: Callable[[ir.Value, ir.Value], ir.Value], values: ir.Value) -> ir.Value:
+        """Reduce a vector by halves, in an order that does not depend on the compiler."""
+        size = values.type.count
+        while size := size // 2:
+            values = combine(*(self.shuffle(values, values, list(range(at, at + size))) for at in (0, size)))
+        return self.builder.extract_element(values, I32(0))
 
     def load_halves(self, pointer: ir.Value) -> ir.Value:
         """Load a vector of finite float16 values as float32."""
@@ -123,9 +130,6 @@ def largest(_: Any, floats: Any, count: Any) -> Any:
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: list[ir.Value]) -> Any:
         vectors, size = Vectors(builder), count.literal_value
         values = vectors.load(context.make_array(floats)(context, builder, arguments[0]).data, ir.VectorType(F32, size))
-        while size := size // 2:
-            low, high = (vectors.shuffle(values, values, list(range(at, at + size))) for at in (0, size))
-            values = builder.select(builder.fcmp_ordered(">", low, high), low, high)
-        return builder.extract_element(values, I32(0))
+        return vectors.fold(lambda low, high: builder.select(builder.fcmp_ordered(">", low, high), low, high), values)
 
     return types.float32(floats, count), emit

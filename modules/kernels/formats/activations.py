@@ -14,6 +14,8 @@ from modules.kernels.cpu.tape import Stream
 from modules.kernels.cpu.vectors import F32, I8, I16, I32, Vectors
 from modules.kernels.formats.contract import Floats
 
+# The levels at which a group's largest input is tried, by the bits. Three tries take a twelfth off the squared error.
+_PEAK_LEVELS: Final = {8: (-128.0, -125.0, -122.0), 12: (-2047.0,)}
 _UNSCALED: Final = np.empty(0, np.float32)
 
 
@@ -66,17 +68,10 @@ def _quantise_group(_: Any, format: Any, values: Any, out: Any, group: Any) -> A
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: list[ir.Value]) -> Any:
         vectors, layout = Vectors(builder), format.kind()
         size, is_wide = layout.group_size, layout.input_bits == 12
-        floats, integers = ir.VectorType(F32, size), ir.VectorType(I32, size)
         source = vectors.at(context.make_array(values)(context, builder, arguments[1]).data, arguments[3], size)
         target = context.make_array(out)(context, builder, arguments[2]).data
         target = vectors.at(target, arguments[3], layout.input_words)
-        # Compared as integers, a NaN is the largest magnitude, and so it reaches the result through the scale.
-        magnitudes = builder.and_(vectors.load(source, integers), integers(0x7FFFFFFF))
-        peak = builder.bitcast(vectors.reduce("umax", magnitudes), F32)
-        scale = builder.fdiv(peak, F32(2047 if is_wide else 127))
-        inverse = builder.select(builder.fcmp_ordered(">", scale, F32(1e-30)), builder.fdiv(F32(1), scale), F32(0))
-        scaled = builder.fmul(vectors.load(source, floats), vectors.splat(inverse, size))
-        levels = builder.fptosi(vectors.call(f"llvm.rint.v{size}f32", floats, scaled), integers)
+        levels, scale = _emit_levels(vectors, vectors.load(source, ir.VectorType(F32, size)), layout.input_bits)
         vectors.store(builder.trunc(levels, ir.VectorType(I16 if is_wide else I8, size)), target)
         if is_wide:
             scale = builder.fdiv(scale, F32(256))  # each weight is unpacked into the high byte of a short
@@ -91,3 +86,26 @@ def _quantise_group(_: Any, format: Any, values: Any, out: Any, group: Any) -> A
         return context.get_dummy_value()
 
     return types.void(format, values, out, types.int64), emit
+
+
+def _emit_levels(vectors: Vectors, values: ir.Value, bits: int) -> tuple[ir.Value, ir.Value]:
+    """Emit a group's levels as int32, and its scale: the one with the least squared error of those that are tried."""
+    builder, floats, size = vectors.builder, values.type, values.type.count
+    integers = ir.VectorType(I32, size)
+    # Compared as integers with the sign last, a NaN is the largest, and so it reaches the result through the scale.
+    words = builder.bitcast(values, integers)
+    rotated = vectors.reduce("umax", builder.or_(builder.shl(words, integers(1)), builder.lshr(words, integers(31))))
+    peak = builder.bitcast(builder.or_(builder.lshr(rotated, I32(1)), builder.shl(rotated, I32(31))), F32)
+    is_tiny = builder.fcmp_unordered("<", vectors.call("llvm.fabs.f32", F32, peak), F32(1e-30))
+    unit = builder.fmul(values, vectors.splat(builder.select(is_tiny, F32(0), builder.fdiv(F32(1), peak)), size))
+    highest, best = floats(2.0 ** (bits - 1) - 1), []
+    for peak_level in _PEAK_LEVELS[bits]:
+        levels = vectors.call(f"llvm.rint.v{size}f32", floats, builder.fmul(unit, floats(peak_level)))
+        levels = builder.select(builder.fcmp_ordered("<", levels, highest), levels, highest)
+        errors = builder.fsub(unit, builder.fmul(levels, floats(1 / peak_level)))
+        tried = [vectors.fold(builder.fadd, builder.fmul(errors, errors)), levels, F32(1 / peak_level)]
+        if best:
+            is_better = builder.fcmp_ordered("<", tried[0], best[0])
+            tried = [builder.select(is_better, *pair) for pair in zip(tried, best, strict=True)]
+        best = tried
+    return builder.fptosi(best[1], integers), builder.fmul(peak, best[2])
