@@ -75,11 +75,11 @@ def logits_of(backend):
 
 
 def assert_near_the_unpacked_model(path, logits):
-    """The kernels round activations to 8 bits, which is far less than any mistake in the weights' order."""
+    """Rounding activations to 8 bits costs a few percent, and rows in the wrong order about a hundred."""
     reference = AutoModelForCausalLM.from_pretrained(path.parent, gguf_file=path.name, dtype=torch.float32)
     with torch.inference_mode():
         expected = reference(torch.tensor([TOKENS])).logits[0].numpy()
-    assert np.linalg.norm(logits - expected) < 0.03 * np.linalg.norm(expected)
+    assert np.linalg.norm(logits - expected) < 0.1 * np.linalg.norm(expected)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -239,6 +239,13 @@ def test_transformers_unpacks_an_architecture_that_we_lack_when_there_is_no_llam
     with caplog.at_level(logging.INFO):
         assert assert_logits_match(folder, backend_of(path)).path == "general"
     assert "transformers runs sha256-0123: the tuned forward does not know its llama.from_the_future" in caplog.text
+
+
+def test_what_transformers_cannot_unpack_is_refused_with_the_way_out(folder, tmp_path, install):
+    with pytest.raises(ModelError, match=r"reads no split files.*leave out --general-path"):
+        load_model(convert(folder, tmp_path / "split.gguf", split_max_tensors=8), general_path=True)
+    with pytest.raises(ModelError, match=r"architecture new.*llama-server may run it"):
+        load_model(convert(folder, tmp_path / "new.gguf", metadata={"general.architecture": "new"}))
 
 
 def test_the_tuned_gpu_runs_a_file_when_asked(folder, tmp_path, install):

@@ -106,6 +106,7 @@ DAMAGE = {
     "cannot share 3 KV heads": after(b"head_count_kv", 4, "<I", 3),
     "metadata calls for": after(b"feed_forward_length", 4, "<I", 2**31 - 1),
     "rms_epsilon is nan": after(b"rms_epsilon", 4, "<f", float("nan")),
+    "freq_base is 1.": after(b"freq_base", 4, "<f", 1),
     "has no context_length": lambda data: data.replace(b"llama.context_length", b"other.context_length"),
     "261 tokens, and embeddings for 100": after(b"token_embd.weight", 12, "<Q", 100),
     "names no architecture": lambda data: data.replace(b"general.architecture", b"general.architectur\n"),

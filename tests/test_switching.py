@@ -139,6 +139,7 @@ def test_ten_switches_leave_memory_where_one_load_leaves_it(tmp_path):
 
 def test_the_memory_check_counts_what_the_weights_are_unpacked_to(tmp_path, monkeypatch):
     writer, kind = gguf.GGUFWriter(packed := tmp_path / "q4.gguf", "llama"), gguf.GGMLQuantizationType.Q4_0
+    writer.add_tokenizer_model("llama")
     writer.add_token_list(["a", "é"])
     writer.add_token_scores([0.5, 1.5])
     for name in ("first", "second"):

@@ -67,6 +67,8 @@ def choose_runner(path: Path, options: LoadOptions) -> GgufRunner:
             return GgufRunner("llama.cpp", reason)
     elif options.loader == "llama.cpp" and not options.general_path:
         return GgufRunner("none", "--loader llama.cpp needs llama.cpp's llama-server on PATH")
+    if (options.general_path or untuned) and len(file.paths) > 1:
+        unreadable = unreadable or f"{untuned or '--general-path is given'}, and transformers reads no split files"
     if unreadable:
         return GgufRunner("none", unreadable, f"llama.cpp's llama-server may run it: {_how_to_get_it(options)}.")
     if options.general_path:

@@ -55,7 +55,11 @@ def unpack_gguf(path: Path, options: LoadOptions) -> Backend:
     from modules.backends.general.transformers_network import load_gguf_network
 
     _quieten()
-    config = AutoConfig.from_pretrained(path.parent, gguf_file=path.name, trust_remote_code=False)
+    try:
+        config = AutoConfig.from_pretrained(path.parent, gguf_file=path.name, trust_remote_code=False)
+    except ValueError as error:  # it knows few of llama.cpp's architectures
+        cause = str(error).rstrip(".")
+        raise ModelError(f"transformers cannot read it ({cause}). llama.cpp's llama-server may run it.") from error
     network, how = load_gguf_network(path, config, devices.is_on_cpu(options))
     return TransformersBackend(network, f"general path: transformers {how} (unpacked from GGUF)", options)
 

@@ -126,10 +126,12 @@ def _rope_parameters(file: GgufFile) -> dict[str, Any]:
     scaling = single(f"{prefix}.scaling.type", "linear")
     key = "scaling.factor" if f"{prefix}.scaling.factor" in file.metadata else "scale_linear"
     is_scaled = scaling != "none" and single(f"{prefix}.{key}")
-    context = _count(file, "context_length")
+    context, base = _count(file, "context_length"), _positive(file, "rope.freq_base", 10_000)
+    if base <= 1:
+        raise damaged(file.path, f"its rope.freq_base is {base:g}")
     return {
         "rope_type": "gguf",
-        "rope_theta": _positive(file, "rope.freq_base", 10_000),
+        "rope_theta": base,
         "factor": _positive(file, f"rope.{key}") if is_scaled else 1.0,
         "attention_factor": _positive(file, "rope.scaling.attn_factor", 1),
         "yarn_context": _count(file, "rope.scaling.original_context_length", context) if scaling == "yarn" else None,
