@@ -25,12 +25,14 @@ settings.load_profile("seeded")
 
 @pytest.fixture(scope="session", autouse=True)
 def own_cache(tmp_path_factory):
-    """For quantised weights. The Hub's cache stays where it is."""
+    """For quantised weights, and empty stores in place of other programs'. The Hub's cache stays where it is."""
     from huggingface_hub import constants
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HF_HOME", constants.HF_HOME)
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        for variable in ("OLLAMA_MODELS", "LMSTUDIO_HOME", "LLAMA_CACHE"):
+            patch.setenv(variable, str(tmp_path_factory.mktemp("store")))
         yield
 
 

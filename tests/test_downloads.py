@@ -194,9 +194,9 @@ def test_a_gguf_in_parts_is_one_model(hub, downloads, tmp_path):
     (hub.root / "big").mkdir()
     for part in (1, 2):
         (hub.root / "big" / f"q4-0000{part}-of-00002.gguf").write_bytes(b"GGUF" * part)
-    assert ended(downloads, "us/big").choices == {"q4-00001-of-00002.gguf": 12}
+    downloads.start("us/big")
     name = "us/big/q4-00001-of-00002.gguf"
-    assert ended(downloads, name).state == "done"
+    eventually(lambda: [(job.name, job.state, job.total) for job in downloads.all()] == [(name, "done", 12)])
     [entry] = (catalogue := Catalogue.under(tmp_path)).models()
     assert (entry.name, size_on_disk(entry.path)) == (name, 12)
     catalogue.delete(name)

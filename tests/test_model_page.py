@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from playwright.sync_api import expect
 
 from modules.loader import load_model
-from modules.model_manager import drafts
 from modules.ui.models import listing as model_list
 from modules.ui.shared.field_names import name_fields
 from modules.weights.checkpoints import sizes
@@ -16,6 +15,7 @@ from tests.mock_server import mock_server
 from tests.scripted import eventually, scripted
 from tests.servers import serving, serving_flags
 from tests.small_models import SMOL, random_adapter, random_rwkv, random_transformer
+from tests.stores import LARGE, gguf_without_template, home, pull, put, tiny_draft  # noqa: F401
 
 SLOW = 120_000  # the first load compiles kernels
 
@@ -115,11 +115,9 @@ def test_options_are_remembered_and_a_failure_is_one_click_from_the_last_model(p
     )
     random_transformer(tmp_path / "models" / "<b>large", hidden_size=256)
     monkeypatch.setattr(model_list, "room_for_weights", lambda on_cpu: 50_000)
-    monkeypatch.setattr(drafts, "_FAMILIES", {"first": "second"})
-    with serving_flags(tmp_path, "--chat", "--model", "first") as server:
+    with serving_flags(tmp_path, "--chat", "--model", "first", "--draft-model", "second") as server:
         visit(page, server.url)
         tab(page, "Model")
-        button(page, "Use it as a draft").click(timeout=SLOW)
         shows(page, "with second as its draft")
         expect(row(page, "second")).to_contain_text(re.compile(r"Fits\d+ kB"))
         expect(row(page, "<b>large")).to_contain_text("Too large")
@@ -375,3 +373,34 @@ def test_a_tab_that_is_behind_undoes_nothing_and_catches_up(page, browser, hub, 
             expect(page.locator(".refusal")).to_contain_text("has just switched the model")
         assert server.host.model.name == "second"
         expect(button(page, "Unload second")).to_be_visible()
+
+
+def test_a_draft_is_offered_and_downloaded_with_one_click(page, hub, tiny_draft, tmp_path):
+    random_transformer(tmp_path / "models" / "large", **LARGE)
+    with serving_flags(tmp_path, "--chat", "--model", "large") as server:
+        open_models(page, server, "Download us/small as this model's draft model")
+        assert hub.asked == []
+        button(page, "Use it as a draft").click()
+        shows(page, "with small as its draft")
+        expect(button(page, "Use it as a draft")).to_be_hidden()
+
+
+def test_other_programs_models_load_in_place_and_cannot_be_deleted(page, tmp_path, monkeypatch):
+    weights, stores = gguf_without_template(tmp_path / "source"), tmp_path / "stores"
+    for variable in ("OLLAMA_MODELS", "LMSTUDIO_HOME"):
+        monkeypatch.setenv(variable, str(stores))
+    pull(stores, "hf.co/us/tiny/Q4", model=weights, template=b"<start_of_turn>user\n{{ .Prompt }}<end_of_turn>")
+    put(stores / "models" / "ann" / "tiny" / "studio.gguf", weights)
+    before = {path: path.stat().st_mtime_ns for path in stores.rglob("*")}
+    with serving_flags(tmp_path, "--chat", "--model", "ann/tiny", "--loader", "tokenloom") as server:
+        open_models(page, server, "tuned Llama")
+        expect(row(page, "studio.gguf")).to_contain_text(re.compile("Loaded.*GGUF · LM Studio · ann/tiny"))
+        button(page, "More for studio.gguf").click()
+        expect(page.get_by_role("menuitem")).to_have_text(["Options"])
+        page.keyboard.press("Escape")
+        button(page, "Load hf.co/us/tiny:Q4").click()
+        expect(row(page, "hf.co/us/tiny:Q4")).to_contain_text(re.compile("Loaded.*Ollama"), timeout=SLOW)
+        assert server.store.preference("model") == "hf.co/us/tiny:Q4"
+    with load_model("us/tiny:q4", loader="tokenloom") as model:
+        assert "<start_of_turn>" in model.tokenizer.chat_template
+    assert {path: path.stat().st_mtime_ns for path in stores.rglob("*")} == before

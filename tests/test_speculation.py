@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from modules.model_manager.drafts import advice
 
 from modules.app.bench import PROSE_TASKS
 from modules.backends.contract import BatchItem
@@ -19,7 +20,6 @@ from modules.engine.speculative.speculator import Speculator
 from modules.errors import ModelError
 from modules.filters import Filter
 from modules.loader import load_model
-from modules.model_manager.drafts import advice
 from modules.text_generation import generate_reply
 from modules.weights.download.hub import fetch_model
 from tests.scripted import eventually

@@ -13,8 +13,7 @@ from statistics import median
 from typing import Final
 
 from modules.core.load_options import load_options
-from modules.loader import load_model
-from modules.model_manager.drafts import advice
+from modules.loader import DRAFT_ADVICE, load_model
 from modules.models.model import Model
 from modules.text_generation import generate_reply
 
@@ -63,13 +62,13 @@ def bench(flags: Namespace) -> None:
         print(f"\n{model.name}: {model.description}\n", flush=True)
         _print_row("Prompt", _median(partial(_prefill_speed, model), [prose(at, 1000) for at in range(flags.rounds)]))
         _print_decode_speeds(model, flags, _PLAIN if flags.no_speculation else "")
-        speculates, hint = model.capabilities.speculation, advice(flags.model, model)
+        speculates, draft = model.capabilities.speculation, model.suggested_draft
     if speculates:
         options["no_speculation"] = True
         with load_model(flags.model, **options) as model:
             _print_decode_speeds(model, flags, _PLAIN)
-    if hint and not flags.draft_model:
-        print(f"\n{hint}")
+    if draft:
+        print(f"\n{DRAFT_ADVICE.format(draft)}")
 
 
 def _print_decode_speeds(model: Model, flags: Namespace, suffix: str) -> None:

@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Container
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Literal
@@ -13,10 +13,11 @@ from typing import Literal
 from modules.backends.preflight import preflight
 from modules.core.load_options import LoadOptions
 from modules.errors import InputError, TokenloomError, describe
+from modules.models.drafts.choice import DraftChoice
 from modules.models.remote.address import is_url, public_name, with_scheme
 from modules.storage.database import StorageError, Store
 from modules.weights.checkpoints.local import CHECKPOINTS
-from modules.weights.download.hub import NoModelError, fetch, hub_name, hub_staging
+from modules.weights.download.hub import NoModelError, fetch_exactly, hub_name, hub_staging
 from modules.weights.download.links import fetch_link, link_staging, link_target
 from modules.weights.download.progress import Progress, ProgressTracker, Report
 from modules.weights.download.staging import Staging
@@ -38,6 +39,8 @@ class Download:
     """Bytes a second."""
     retry_in: int = 0
     error: str | None = None
+    note: str = ""
+    """Why it is downloaded, if the user did not give this very name."""
     choices: dict[str, int] = field(default_factory=dict)
     """The files to choose from, with their sizes, if the repository is not one model."""
 
@@ -67,7 +70,7 @@ class Downloads:
     def all(self) -> list[Download]:
         return list(self._all.values())
 
-    def start(self, text: str) -> str:
+    def start(self, text: str, note: str = "") -> str:
         """Start or resume a download, and return its name. `text` is a Hub id, or a link to the Hub or a checkpoint."""
         if not (source := with_scheme(hub_name(text))):
             raise InputError("Give a Hub id such as HuggingFaceTB/SmolLM2-360M-Instruct, or a link.")
@@ -83,6 +86,7 @@ class Downloads:
             if earlier.state != "running" and not is_here:
                 source = self._links[name] = self._links.get(name, name) if source == name else source
                 download = self._add(name, "running", earlier.done, earlier.total)
+                download.note = note or earlier.note
                 threading.Thread(target=self._run, args=(download, source), name="download", daemon=True).start()
             self._save()
         return name
@@ -136,6 +140,9 @@ class Downloads:
         with self._lock:
             if not failure:
                 download.state = "done"
+            elif isinstance(failure, NoModelError) and failure.chosen and download.state == "running":
+                self.start(failure.chosen, failure.reason)
+                self.discard(download.name)
             elif download.name not in self._all:  # discarded, and Windows could not delete the file while it was open
                 self._staging(download.name).discard()
             elif download.state == "running":
@@ -152,8 +159,11 @@ class Downloads:
         if is_url(source):
             tracker = ProgressTracker(download.name, report)
             fetch_link(source, self._model_dir / download.model, self._staging(download.name), tracker, check)
-        else:
-            fetch(source, report, self._options.trust_remote_code, check)
+        else:  # only here, as a link elsewhere gives no leave to call the Hub
+            path = fetch_exactly(source, report, self._options.trust_remote_code, check)
+            choice = DraftChoice(path, replace(self._options, model_dir=self._model_dir), after_switch=True)
+            if download.total and (draft := choice.to_download()):
+                self.start(draft, f"The draft model for {download.name}: the same text, usually sooner.")
 
     def _staging(self, name: str) -> Staging:
         return link_staging(name, self._model_dir) if is_url(name) else hub_staging(name)

@@ -10,9 +10,9 @@ from modules.core.load_option_types import Scope
 from modules.core.load_options import OPTIONS, LoadOptions
 from modules.loader import check_model, open_model
 from modules.model_manager.catalogue import Catalogue
-from modules.model_manager.drafts import advice
 from modules.model_manager.options import OptionValues, parse_model_options
 from modules.model_manager.remembered import RememberedModels, without_model
+from modules.models.drafts.choice import AUTOMATIC, NO_DRAFT
 from modules.models.model import Model
 from modules.storage.database import Store
 from modules.weights.download.progress import Report
@@ -32,7 +32,7 @@ class Launcher:
         flags: Mapping[str, object] | None = None,
     ) -> None:
         self.catalogue, self._state_dir, self._remembered = catalogue, state_dir, RememberedModels(store)
-        self._first, self._flags = first and catalogue.identity(first), flags or {}
+        self._first, self._flags = first, flags or {}
         folders = {"model_dir": catalogue.model_dir, "lora_dir": catalogue.lora_dir}
         self.server_options = LoadOptions.parse(self._flags_in("server") | folders)
         """The options that every model gets."""
@@ -46,7 +46,7 @@ class Launcher:
 
     def load(self, name: str, report: Report, changes: Mapping[str, object] | None = None) -> Model:
         """Load a model. `changes` to its options are remembered only if it loads, so the old ones survive a failure."""
-        identity, changed = self.catalogue.identity(name), self._parse_changes(name, changes or {})
+        changed = self._parse_changes(name, changes or {})
         own = self._own_options(name) | changed
         try:
             model = open_model(name, self._with_server_options(own), report, self._state_dir)
@@ -56,8 +56,7 @@ class Launcher:
             logger.warning("%s Going on without it.", error)
             own["draft_model"] = None
             model = open_model(name, self._with_server_options(own), report, self._state_dir)
-        if "draft_model" not in own and (hint := advice(name, model)):
-            logger.info("%s", hint)
+        identity = self.catalogue.identity(name)  # only now, as a tag names a file once that is downloaded
         self._used[identity], self.last = own, name
         self._remembered.remember(identity, changed)
         return model
@@ -92,7 +91,7 @@ class Launcher:
         if identity in self._used:
             return self._used[identity]
         remembered = self._remembered.options.get(identity, {})
-        if identity == self._first:
+        if self._is_first(identity):
             return remembered | self._flags_in("inherited", "first")
         kind, inherited = self.catalogue.kind(name), self._flags_in("inherited")
         return {option: value for option, value in inherited.items() if kind in OPTIONS[option].kinds} | remembered
@@ -100,12 +99,16 @@ class Launcher:
     def _parse_changes(self, name: str, changes: Mapping[str, object]) -> OptionValues:
         """Return the options to remember. `--draft-model` is the one flag among them."""
         identity = self.catalogue.identity(name)
-        if identity == self._first and identity not in self._used and "draft_model" in self._flags:
+        if self._is_first(identity) and identity not in self._used and "draft_model" in self._flags:
             changes = {"draft_model": self._flags["draft_model"], **changes}
         parsed = parse_model_options(changes)
         if draft := parsed.get("draft_model"):
-            parsed["draft_model"] = None if draft.lower() == "none" else self.catalogue.identity(draft)
+            keywords = {NO_DRAFT: NO_DRAFT, AUTOMATIC: None}
+            parsed["draft_model"] = keywords.get(draft.lower(), self.catalogue.identity(draft))
         return parsed
+
+    def _is_first(self, identity: str) -> bool:
+        return bool(self._first) and identity == self.catalogue.identity(self._first)
 
     def _flags_in(self, *scopes: Scope) -> OptionValues:
         return {name: value for name, value in self._flags.items() if OPTIONS[name].scope in scopes}

@@ -73,6 +73,10 @@ class Model(ABC):
     """The Hub's commit, or when the files last changed. A remote server does not tell."""
     lora: tuple[str, ...] = ()
     """The names of the adapters that were added to its weights."""
+    draft: str | None = None
+    """The name of its draft model."""
+    suggested_draft: str | None = None
+    """The Hub id of a draft model that would speed it up, if it has none."""
 
     def __init__(self, name: str, release: Callable[[], None]) -> None:
         self.name = name

@@ -6,6 +6,8 @@ from typing import Final, NamedTuple, Self
 
 from modules.core.load_option_types import ModelKind
 from modules.models.remote.address import is_url, public_name
+from modules.models.stores.entry import Entry
+from modules.models.stores.registry import find_stored
 from modules.weights.checkpoints.local import find_local, is_gguf
 
 _KINDS_BY_SUFFIX: Final[Mapping[str, ModelKind]] = {".gguf": "gguf", ".pth": "rwkv"}
@@ -16,18 +18,33 @@ class ModelSource(NamedTuple):
     kind: ModelKind
     path: Path | None
     """None for a remote server, and for a name that is left to the Hub."""
+    entry: Entry | None = None
+    """Its entry in another program's store."""
 
     @classmethod
     def find(cls, name: str, model_dir: Path | None) -> Self:
+        """Look for a path, then in the model folder, and then in the stores."""
         if is_url(name):
             return cls(name=name, kind="remote", path=None)
-        path = find_local(name, model_dir)
-        if path and is_gguf(path):
-            return cls(name=name, kind="gguf", path=path)
-        suffix = "" if path and path.is_dir() else (path or Path(name)).suffix
-        return cls(name=name, kind=_KINDS_BY_SUFFIX.get(suffix, "transformers"), path=path)
+        if path := find_local(name, model_dir):
+            return cls(name=name, kind=kind_of(path), path=path)
+        on_hub = name.removeprefix("hf.co/")
+        if not (entry := find_stored(name) or (on_hub != name and find_stored(on_hub))):
+            kind = "gguf" if ":" in name else _KINDS_BY_SUFFIX.get(Path(name).suffix, "transformers")
+            return cls(name=on_hub, kind=kind, path=None)
+        if not entry.program:
+            return cls(name=entry.name, kind=kind_of(entry.path), path=None)
+        return cls(name=entry.name, kind="gguf" if entry.problem else kind_of(entry.path), path=entry.path, entry=entry)
 
     @property
     def identity(self) -> str:
         """A name that is the same for every way of naming the model, and has no secrets in it."""
+        if self.entry and self.entry.origin == "Ollama":  # a pull changes its blob, which other tags may share
+            return self.name
         return str(self.path or public_name(self.name))
+
+
+def kind_of(path: Path) -> ModelKind:
+    if is_gguf(path):
+        return "gguf"
+    return "transformers" if path.is_dir() else _KINDS_BY_SUFFIX.get(path.suffix, "transformers")

@@ -13,7 +13,7 @@ from fastapi import APIRouter, Request
 from modules.api.bodies import Body, documented, read_body
 from modules.api.request_tracker import RequestTracker
 from modules.errors import InputError, ModelError, UnavailableError
-from modules.model_manager.catalogue import Entry
+from modules.models.stores.entry import Entry
 from modules.workspace.workspace import Workspace
 
 

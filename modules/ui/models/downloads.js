@@ -54,6 +54,7 @@ function drawDownload(models, row, download) {
   row.className = state;
   update(find(".title", row), name);
   update(find(".meta", row), files.length ? "Choose one of its files." : describe(download));
+  update(find(".why", row), download.note);
   update(find(".problem", row), !files.length && error);
   update(find(".act", row), verb);
   Object.assign(find("progress", row), {
@@ -72,7 +73,7 @@ function drawDownload(models, row, download) {
   if (row.dataset.files === String(files)) return;
   row.dataset.files = String(files);
   const choices = files.map(([file, size]) => {
-    const choose = async () => (await models.send("start_download", { name: `${name}/${file}` })) && discard();
+    const choose = async () => (await models.send("start_download", { name: `${name.split(":")[0]}/${file}` })) && discard();
     return make("button", { className: "choice", onclick: choose }, `${file} · ${formatBytes(size)}`);
   });
   find(".files", row).replaceChildren(...choices);

@@ -63,8 +63,10 @@ export function listsDrawer(widget, models, editOptions) {
   /** @param {HTMLElement} row @param {Model} model */
   function drawModel(row, model) {
     const { name, title, kind, size, damage } = model;
-    const owner = model.from_hub ? name.slice(0, -title.length - 1) : model.is_elsewhere && kind !== "remote" && name;
-    const details = damage ? [damage] : [size && formatBytes(size), KINDS[kind], owner, ...model.options];
+    const place = model.is_elsewhere ? kind !== "remote" && name : name.slice(0, -title.length - 1);
+    const origin = model.from_hub ? "Hugging Face" : model.program;
+    const facts = [size && formatBytes(size), KINDS[kind], origin, place, ...model.options];
+    const details = damage ? [origin, damage] : facts;
     /** @type {Button} */
     const button = isLoaded(model) ? ["Unload", () => models.switchModel("unload")] : loadButton(models, model);
     drawEntry(row, title, details, button, [
@@ -94,13 +96,16 @@ export function listsDrawer(widget, models, editOptions) {
 
   function applyFilter() {
     const wanted = filter.value.trim().toLowerCase();
-    for (const row of childrenOf(modelList)) row.hidden = !row.dataset.name?.toLowerCase().includes(wanted);
+    for (const row of childrenOf(modelList)) {
+      row.hidden = !`${row.dataset.name} ${find(".meta", row).textContent}`.toLowerCase().includes(wanted);
+    }
   }
 
   listen(filter, "input", applyFilter);
   return () => {
     const { models: all, adapters, model_dir, lora_dir } = models.listing;
-    update(widget.find(".model-hint"), model_dir && `Downloads appear here, and so does what you put in ${model_dir}`);
+    const hint = `Downloads appear here, with the models of Ollama, LM Studio and llama.cpp, and those in ${model_dir}`;
+    update(widget.find(".model-hint"), model_dir && hint);
     update(widget.find(".adapter-hint"), lora_dir && `Download a PEFT adapter, or put its folder in ${lora_dir}`);
     widget.find(".filter").hidden = all.length < FILTER_FROM && !filter.value;
     drawRows(modelList, all, () => widget.clone("entry"), drawModel);

@@ -8,8 +8,10 @@ from modules.backends.gguf_runner import llama_server_for
 from modules.core.load_options import LoadOptions
 from modules.core.memory import gpu_is_in_use, room_for_weights
 from modules.errors import ModelError
-from modules.model_manager.catalogue import Entry, base_of
+from modules.model_manager.catalogue import base_of, is_downloaded
+from modules.models.drafts.choice import NO_DRAFT
 from modules.models.remote.address import is_url
+from modules.models.stores.entry import Entry
 from modules.ui.header.widget import short_name
 from modules.ui.shared.following import Frame
 from modules.weights.checkpoints.signatures import require_weights
@@ -23,7 +25,7 @@ def list_models(workspace: Workspace) -> Frame:
     host, launcher, catalogue = workspace.host, workspace.launcher, workspace.launcher.catalogue
     entries = {catalogue.identity(entry.name): entry for entry in catalogue.models()}
     elsewhere = [name for name in launcher.known() if name not in entries and (is_url(name) or Path(name).exists())]
-    entries |= {name: Entry(name, Path(name), from_hub=False) for name in elsewhere}
+    entries |= {name: Entry(name, Path(name)) for name in elsewhere}
     current = catalogue.identity(host.name) if host.model else None
     room = room_for_weights(on_cpu=not gpu_is_in_use())
     if current in entries and not is_url(current):  # a switch frees the loaded model first
@@ -33,22 +35,28 @@ def list_models(workspace: Workspace) -> Frame:
         options, kind = launcher.options(entry.name), catalogue.kind(entry.name)
         return {
             "name": entry.name,
-            "title": short_name(entry.name),
+            "title": entry.name if entry.origin == "Ollama" else short_name(entry.name),
             "kind": kind,
             "identity": identity,
-            "from_hub": entry.from_hub,
-            "is_downloaded": entry.is_downloaded,
+            "from_hub": entry.origin == "hub",
+            "program": entry.program,
+            "is_downloaded": is_downloaded(entry),
             "is_elsewhere": identity in elsewhere,
             "options": _summary(options),
-            **({} if kind == "remote" else _fit(entry.path, options, room)),
+            **({} if kind == "remote" else _fit(entry, options, room)),
         }
 
-    adapters = [{"name": each.name, "base": base_of(each), "from_hub": each.from_hub} for each in catalogue.adapters()]
+    adapters = [
+        {"name": each.name, "base": base_of(each), "from_hub": each.origin == "hub"} for each in catalogue.adapters()
+    ]
     folders = {"model_dir": str(catalogue.model_dir), "lora_dir": str(catalogue.lora_dir)}
     return {"models": [row(*item) for item in entries.items()], "adapters": adapters, **folders}
 
 
-def _fit(path: Path, options: LoadOptions, room: int) -> Frame:
+def _fit(entry: Entry, options: LoadOptions, room: int) -> Frame:
+    path = entry.path
+    if entry.problem:
+        return {"damage": entry.problem}
     with suppress(*_UNREADABLE):  # anything else that is wrong with a folder is reported when it is loaded
         try:
             require_weights(path)
@@ -61,7 +69,7 @@ def _fit(path: Path, options: LoadOptions, room: int) -> Frame:
 def _footprint(path: Path, options: LoadOptions) -> Footprint:
     if llama_server_for(path, options):  # it keeps the weights as they are
         return Footprint(size_on_disk(path))
-    return footprint(path, on_cpu=not gpu_is_in_use())
+    return footprint(path, on_cpu=not gpu_is_in_use(), general_path=options.general_path)
 
 
 def _memory_held(path: Path, options: LoadOptions) -> int:
@@ -78,7 +86,9 @@ def _summary(options: LoadOptions) -> list[str]:
     if options.remote_model:
         summary.append(options.remote_model)
     summary += [f"LoRA {short_name(name)}" for name in options.lora]
-    if options.draft_model:
+    if options.draft_model == NO_DRAFT:
+        summary.append("no draft model")
+    elif options.draft_model:
         summary.append(f"draft {short_name(options.draft_model)}")
     if options.ctx_size:
         summary.append(f"context {options.ctx_size:,}")

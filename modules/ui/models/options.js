@@ -5,7 +5,7 @@
 import { find, findAll, listen, make } from "../shared/dom.js";
 import { checkboxes, fieldNamed, readField, tickedValues, writeField } from "../shared/fields.js";
 
-const DRAFT_KINDS = ["transformers", "rwkv"];
+const DRAFT_KINDS = ["transformers", "rwkv", "gguf"];
 
 /**
  * Run the dialog. Returns a function that opens it for a model.
@@ -64,9 +64,8 @@ export function optionsDialog(widget, models, fields) {
     const { title, values, draft, error } = await server.options({ name });
     if (error) return models.showRefusal(error);
     const others = models.listing.models.filter((model) => model.name !== name && DRAFT_KINDS.includes(model.kind));
-    const drafts = new Set([...(draft ? [draft] : []), ...others.map((model) => model.name)]);
+    const drafts = new Set(["none", ...(draft ? [draft] : []), ...others.map((model) => model.name)]);
     find("datalist", dialog).replaceChildren(...[...drafts].map((value) => make("option", { value })));
-    find("input[name=draft_model]", dialog).placeholder = draft ? `None. ${draft} suits this model` : "None";
     show(title, "remote_key" in values ? "Connect" : "Load", name, values);
   };
 }

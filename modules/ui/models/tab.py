@@ -6,17 +6,16 @@ from dataclasses import asdict
 from modules.core.memory import gpu_is_in_use, gpu_memory, main_memory
 from modules.errors import InputError
 from modules.model_manager.downloads import Download, Downloads
-from modules.model_manager.drafts import known_draft
 from modules.model_manager.options import OptionValues, options_for, parse_model_options
 from modules.model_manager.switcher import Switcher
 from modules.models.remote.address import is_url, with_scheme
+from modules.models.source import ModelSource
 from modules.ui.header.widget import going_back, model_status, short_name
 from modules.ui.models.form import option_fields
 from modules.ui.models.listing import list_models
 from modules.ui.shared.field_names import name_fields
 from modules.ui.shared.following import Frame
 from modules.ui.shared.widgets import answering, widget
-from modules.weights.checkpoints.local import find_local
 from modules.weights.download.hub import hub_name
 from modules.workspace.workspace import Workspace
 
@@ -29,15 +28,17 @@ def build_model_tab(workspace: Workspace) -> None:
 
     def model_name(intent: Frame) -> str:
         """Return the name of the model that an intent means."""
-        if not (name := with_scheme(hub_name(intent["name"].strip().strip('"')))):  # Windows copies a path in quotes
+        if not (name := intent["name"].strip().strip('"')):  # Windows copies a path in quotes
             raise InputError("Name a model first.")
+        if not ModelSource.find(name, catalogue.model_dir).entry:  # Ollama has names that look like links
+            name = with_scheme(hub_name(name))
         return host.name if name == host.shown_name else name  # the browser has the loaded URL without its secrets
 
     def remove(name: str, action: Callable[[str], None]) -> None:
         nonlocal removals
         if host.name and not host.error:
             chosen = launcher.options(host.name)
-            parts = [host.name, chosen.draft_model, *chosen.lora]
+            parts = [host.name, host.model.draft if host.model else chosen.draft_model, *chosen.lora]
             if catalogue.identity(name) in {catalogue.identity(part) for part in parts if part}:
                 raise InputError(f"{name} is in use. Unload it first.")
         has_failed = catalogue.identity(name) == catalogue.identity(failed := host.name)
@@ -54,9 +55,7 @@ def build_model_tab(workspace: Workspace) -> None:
         frame |= {"model": host.shown_name, "memory": main_memory()._asdict()}
         if model := host.model:
             frame |= {"description": name_fields(model.description), "context": model.context_size, "lora": model.lora}
-            frame["loaded"] = catalogue.identity(host.name)
-            if model.capabilities.speculation and not launcher.options(host.name).draft_model:
-                frame["draft"] = known_draft(host.name)
+            frame |= {"loaded": catalogue.identity(host.name), "draft": model.suggested_draft}
         return frame | {
             "gpu": gpu and gpu._asdict(),
             "speed": {"now": speed.now(), "decode": speed.decode, "prompt": speed.prompt},
@@ -74,12 +73,14 @@ def build_model_tab(workspace: Workspace) -> None:
         name = model_name(intent)
         values = asdict(launcher.options(name))
         shown = {each.name: "" if each.is_secret else values[each.name] for each in options_for(catalogue.kind(name))}
-        return {"title": short_name(name), "values": shown, "draft": known_draft(name)}
+        draft = host.model.suggested_draft if host.model and name == host.name else None
+        return {"title": short_name(name), "values": shown, "draft": draft}
 
     @answering
     def load(intent: Frame) -> None:
         name, changes = model_name(intent), _changes(intent)
-        is_here = find_local(name, catalogue.model_dir) or any(name == entry.name for entry in catalogue.models())
+        source = ModelSource.find(name, catalogue.model_dir)
+        is_here = source.path or any(source.name == entry.name for entry in catalogue.models())
         if not (is_here or is_url(name) or name == host.name):  # a typo must not unload the model
             raise InputError(f"There is no file or folder {name}.")
         switcher.load(intent.get("seen"), name, changes)

@@ -14,6 +14,8 @@ export interface Download {
   speed: number;
   retry_in: number;
   error: string | null;
+  /** Why it is downloaded, if the user did not give this very name. */
+  note: string;
   /** The size of each file, if the user has to choose one. */
   choices: Record<string, number>;
 }
@@ -41,6 +43,8 @@ export interface Model extends Stored {
   title: string;
   kind: "transformers" | "rwkv" | "gguf" | "remote";
   identity: string;
+  /** The other program in whose store it is. */
+  program: string | null;
   is_elsewhere: boolean;
   options: string[];
   size?: number;

@@ -1,5 +1,7 @@
 """Find a model on this machine, and tell which files it consists of."""
 
+# os.path's checks are used because pathlib's raise for what cannot be read.
+# ruff: noqa: PTH110, PTH113
 import json
 import os
 import re
@@ -14,6 +16,8 @@ CHECKPOINTS: Final = (".pth", ".gguf")
 WEIGHTS: Final = ("model.safetensors", "pytorch_model.bin")  # in transformers' order of preference
 TOKENIZER_FILES: Final = ("tokenizer*", "vocab*", "*.model")
 WRITERS: Final = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")  # how text generators' class names end
+_QUANTISED: Final = r"(?<![a-z0-9])([it]?q\d|mxfp4)"
+_COMPANIONS: Final = r"mmproj|^(mtp|dflash|eagle3|dspark|ggml-vocab)-"  # image encoders, draft heads and test files
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -32,6 +36,13 @@ def parts_of(name: str) -> list[str]:
         return [name] if name.endswith(CHECKPOINTS) else []
     count = int(split[3]) if int(split[2]) == 1 else 0
     return [f"{split[1]}-{part:05}-of-{split[3]}.gguf" for part in range(1, count + 1)]
+
+
+def is_model_file(name: str) -> bool:
+    """Whether a file stands for a model, unlike a later part, an image encoder or an importance matrix."""
+    last = name.rpartition("/")[2].lower()
+    is_importance_matrix = "imatrix" in last and not re.search(_QUANTISED, last)
+    return bool(parts_of(name)) and not (re.search(_COMPANIONS, last) or is_importance_matrix)
 
 
 def files_of(path: Path) -> list[Path]:
@@ -56,21 +67,33 @@ def is_complete(folder: Path, with_code: bool = False) -> bool:
     return bool(weights) and all(path.is_file() for path in weights) and has_tokenizer and not lacks_code
 
 
+def is_language_model(folder: Path) -> bool:
+    """Whether a folder holds a whole language model, and not one of another tool."""
+    with suppress(OSError, ValueError, KeyError, AttributeError, TypeError):
+        classes = json.loads((folder / "config.json").read_bytes()).get("architectures") or WRITERS
+        return is_complete(folder) and any(name.endswith(WRITERS) for name in classes)
+    return False
+
+
+def model_folder(model_dir: Path | None) -> Path:
+    return Path(model_dir or default_data_dir() / "models").expanduser()
+
+
 def find_local(name: str, model_dir: Path | None = None) -> Path | None:
     """Return the checkpoint or folder that a name means on this machine, if any."""
     if "://" in name:
         return None
     given = Path(name).expanduser()
-    folder = Path(model_dir or default_data_dir() / "models").expanduser()
+    folder = model_folder(model_dir)
     for path in (given, folder / given, *(folder / f"{given}{suffix}" for suffix in CHECKPOINTS)):
-        if name and path.exists():
-            checkpoints = [] if (path / "config.json").is_file() else checkpoints_in(path)
+        if name and os.path.exists(path):
+            checkpoints = [] if os.path.isfile(path / "config.json") else checkpoints_in(path)
             return (checkpoints[0] if len(checkpoints) == 1 else path).absolute()
     return None
 
 
 def checkpoints_in(folder: Path) -> list[Path]:
-    return sorted(path for suffix in CHECKPOINTS for path in folder.glob(f"*{suffix}"))
+    return sorted(path for path in folder.glob("[!.]*") if is_model_file(path.name))
 
 
 def is_gguf(path: Path) -> bool:

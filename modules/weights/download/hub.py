@@ -1,5 +1,6 @@
 """Fetch models from the Hugging Face Hub: only the files that are needed, and no request at all once they are here."""
 
+import logging
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -15,12 +16,22 @@ from urllib.parse import unquote, urlsplit
 from modules.errors import InputError, ModelError, TokenloomError, describe
 from modules.storage.content import write_atomically
 from modules.weights.checkpoints import adapters
-from modules.weights.checkpoints.local import CHECKPOINTS, TOKENIZER_FILES, WEIGHTS, is_complete, parts_of
+from modules.weights.checkpoints.local import (
+    CHECKPOINTS,
+    TOKENIZER_FILES,
+    WEIGHTS,
+    is_complete,
+    is_model_file,
+    parts_of,
+)
 from modules.weights.checkpoints.sizes import Preflight
+from modules.weights.checkpoints.tags import choose_gguf, repository_of, split_tag
 from modules.weights.download.progress import ProgressTracker, Report
 from modules.weights.download.resuming import UNFINISHED, RemoteFile, download
 from modules.weights.download.retrying import refusal, retrying
 from modules.weights.download.staging import Staging
+
+logger = logging.getLogger(__name__)
 
 _HOSTS: Final = ("huggingface.co", "www.huggingface.co", "hf.co")
 _SMALL_FILES: Final = ("*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja")
@@ -45,12 +56,20 @@ class _File(NamedTuple):
 
 
 class NoModelError(ModelError):
-    """The repository has only `checkpoints`, by name and size, and the user must choose one."""
+    """The name stands for no one model, but for one of the repository's `checkpoints`, given by name and size."""
 
-    def __init__(self, repository: str, checkpoints: dict[str, int]) -> None:
-        advice = f" Name one of its files, as in {repository}/{max(checkpoints)}." if checkpoints else ""
-        super().__init__(f"{repository} holds no transformers model.{advice}")
-        self.checkpoints = checkpoints
+    def __init__(self, name: str, sizes: dict[str, int]) -> None:
+        repository, tag = split_tag(name)
+        files = filter(is_model_file, sizes)
+        self.checkpoints = {file: sum(sizes.get(part, 0) for part in parts_of(file)) for file in files}
+        has_rwkv = any(file.endswith(".pth") for file in self.checkpoints)  # those are different models
+        file = choose_gguf(self.checkpoints, tag) if tag or not has_rwkv else None
+        self.chosen = file and f"{repository}/{file}"
+        """The file that the name means, unless the user must choose."""
+        self.reason = f"The file for {name}." if tag else "The best that fits. For another, add a tag such as :Q4_K_M."
+        lack = f"has no GGUF file with the tag {tag}" if tag else "holds no transformers model"
+        advice = f" Name one of its files, as in {repository}/{max(self.checkpoints)}." if self.checkpoints else ""
+        super().__init__(f"{repository} {lack}.{advice}")
 
 
 def disable_telemetry() -> None:
@@ -71,15 +90,32 @@ def hub_name(text: str) -> str:
 
 
 def fetch(name: str, report: Report, with_code: bool = False, preflight: Preflight | None = None) -> Path:
+    """Like `fetch_exactly`, but OWNER/REPOSITORY:TAG and a repository of GGUF files mean one of its files."""
+    try:
+        return fetch_exactly(name, report, with_code, preflight)
+    except NoModelError as error:
+        if not error.chosen:
+            raise
+        logger.info("Chose %s. %s", error.chosen, error.reason)
+        return fetch_exactly(error.chosen, report, with_code, preflight)
+
+
+def fetch_exactly(name: str, report: Report, with_code: bool = False, preflight: Preflight | None = None) -> Path:
     """Return the path of a repository's model or adapter, or of OWNER/REPOSITORY/FILE, downloading it if need be."""
-    parts, is_checkpoint = name.split("/"), name.endswith(CHECKPOINTS)
+    untagged, tag = split_tag(name)
+    parts, is_checkpoint = untagged.split("/"), untagged.endswith(CHECKPOINTS)
     if re.match(r"[\w.-]+:\d+(/|$)", name):
         raise ModelError(f"there is no such file or folder. If it is a server, write http://{name}.")
     if name.startswith(("/", ".", "~")) or "\\" in name or ".." in parts or is_checkpoint != (len(parts) > 2):
         raise ModelError("there is no such file or folder.")
+    if untagged != name and len(parts) == 1:
+        raise ModelError("there is no such file or folder, and no such model in Ollama's store.")
     if is_checkpoint:
-        return fetch_file("/".join(parts[:2]), "/".join(parts[2:]), report, preflight)
-    return fetch_model(name, report, with_code, preflight)
+        return fetch_file(repository_of(name), "/".join(parts[2:]), report, preflight)
+    if tag:
+        with _hub(untagged) as hub:
+            raise NoModelError(name, _list_files(hub, untagged, ProgressTracker(name, report)))
+    return fetch_model(untagged, report, with_code, preflight)
 
 
 def fetch_model(repository: str, report: Report, with_code: bool = False, preflight: Preflight | None = None) -> Path:
@@ -91,8 +127,7 @@ def fetch_model(repository: str, report: Report, with_code: bool = False, prefli
                 if is_complete(folder, with_code) or adapters.adapter_weights(folder):
                     return folder
         tracker = ProgressTracker(repository, report)
-        info = retrying(partial(hub.HfApi().model_info, repository, files_metadata=True), tracker)
-        names = _needed_files(repository, {file.rfilename: file.size or 0 for file in info.siblings}, with_code)
+        names = _needed_files(repository, _list_files(hub, repository, tracker), with_code)
         return _Fetch(hub, repository, names, tracker).run(hub_staging(repository), preflight)
 
 
@@ -115,7 +150,7 @@ def cache_folder() -> Path:
 
 def hub_staging(name: str) -> Staging:
     """Return the staging folder for a repository's id, or for OWNER/REPOSITORY/FILE."""
-    folder = _repository_folder("/".join(name.split("/")[:2]))
+    folder = _repository_folder(repository_of(name))
     return Staging.of(name, folder / ".downloads", folder.with_name(".locks") / folder.name)
 
 
@@ -125,6 +160,11 @@ def _repository_folder(repository: str) -> Path:
 
 def _matches(name: str, patterns: Sequence[str]) -> bool:
     return any(fnmatch(name, pattern) for pattern in patterns)
+
+
+def _list_files(hub: ModuleType, repository: str, tracker: ProgressTracker) -> dict[str, int]:
+    info = retrying(partial(hub.HfApi().model_info, repository, files_metadata=True), tracker)
+    return {file.rfilename: file.size or 0 for file in info.siblings}
 
 
 def _needed_files(repository: str, sizes: dict[str, int], with_code: bool) -> list[str]:
@@ -138,9 +178,7 @@ def _needed_files(repository: str, sizes: dict[str, int], with_code: bool) -> li
         return [name for name in names if _matches(name, patterns)] + weights
     if adapters.CONFIG in names and (weights := [name for name in adapters.WEIGHTS if name in names]):
         return [adapters.CONFIG, weights[0]]
-    raise NoModelError(
-        repository, {name: sum(sizes.get(part, 0) for part in parts_of(name)) for name in filter(parts_of, sizes)}
-    )
+    raise NoModelError(repository, sizes)
 
 
 class _Fetch:

@@ -1,0 +1,1 @@
+"""The draft model that a model gets when none is named."""
