@@ -1,19 +1,33 @@
-"""What prefix caching and batching gain, and what samplers and constraints cost: python -m benchmarks.engine [SIZE]"""
+"""What prefix caching and batching gain, and what samplers and constraints cost.
+
+python -m benchmarks.engine [SIZE], or python -m benchmarks.engine sampling
+"""
 
 import sys
 import time
 from collections.abc import Callable
 from itertools import pairwise
+from pathlib import Path
 from statistics import mean, median
 from typing import Any
 
+import numpy as np
+import yaml
+
 from benchmarks.common import MODELS, print_header, print_row
 from modules.app.bench import processor, prose
+from modules.core.settings import Settings
+from modules.engine.decode_state import DecodeState
+from modules.engine.detokenizer import Detokenizer
+from modules.engine.sampling.sampler import Sampler
 from modules.loader import load_model
 from modules.models.model import Model
+from modules.reply_formats.reply_parser import stop_rules
 from modules.text_generation import generate_reply
+from modules.weights.tokenizers.rwkv import GreedyTokenizer
 
 ROUNDS = 3
+VOCABULARY = 262_144
 ENDLESS: dict[str, Any] = {"temperature": 0.7, "seed": 0, "ban_eos_token": True}
 STORY = {"type": "object", "properties": {"story": {"type": "string"}}, "required": ["story"]}
 LOADED: dict[str, Any] = ENDLESS | {
@@ -78,8 +92,36 @@ def overhead(model: Model, context: int) -> None:
     print_row([name, f"{loaded:.1f} tokens/s", f"{plain:.1f} greedy", f"{1 - loaded / plain:.1%} slower"])
 
 
-if __name__ == "__main__":
-    name = MODELS[sys.argv[1] if len(sys.argv) > 1 else "360M"]
+def sampling_seconds(settings: Settings, exponent: float) -> float:
+    """Return the median time to sample a token after 2,000 others. Probabilities fall as rank ** -exponent."""
+    generator = np.random.default_rng(0)
+    logits = generator.permutation(20 - exponent * np.log(np.arange(1, VOCABULARY + 1))).astype(np.float32)
+    tokenizer = GreedyTokenizer("bytes", dict.fromkeys(range(1, VOCABULARY - 64), b"a"), frozenset({0}))
+    tokens, times = generator.zipf(1.2, 2000) % VOCABULARY, []
+    sampler = Sampler(settings, tokenizer, tokens.tolist())
+    state = DecodeState(tokenizer, sampler, Detokenizer(tokenizer, stop_rules(settings)), [], budget=1000)
+    for state.generated in range(200, 300):
+        row, start = logits.copy(), time.thread_time()
+        candidates = state.candidates(row, tokens)
+        assert candidates is not None
+        sampler.choose(candidates, state.generated)
+        times.append(time.thread_time() - start)
+    return median(times)
+
+
+def sampling() -> None:
+    presets = sorted((Path(__file__).parents[1] / "presets").glob("*.yaml"))
+    cases = {path.stem: yaml.safe_load(path.read_text()) for path in presets}
+    cases |= {"Temperature 1": {}, "Temperature 0.7": ENDLESS}
+    cases["Top-k, top-p and min-p"] = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05}
+    print(f"{processor()}. Sampling one of {VOCABULARY:,} tokens.\n")
+    print_header("Settings", "A likely token", "An open choice")
+    for name, values in cases.items():
+        times = (sampling_seconds(Settings.parse({"seed": 0} | values), exponent) for exponent in (2.5, 1.2))
+        print_row([name, *(f"{seconds * 1e3:.2f} ms" for seconds in times)])
+
+
+def decoding(name: str) -> None:
     with load_model(name, cpu=True, no_speculation=True) as model:
         print(f"{processor()}. {model.name}.\n")
         print_header("Measure", "With", "Without", "Ratio")
@@ -96,3 +138,11 @@ if __name__ == "__main__":
                 f"{cold / cached:.0f}× sooner",
             ]
         )
+
+
+if __name__ == "__main__":
+    choice = sys.argv[1] if len(sys.argv) > 1 else "360M"
+    if choice == "sampling":
+        sampling()
+    else:
+        decoding(MODELS[choice])

@@ -6,7 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from modules.core.settings import Settings
+from modules.engine.sampling.candidates import Candidates
 from modules.engine.sampling.ngrams import Ngrams
+from modules.engine.sampling.noise import stream_key, uniform
+from modules.engine.sampling.row_kernels import sum_exp
 from modules.engine.sampling.sampler import Sampler
 from modules.errors import InputError
 from modules.text_generation import generate_reply
@@ -125,6 +128,57 @@ def test_samplers_agree_with_transformers(seed, fraction, count):
 def test_worked_values(settings, weights):
     found = softmax(processed(np.log(list(SHARES.values())), **settings))
     np.testing.assert_allclose(found, np.divide(weights, sum(weights)), atol=2e-4)
+
+
+def plainly_sampled(logits, seen, settings):
+    """Every token's score, by whole-row NumPy: the penalty, temperature, top-k, top-p, min-p and Gumbel noise."""
+    row, penalty = logits.copy(), settings.repetition_penalty
+    row[seen] = np.where(row[seen] < 0, row[seen] * penalty, row[seen] / penalty)
+    if settings.greedy:
+        return row
+    row /= settings.temperature
+    if 0 < settings.top_k < len(row):
+        row[row < np.sort(row)[-settings.top_k]] = -np.inf
+    if settings.top_p < 1:
+        shares = softmax(row.astype(np.float64))
+        ranked = np.sort(shares)[::-1]
+        row[shares < ranked[np.searchsorted(ranked.cumsum(), settings.top_p)]] = -np.inf
+    if settings.min_p:
+        row[row < row.max() + np.float32(np.log(settings.min_p))] = -np.inf
+    return row - np.log(-np.log1p(-uniform(stream_key(settings.seed, 0), 0, np.arange(len(row)))))
+
+
+@given(
+    seed=st.integers(0, 2**32),
+    size=st.sampled_from([3, 2049, 30_011]),
+    spread=st.sampled_from([0.5, 3, 12]),
+    masked=st.sampled_from([0, 0.01, 0.999]),
+    ties=st.booleans(),
+    temperature=st.sampled_from([0, 0.25, 0.7, 1, 3]),
+    top_k=st.sampled_from([0, 0, 1, 40, 2500]),
+    top_p=st.sampled_from([1, 1, 0, 0.41, 0.93]),
+    min_p=st.sampled_from([0, 0, 0.05, 1]),
+    repetition_penalty=st.sampled_from([1, 1.1]),
+)
+def test_shortcuts_sample_and_draft_the_token_that_plain_numpy_does(seed, size, spread, masked, ties, **values):
+    generator, settings = np.random.default_rng(seed), Settings(seed=seed, **values)
+    logits = generator.normal(0, spread, size).astype(np.float32).round(1 if ties else 9)
+    logits[1:][generator.random(size - 1) < masked] = -np.inf
+    seen, kept = np.argsort(-logits)[:9:2], np.flatnonzero(logits > -np.inf)
+    scores = plainly_sampled(logits, seen, settings)
+    sampler = Sampler(settings, GreedyTokenizer("bytes", {size - 1: b"a"}, frozenset({0})), seen.tolist())
+    assert sampler.choose(sampler.process(logits.copy(), seen, 0), 0) == scores.argmax()
+    for candidates in (Candidates(logits.copy()), Candidates(logits[kept], kept)):
+        token, margin = sampler.propose(candidates, seen, 0)
+        assert token == scores.argmax()
+        assert min(margin, 3.5) == pytest.approx(min(scores.max() - np.sort(scores)[-2], 3.5), abs=1e-5)
+
+
+@pytest.mark.parametrize("spread", [0.01, 3, 40])
+def test_top_ps_total_is_as_precise_as_float32(spread):
+    row = np.random.default_rng(0).normal(0, spread, 262_143).astype(np.float32)
+    row[::5] = -np.inf
+    assert sum_exp(row, row.max()) == pytest.approx(np.exp(row - row.max(), dtype=np.float64).sum(), rel=3e-7)
 
 
 def test_presence_and_frequency_count_the_reply_and_decay():

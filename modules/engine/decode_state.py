@@ -60,14 +60,15 @@ class DecodeState:
             raise InputError(
                 "No token satisfies the constraints: they conflict, or the model cannot spell what they need."
             )
-        logits[list(banned)] = -np.inf
         bans = list(self.sampler.bans(self.generated))
-        unbanned = logits[bans]
-        logits[bans] = -np.inf
-        if (bans or banned) and logits.max() == -np.inf:
-            if not self.is_constrained or unbanned.max(initial=-np.inf) == -np.inf:
-                return None
-            logits[bans] = unbanned
+        if bans or banned:
+            logits[list(banned)] = -np.inf
+            unbanned = logits[bans]
+            logits[bans] = -np.inf
+            if logits.max() == -np.inf:
+                if not self.is_constrained or unbanned.max(initial=-np.inf) == -np.inf:
+                    return None
+                logits[bans] = unbanned
         return self.sampler.process(logits, tokens, self.generated)
 
     def accept(self, token: int) -> str:

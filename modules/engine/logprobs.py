@@ -9,7 +9,7 @@ import numpy as np
 from modules.backends.contract import Logits
 from modules.weights.tokenizers.contract import Tokenizer
 
-_GROUPS: Final = 512
+_GROUPS: Final = 2048
 
 
 class TokenLogprob(NamedTuple):
@@ -50,11 +50,16 @@ def describe_token(
     return (TokenLogprob(token, tokenizer.piece(token), float(logprobs[token]), top),)
 
 
+def top_bound(values: Logits, count: int) -> np.float32:
+    """Return a value that the highest `count` all reach, and few others do. It is one of some groups' maxima."""
+    groups = min(max(_GROUPS, 4 * count), len(values))
+    peaks = values[: len(values) // groups * groups].reshape(-1, groups).max(axis=0)
+    return np.float32(np.sort(peaks)[-min(count, groups)])
+
+
 def _likeliest(logprobs: Logits, count: int) -> list[int]:
-    """Return the top tokens, best first. The maxima of some groups give a threshold, so few tokens need sorting."""
-    groups = min(max(_GROUPS, count), len(logprobs))
-    peaks = logprobs[: len(logprobs) // groups * groups].reshape(-1, groups).max(axis=0)
-    above = np.flatnonzero(logprobs >= np.sort(peaks)[-min(count, groups)])
+    """Return the top tokens, best first."""
+    above = np.flatnonzero(logprobs >= top_bound(logprobs, count))
     return list(above[np.argsort(-logprobs[above], kind="stable")[:count]].tolist())
 
 

@@ -65,7 +65,7 @@ class SampledJob(Job):
         banned, token = self._backtracker.banned(state), None
         if self._forced:
             token = self._forced.popleft()
-        elif candidates := state.candidates(logits, sequence.tokens, banned):
+        elif (candidates := state.candidates(logits, sequence.tokens, banned)) is not None:
             token = state.sampler.choose(candidates, state.generated)
         if token is not None:
             self._append(token, describe_token(state.tokenizer, logprobs, token, self._alternatives))

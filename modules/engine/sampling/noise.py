@@ -14,7 +14,6 @@ from modules.kernels.cpu.compiling import compiled
 _U: Final = np.uint64
 _F: Final = np.float32
 _GOLDEN: Final = _U(0x9E3779B97F4A7C15)
-_LEAST_GUMBEL: Final = -3.7  # the lowest noise that 52 random bits can give
 
 
 def stream_key(seed: int, choice: int) -> int:
@@ -33,37 +32,46 @@ def uniform(key: int, position: int, tokens: NDArray[np.int64]) -> NDArray[np.fl
 
 def gumbel_max(candidates: Candidates, key: int, position: int) -> int:
     """Sample from the softmax of the logits."""
-    tokens, scores = contenders(candidates, key, position)
+    tokens, scores = contenders(candidates, key, position, margin=1)
     return int(tokens[scores.argmax()])
 
 
-def contenders(candidates: Candidates, key: int, position: int) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
-    """Return the tokens that could be sampled, and their logits plus Gumbel noise."""
-    places, draws = _prefilter(_U(key), position, candidates.ids, candidates.logits, candidates.logits.max())
-    return candidates.ids[places], candidates.logits[places] - np.log(-np.log1p(-draws))
+def contenders(
+    candidates: Candidates, key: int, position: int, margin: float
+) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
+    """Return the tokens that could come within `margin` of being sampled, and their logits plus Gumbel noise."""
+    row = candidates.row
+    places = _prefilter(_U(key), position, candidates.row_ids, row, row.argmax(), float(margin)).nonzero()[0]
+    tokens = candidates.ids_at(places)
+    return tokens, row[places] - np.log(-np.log1p(-uniform(key, position, tokens)))
 
 
 @compiled()
-def _prefilter(key: Any, position: int, tokens: Any, logits: Any, peak: Any) -> Any:
-    """Return the places and uniform draws of the tokens that could win. Noise is below -log(draw), so few can."""
-    start, places, count = _scramble(key + _U(position)), np.empty(len(tokens), np.int64), 0
-    halvings = np.empty(len(tokens), np.int32)  # a token can only win with a draw below 2 ** -halvings
-    for place in range(len(tokens)):
-        gap = (peak - logits[place] + _F(_LEAST_GUMBEL)) * _F(1.44)
-        halvings[place] = _F(0) if gap < 0 else gap if gap < 63 else _F(63)
-    for place in range(len(tokens)):
-        if _bits(start, tokens[place]) <= ~_U(0) >> _U(halvings[place]):
-            places[count] = place
-            count += 1
-    return places[:count], _uniform(key, position, tokens[places[:count]])
+def _prefilter(key: Any, position: int, tokens: Any, logits: Any, best: int, margin: float) -> Any:
+    """Mark the tokens whose score could come near the likeliest token's. Noise is below -log(draw), so few can."""
+    start, marks, peak = _scramble(key + _U(position)), np.empty(len(logits), np.bool_), logits[best]
+    draw = _fraction(_bits(start, best if tokens is None else tokens[best]))
+    lead = _F(-np.log(-np.log1p(-draw)) - margin)
+    for place in range(len(logits)):
+        gap = (peak - logits[place] + lead) * _F(1.44)  # the token needs a draw below 2 ** -gap
+        gap = gap if gap < _F(31) else _F(31)
+        halvings = np.int32(gap if gap > _F(0) else _F(0))
+        high_bits = np.uint32(_bits(start, place if tokens is None else tokens[place]) >> _U(33))
+        marks[place] = high_bits <= np.uint32(np.uint32(0x7FFFFFFF) >> np.uint32(halvings & 31))
+    return marks
 
 
 @compiled()
 def _uniform(key: Any, position: int, tokens: Any) -> Any:
     start, draws = _scramble(key + _U(position)), np.empty(len(tokens))
     for place in range(len(tokens)):
-        draws[place] = (np.int64(_bits(start, tokens[place]) >> _U(12)) + 0.5) * 2.0**-52
+        draws[place] = _fraction(_bits(start, tokens[place]))
     return draws
+
+
+@compiled()
+def _fraction(bits: Any) -> Any:
+    return (np.int64(bits >> _U(12)) + 0.5) * 2.0**-52
 
 
 @compiled()

@@ -1,6 +1,7 @@
 """One job's sampler: its bans, logits processors and random numbers."""
 
 import copy
+import math
 from collections.abc import Sequence
 from typing import Final, NamedTuple, Self
 
@@ -20,6 +21,7 @@ from modules.errors import InputError, ModelError
 from modules.kernels.sampling_params import DeviceSamplingParams
 from modules.weights.tokenizers.contract import Tokenizer
 
+WIDEST_MARGIN: Final = 3.5  # a proposal's margin is exact up to this
 _TEMPERATURES: Final = ("temperature", "dynamic_temperature", "quadratic_sampling")
 _UNORDERED: Final = ("no_repeat_ngram", "encoder_repetition_penalty", "adaptive_p")  # other tools' presets list these
 
@@ -54,7 +56,7 @@ class Sampler:
     def mask_textless(self, logits: Logits) -> None:
         """Ban the ids that only pad the model's output."""
         logits[self._textless_among(len(logits))] = -np.inf
-        if not np.isfinite(logits.max()):
+        if not math.isfinite(logits.max()):
             raise ModelError("The model's output is not a number. Its weights are damaged, or overflow their type.")
 
     def bans(self, generated: int) -> set[int]:
@@ -64,7 +66,10 @@ class Sampler:
 
     def process(self, logits: Logits, tokens: NDArray[np.int64], generated: int) -> Candidates:
         """Apply the logit bias and the logits processors."""
-        self._last_candidates = candidates = Candidates(logits)
+        return self._process(Candidates(logits), tokens, generated)
+
+    def _process(self, candidates: Candidates, tokens: NDArray[np.int64], generated: int) -> Candidates:
+        self._last_candidates = candidates
         if bias := self._settings.logit_bias:
             candidates.subtract(list(bias), [-amount for amount in bias.values()])
         step = self._step(tokens, generated)
@@ -74,7 +79,7 @@ class Sampler:
 
     def choose(self, candidates: Candidates, generated: int) -> int:
         if self._settings.greedy:
-            return int(candidates.ids[candidates.logits.argmax()])
+            return candidates.likeliest()
         return gumbel_max(candidates, self._key, generated)
 
     def device_params(
@@ -93,17 +98,20 @@ class Sampler:
             rows.append(params)
         return rows
 
-    def propose(self, logits: Logits, tokens: NDArray[np.int64], generated: int) -> Proposal | None:
+    def propose(self, candidates: Candidates, tokens: NDArray[np.int64], generated: int) -> Proposal | None:
         """Return the token that it would sample if a drafter's logits were the model's."""
-        logits = logits[: self._tokenizer.ids[-1] + 1]
-        logits[list(self.bans(generated))] = -np.inf
-        if not np.isfinite(logits.max()):
+        if candidates.row_ids is None:
+            candidates.row = candidates.row[: self._tokenizer.ids[-1] + 1]
+        if bans := self.bans(generated):
+            candidates.subtract(list(bans), np.inf)
+        if not math.isfinite(candidates.row.max()):
             return None
-        candidates = self.process(logits, tokens, generated)
-        greedy = self._settings.greedy
-        ids, scores = (
-            (candidates.ids, candidates.logits.copy()) if greedy else contenders(candidates, self._key, generated)
-        )
+        self._process(candidates, tokens, generated)
+        if self._settings.greedy:
+            candidates.keep_at_least(candidates.row.max() - WIDEST_MARGIN)
+            ids, scores = candidates.ids, candidates.logits.astype(np.float64)
+        else:
+            ids, scores = contenders(candidates, self._key, generated, WIDEST_MARGIN)
         first = scores.argmax()
         best, scores[first] = scores[first], -np.inf
         return Proposal(token=int(ids[first]), margin=float(best - scores.max()))
@@ -128,7 +136,9 @@ class Sampler:
 
     def _textless_among(self, vocabulary_size: int) -> NDArray[np.intp]:
         if self._textless is None:
-            self._textless = np.flatnonzero(~np.isin(np.arange(vocabulary_size), self._tokenizer.ids))
+            ids, textless = self._tokenizer.ids, np.ones(vocabulary_size, np.bool_)
+            textless[ids[: ids.searchsorted(vocabulary_size)]] = False
+            self._textless = np.flatnonzero(textless)
         return self._textless
 
 
@@ -138,8 +148,8 @@ class DraftSampler:
     def __init__(self, sampler: Sampler, generated: int, max_tokens: int) -> None:
         self._sampler, self._generated, self.max_tokens = sampler.copy(), generated, max_tokens
 
-    def propose(self, logits: Logits, tokens: NDArray[np.int64]) -> Proposal | None:
-        return self._sampler.propose(logits, tokens, self._generated)
+    def propose(self, candidates: Candidates, tokens: NDArray[np.int64]) -> Proposal | None:
+        return self._sampler.propose(candidates, tokens, self._generated)
 
     def accept(self, token: int) -> None:
         self._sampler.accept(token)

@@ -13,6 +13,7 @@ from typing import Final
 
 from modules.backends.contract import MAX_DRAFT_TOKENS, Backend
 from modules.engine.job import Job
+from modules.engine.sampling.candidates import Candidates
 from modules.engine.sampling.sampler import DraftSampler, Proposal
 from modules.engine.sequence import Sequence
 from modules.engine.speculative.cost_model import AcceptanceRate, LatencyCurve, LatencyModel
@@ -150,7 +151,8 @@ class Speculator:
             proposals = {
                 draft.sequence: proposal
                 for draft, logits in zip(chosen, results, strict=True)
-                if logits is not None and (proposal := draft.sampler.propose(logits, draft.sequence.tokens_with_draft))
+                if logits is not None
+                and (proposal := draft.sampler.propose(Candidates(logits), draft.sequence.tokens_with_draft))
             }
         except Exception as error:
             self._drop_drafter(error)

@@ -8,8 +8,8 @@ from modules.engine.sampling.step import SamplingStep
 
 def repetition_penalty(candidates: Candidates, step: SamplingStep) -> None:
     places, _ = candidates.find(step.recent)
-    scores, penalty = candidates.logits[places], step.settings.repetition_penalty
-    candidates.logits[places] = np.where(scores < 0, scores * penalty, scores / penalty)
+    scores, penalty = candidates.row[places], step.settings.repetition_penalty
+    candidates.row[places] = np.where(scores < 0, scores * penalty, scores / penalty)
 
 
 def presence_penalty(candidates: Candidates, step: SamplingStep) -> None:

@@ -5,9 +5,10 @@ from typing import Final
 import numpy as np
 
 from modules.engine.sampling.candidates import Candidates
+from modules.engine.sampling.row_kernels import divide
 from modules.engine.sampling.step import SamplingStep
 
-_FLOOR: Final = -1e30  # logits stay finite
+_FLOOR: Final = np.float32(-1e30)  # logits stay finite
 
 
 def temperature(candidates: Candidates, step: SamplingStep) -> None:
@@ -32,9 +33,7 @@ def quadratic_sampling(candidates: Candidates, step: SamplingStep) -> None:
 
 
 def _divide(candidates: Candidates, value: float) -> None:
-    with np.errstate(over="ignore"):
-        # Shifting would change what a repetition penalty does later, so only a temperature that might overflow does.
-        logits = candidates.logits - candidates.logits.max() if value < 1e-3 else candidates.logits
-        candidates.logits = logits = logits / max(value, 1e-30)
-    if logits.min() < _FLOOR:
-        np.maximum(logits, _FLOOR, out=logits)
+    # Shifting would change what a repetition penalty does later, so only a temperature that might overflow does.
+    if value < 1e-3:
+        candidates.row -= candidates.row.max()
+    divide(candidates.row, np.float32(max(value, 1e-30)), _FLOOR)

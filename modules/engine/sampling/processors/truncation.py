@@ -1,10 +1,15 @@
 """The samplers that drop unlikely tokens."""
 
+from typing import Final
+
 import numpy as np
 
-from modules.engine.logprobs import log_softmax
+from modules.engine.logprobs import log_softmax, top_bound
 from modules.engine.sampling.candidates import Candidates
+from modules.engine.sampling.row_kernels import sum_exp
 from modules.engine.sampling.step import SamplingStep
+
+_USUAL_CUTS: Final = (1e-3, 2e-5)  # probabilities above which top-p's tokens mostly lie
 
 
 def top_n_sigma(candidates: Candidates, step: SamplingStep) -> None:
@@ -14,16 +19,26 @@ def top_n_sigma(candidates: Candidates, step: SamplingStep) -> None:
 
 
 def top_k(candidates: Candidates, step: SamplingStep) -> None:
-    if (count := step.settings.top_k) < len(candidates):
-        candidates.keep(candidates.logits >= np.partition(candidates.logits, -count)[-count])
+    if (count := step.settings.top_k) < len(candidates.row):
+        candidates.keep_at_least(top_bound(candidates.row, count))
+        if count < len(candidates):
+            candidates.keep_at_least(np.partition(candidates.logits, -count)[-count])
 
 
 def top_p(candidates: Candidates, step: SamplingStep) -> None:
-    probabilities, mass = candidates.probabilities(), step.settings.top_p
-    # The tokens below this threshold sum to less than the dropped mass, so they need no sorting.
-    ranked = np.sort(probabilities[probabilities >= (1 - mass) / len(candidates) / 2])[::-1]
-    last = min(int(np.searchsorted(np.cumsum(ranked, dtype=np.float64), mass)), len(ranked) - 1)
-    candidates.keep(probabilities >= ranked[last])
+    """Keep the likeliest tokens that hold `top_p` of the probability. Only a shortlist is sorted."""
+    row, mass = candidates.row, step.settings.top_p
+    peak = row.max()
+    total = np.float32(sum_exp(row, peak))
+    # The tokens below the last cut sum to less than the dropped mass.
+    for cut in (*_USUAL_CUTS, (1 - mass) / len(row) / 2):
+        places = candidates.places_at_least(peak + min(np.log(cut * float(total)), 0))
+        probabilities = np.exp(row[places] - peak) / total
+        ranked = np.sort(probabilities)[::-1]
+        last = int(ranked.cumsum(dtype=np.float64).searchsorted(mass))
+        if last < len(ranked):
+            break
+    candidates.keep_places(places[probabilities >= ranked[min(last, len(ranked) - 1)]])
 
 
 def typical_p(candidates: Candidates, step: SamplingStep) -> None:
@@ -57,7 +72,7 @@ def top_a(candidates: Candidates, step: SamplingStep) -> None:
 
 
 def min_p(candidates: Candidates, step: SamplingStep) -> None:
-    candidates.keep(candidates.logits >= candidates.logits.max() + np.float32(np.log(step.settings.min_p)))
+    candidates.keep_at_least(candidates.row.max() + np.float32(np.log(step.settings.min_p)))
 
 
 def mirostat(candidates: Candidates, step: SamplingStep) -> None:
