@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import pytest
 import torch
 
+from modules.backends.drafting import attach_draft
 from modules.backends.rwkv_loading import load_rwkv
 from modules.backends.transformers_loading import load_transformers
 from modules.core.load_options import LoadOptions
@@ -16,12 +17,26 @@ from modules.errors import ModelError
 from modules.models.local import LocalModel
 from modules.text_generation import generate_reply
 from modules.weights.tokenizers.hugging_face import TransformersTokenizer
+from modules.weights.tokenizers.rwkv import GreedyTokenizer
 from tests.scripted import eventually, job_count
 from tests.servers import workspace_for
 from tests.small_models import ARCHITECTURES, random_rwkv, random_transformer, sentencepiece_tokenizer
 
 GPU_KINDS = ["gpu-llama", "gpu-rwkv7"] * torch.cuda.is_available()
 SEEDED = {"seed": 0, "max_new_tokens": 6, "ban_eos_token": True, "logprobs": 0}
+
+
+def reverse_vocabulary(backend, tokenizer):
+    """Give a back end's tokens other ids, and return their tokenizer."""
+    last, forward = int(tokenizer.ids[-1]), backend.forward
+
+    def reversed_forward(items):
+        items = [item._replace(tokens=[last - token for token in item.tokens]) for item in items]
+        return [rows[:, last::-1].copy() for rows in forward(items)]
+
+    backend.forward = reversed_forward
+    pieces = {last - token: tokenizer.piece(token) for token in reversed(range(last + 1))}
+    return GreedyTokenizer("bytes", pieces, frozenset(last - end for end in tokenizer.ends))
 
 
 @contextmanager
@@ -36,10 +51,12 @@ def watched(folder, kind, **options):
     place = {"tuned_gpu": True, "cache_size": 0.1} if where == "gpu" else {"cpu": True, "general_path": bool(where)}
     chosen = LoadOptions(**place | {"no_speculation": True} | options)
     backend, tokenizer = load(path, chosen)
-    if chosen.draft_model:
-        backend.draft_model, _ = load(path, LoadOptions(cpu=True, weights="int8"))
     if not is_rwkv:  # some architectures insist on their own tokenizer class
         tokenizer = TransformersTokenizer(sentencepiece_tokenizer())
+    if chosen.draft_model:
+        draft, _ = load(path, LoadOptions(cpu=True, weights="int8"))
+        theirs = reverse_vocabulary(draft, tokenizer) if chosen.draft_model == "reversed" else tokenizer
+        attach_draft(backend, tokenizer, draft, theirs)
     backend.prefill_chunk, forward = 24, backend.forward
 
     def watched_forward(items):

@@ -2,6 +2,7 @@
 
 import json
 import random
+from itertools import product
 
 import numpy as np
 import pytest
@@ -14,16 +15,19 @@ from modules.backends.contract import BatchItem
 from modules.backends.transformers_loading import load_transformers
 from modules.core.load_options import LoadOptions
 from modules.engine import scheduler
+from modules.engine.speculative import speculator
 from modules.engine.speculative.cost_model import LatencyModel
 from modules.engine.speculative.prompt_lookup import LONGEST_MATCH, prompt_lookup
 from modules.engine.speculative.speculator import Speculator
 from modules.errors import ModelError
 from modules.filters import Filter
 from modules.loader import load_model
+from modules.models.local import LocalModel
 from modules.text_generation import generate_reply
 from modules.weights.download.hub import fetch_model
-from tests.scripted import eventually
-from tests.small_models import SMOL, random_transformer, sentencepiece_tokenizer
+from modules.weights.tokenizers.rwkv import GreedyTokenizer
+from tests.scripted import OracleBackend, eventually
+from tests.small_models import SMOL, random_transformer
 from tests.test_engine import cold, ids, run_random_mix, tokens, watched, write
 
 LONG = {"max_new_tokens": 120}
@@ -36,6 +40,9 @@ class Machine:
         self.now, self.row, self.draft = 0.0, 0.02, 0.05
         self.drafts = 0
 
+    def verify(self, rows):
+        return 1 + self.row * (rows - 1)
+
     def time(self, backend):
         def charge(owner, cost):
             forward = owner.forward
@@ -47,7 +54,7 @@ class Machine:
 
             owner.forward = charged
 
-        charge(backend, lambda rows: 1 + self.row * (rows - 1))
+        charge(backend, lambda rows: self.verify(rows))
         if drafter := backend.draft_model or backend.self_draft:
             charge(drafter, lambda rows: self.draft)
         return Speculator(backend, lambda: self.now)
@@ -59,9 +66,9 @@ def machine(monkeypatch):
     return machine
 
 
-def speculating(folder, kind, source):
-    draft = {"draft_model": kind} if source == "draft model" else {}
-    return watched(folder, kind, no_speculation=False, **draft)
+def speculating(folder, kind, source, **options):
+    draft = {"draft model": kind, "another vocabulary": "reversed"}.get(source)
+    return watched(folder, kind, no_speculation=False, draft_model=draft, **options)
 
 
 @given(st.lists(st.integers(0, 2), min_size=1, max_size=40))
@@ -72,11 +79,19 @@ def test_prompt_lookup_takes_the_latest_of_the_longest_matches(text):
         for length in range(1, min(at, LONGEST_MATCH) + 1)
         if text[at - length : at] == text[-length:]
     ]
-    assert prompt_lookup(np.array(text)) == ((text[max(matches)[1]], max(matches)[0]) if matches else None)
+    lookup = prompt_lookup(np.array(text))
+    assert lookup == (max(matches)[::-1] if matches else None)
+    if lookup:
+        assert lookup.continued() == prompt_lookup(np.array([*text, text[lookup.position]]))
 
 
-@pytest.mark.parametrize("kind", ["llama", "general-llama", "rwkv7", "rwkv6", "rwkv4"])
-@pytest.mark.parametrize("source", ["self-draft", "draft model"])
+@pytest.mark.parametrize(
+    ("kind", "source"),
+    [
+        *product(["llama", "general-llama", "rwkv7", "rwkv6", "rwkv4"], ["self-draft", "draft model"]),
+        *product(["llama", "rwkv7"], ["another vocabulary"]),
+    ],
+)
 def test_a_random_mix_with_speculation_equals_cold_runs_without(tmp_path, machine, kind, source):
     with speculating(tmp_path, kind, source) as model, cold(tmp_path, kind) as fresh:
         run_random_mix(model, fresh, seed=len(kind), rounds=40)
@@ -84,7 +99,7 @@ def test_a_random_mix_with_speculation_equals_cold_runs_without(tmp_path, machin
 
 
 @pytest.mark.parametrize("kind", ["llama", "rwkv7"])
-@pytest.mark.parametrize("source", ["self-draft", "draft model"])
+@pytest.mark.parametrize("source", ["self-draft", "draft model", "another vocabulary"])
 @pytest.mark.parametrize(
     "settings",
     [
@@ -106,6 +121,62 @@ def test_prompt_lookup_drafts_without_any_drafter(tmp_path, machine):
         reply = write(model, tokens(5), logit_bias={77: 100}, **LONG)
     assert ids(reply) == [77] * 120
     assert len(model.batches) < 40
+
+
+class Copier(OracleBackend):
+    """A model that writes a given text, whatever its draft tokens."""
+
+    speculates = batches = True
+
+    def _logits(self, cache, tokens, count):
+        cache += tokens
+        self.rows.append(len(tokens))
+        logits = np.full((count, self.width), -1e4, np.float32)
+        logits[range(count), self.steps[len(cache) - count + 1 : len(cache) + 1]] = 0
+        return logits
+
+
+def edit_file(changed, recurrent=False):
+    """Copy 1,500 tokens, of which some share changes. Returns the rows of each decode pass."""
+    generator = random.Random(0)
+    file = [generator.randrange(128) for _ in range(1500)]
+    edited = [generator.randrange(128) if generator.random() < changed else token for token in file]
+    backend = Copier(file + edited, 256, None, 0)
+    backend.rows, backend.prefill_chunk, backend.recurrent = [], 1500, recurrent
+    tokenizer = GreedyTokenizer("bytes", {byte: bytes([byte]) for byte in range(256)}, frozenset())
+    with LocalModel("copier", lambda: (backend, tokenizer)) as model:
+        assert ids(write(model, file, max_new_tokens=1500)) == edited
+    return backend.rows[1:]
+
+
+@pytest.mark.parametrize(("changed", "speedup"), [(0, 8.5), (0.005, 6.6), (0.05, 3.3), (1, 0.95)])
+def test_lookup_drafts_as_far_as_pays_when_large_passes_are_noisy(machine, changed, speedup):
+    noise, costs = random.Random(1), []
+
+    def verify(rows):
+        costs.append((1 + 0.1 * max(rows - 6, 0)) * (1 + noise.expovariate(15)))
+        return costs[-1]
+
+    machine.verify = verify
+    rows = edit_file(changed)
+    assert 1500 * 1.067 / sum(costs[1:]) > speedup
+    assert changed or max(rows) == 48
+
+
+def test_one_slow_size_of_pass_does_not_stop_a_long_lookup(machine):
+    machine.verify = lambda rows: 1 + 0.1 * max(rows - 6, 0) + 0.4 * (rows > 4)
+    assert sum(rows for rows in edit_file(0.005) if rows > 8) > 1000
+
+
+def test_a_long_lookup_searches_once_a_pass(machine, monkeypatch):
+    searches = []
+    monkeypatch.setattr(speculator, "prompt_lookup", lambda tokens: searches.append(1) or prompt_lookup(tokens))
+    passes = len(edit_file(0))
+    assert len(searches) <= passes < 50
+
+
+def test_a_recurrent_model_verifies_no_more_than_it_has_snapshots_for(machine):
+    assert max(edit_file(0, recurrent=True)) == 8
 
 
 def test_speculation_backs_off_while_it_does_not_pay_and_comes_back(tmp_path, machine):
@@ -173,13 +244,12 @@ def test_a_filter_sees_only_accepted_tokens(tmp_path, machine):
     assert seen == list(range(9, 129))
 
 
-@pytest.mark.parametrize("source", ["self-draft", "draft model"])
+@pytest.mark.parametrize("source", ["self-draft", "draft model", "another vocabulary"])
 def test_draft_tokens_stay_within_a_small_cache_and_free_every_block(tmp_path, machine, source):
     with cold(tmp_path, "llama") as fresh:
         block, settings = fresh.backend.cache_bytes(1), {"max_new_tokens": 206, "seed": 0, "ban_eos_token": True}
         expected = [generate_reply(fresh, tokens(50, seed), **settings).result().text for seed in range(4)]
-    draft = {"draft_model": "llama"} if source == "draft model" else {}
-    with watched(tmp_path, "llama", cache_size=4.5 * block / 1e9, no_speculation=False, **draft) as model:
+    with speculating(tmp_path, "llama", source, cache_size=4.5 * block / 1e9) as model:
         replies = generate_reply(model, [tokens(50, seed) for seed in range(4)], **settings).results()
         assert [reply.text for reply in replies] == expected
         model.backend.budget = 0
@@ -224,22 +294,14 @@ def test_when_memory_is_short_no_self_draft_is_made(tmp_path, monkeypatch):
 
 
 def test_a_draft_that_cannot_serve_is_refused_by_name(tmp_path):
-    model, other = random_transformer(tmp_path / "model"), random_transformer(tmp_path / "other", vocab_size=262)
-    sentencepiece_tokenizer(["word"]).save_pretrained(other)
+    model = random_transformer(tmp_path / "model")
     for name, draft, cause in [
-        (model, other, "other cannot be used: it has another vocabulary"),
         (model, tmp_path / "absent", "absent cannot be used: there is no such file"),
         (random_transformer(tmp_path / "mamba", "mamba"), model, "cannot verify draft tokens"),
         ("http://127.0.0.1:1/v1", model, "--draft-model does not apply to a remote server"),
     ]:
         with pytest.raises(ModelError, match=cause):
             load_model(name, cpu=True, draft_model=draft)
-
-
-def test_a_known_small_relative_is_suggested(smol):
-    assert advice("HuggingFaceTB/SmolLM2-1.7B-Instruct", smol).endswith(f"--draft-model {SMOL}")
-    assert advice("/models/qwen2.5-Coder-7b", smol).endswith("Qwen/Qwen2.5-Coder-0.5B")
-    assert advice(SMOL, smol) is None
 
 
 def test_a_latency_spike_does_not_hide_that_more_rows_are_cheap():

@@ -9,12 +9,14 @@ from numpy.typing import NDArray
 from typing_extensions import TypeVar
 
 from modules.kernels.sampling_params import DeviceSamplingParams
+from modules.weights.tokenizers.contract import Tokenizer
 
 Logits = NDArray[np.float32]
 Cache = TypeVar("Cache", default=Any)
 """A back end's own record of one sequence, such as a block table. The engine only passes it back."""
 
-MAX_DRAFT_TOKENS: Final = 7  # that one pass verifies for one sequence
+MAX_DRAFT_TOKENS: Final = 7  # that a pass verifies for one sequence, where each length needs a snapshot or a CUDA graph
+_LONG_DRAFT_TOKENS: Final = 47  # elsewhere
 
 
 class BatchItem(NamedTuple, Generic[Cache]):
@@ -49,11 +51,18 @@ class Backend(ABC, Generic[Cache]):
     self_draft: "Backend[Cache] | None" = None
     """A quantised copy of the model that shares its caches. What it adds to them must be rolled back."""
     draft_model: "Backend | None" = None
-    """A smaller model with the same vocabulary, and caches of its own."""
+    """A smaller model, with caches of its own."""
+    draft_tokenizers: tuple[Tokenizer, Tokenizer] | None = None
+    """Its own tokenizer and the draft model's, if their vocabularies differ."""
     identity: str = ""
     """The disk cache's key for this model, or empty if its caches cannot be exported."""
     decoder_start: Sequence[int] = ()
     """In an encoder-decoder model, what the decoder's tokens begin with. The prompt is then the `source`."""
+
+    @property
+    def max_draft_tokens(self) -> int:
+        """How many draft tokens a pass may verify for one sequence."""
+        return MAX_DRAFT_TOKENS if self.recurrent or self.device_vocabulary_size else _LONG_DRAFT_TOKENS
 
     @abstractmethod
     def cache_bytes(self, length: int) -> int:

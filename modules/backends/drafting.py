@@ -7,10 +7,12 @@ from modules.weights.tokenizers.contract import Tokenizer
 
 def attach_draft(backend: Backend, tokenizer: Tokenizer, draft: Backend, draft_tokenizer: Tokenizer) -> None:
     """Let `draft` draft for `backend`, or raise if it cannot."""
-    ordinary = (token for token in tokenizer.ids.tolist() if token not in tokenizer.specials)
-    is_same_size = draft_tokenizer.ids[-1] == tokenizer.ids[-1]
-    if not is_same_size or any(draft_tokenizer.piece(token) != tokenizer.piece(token) for token in ordinary):
-        raise ModelError("it has another vocabulary. Choose a small model of the same family.")
     if not draft.speculates:
         raise ModelError(f"it cannot roll back rejected tokens where it runs ({draft.description}).")
     backend.draft_model = draft
+    backend.draft_tokenizers = None if _share_vocabulary(tokenizer, draft_tokenizer) else (tokenizer, draft_tokenizer)
+
+
+def _share_vocabulary(target: Tokenizer, draft: Tokenizer) -> bool:
+    ordinary = (token for token in target.ids.tolist() if token not in target.specials)
+    return draft.ids[-1] == target.ids[-1] and all(draft.piece(token) == target.piece(token) for token in ordinary)

@@ -87,11 +87,12 @@ class Engine:
         # the cores. So loading happens here too.
         try:
             backend, tokenizer = load()
+            disk = DiskCache(backend, *self._disk_space) if self._disk_space and backend.identity else None
+            prefix_cache = PrefixCache(backend, disk)
+            scheduler = Scheduler(backend, prefix_cache)
         except BaseException as error:
             loaded.set_exception(error)
             return
-        disk = DiskCache(backend, *self._disk_space) if self._disk_space and backend.identity else None
-        prefix_cache = PrefixCache(backend, disk)
         self._prefix_cache = weakref.ref(prefix_cache)  # a closed engine must not hold the model
         info = ModelInfo(
             tokenizer=tokenizer,
@@ -103,7 +104,7 @@ class Engine:
             has_disk_cache=disk is not None,
         )
         loaded.set_result(info)
-        scheduler, cores = Scheduler(backend, prefix_cache), Cores()
+        cores = Cores()
         while jobs := self._wait_for_jobs(cores):
             try:
                 backend.limit_threads(cores.free())

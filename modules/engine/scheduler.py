@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Final, NamedTuple
 
-from modules.backends.contract import MAX_DRAFT_TOKENS, Backend, BatchItem
+from modules.backends.contract import Backend, BatchItem
 from modules.engine.job import Job
 from modules.engine.prefix_cache import PrefixCache
 from modules.engine.sequence import Sequence
@@ -43,7 +43,7 @@ class Scheduler:
     def _admit(self, jobs: list[Job]) -> list[Job]:
         """Open and return the first jobs that fit. The rest are preempted, and prefill again later."""
         running: list[Job] = []
-        room, spare = self._backend.budget, MAX_DRAFT_TOKENS if self._speculator else 0
+        room, spare = self._backend.budget, self._backend.max_draft_tokens if self._speculator else 0
         for job in jobs[:RUNNING_JOBS]:
             need = sum(self._backend.cache_bytes(sequence.length + spare) for sequence in job.sequences)
             if running and need > room:

@@ -9,13 +9,15 @@ from numpy.typing import NDArray
 from modules.backends.contract import Backend, BatchItem, Logits
 from modules.engine.logprobs import PromptScorer
 
+_Tokens = abc.Sequence[int] | NDArray[np.int64]
+
 
 class Sequence:
     """Tokens, and how many of them are computed. It is open while it holds a cache."""
 
     def __init__(
         self,
-        tokens: abc.Sequence[int] | NDArray[np.int64],
+        tokens: _Tokens,
         source: tuple[int, ...] = (),
         scorer: PromptScorer | None = None,
     ) -> None:
@@ -39,7 +41,8 @@ class Sequence:
 
     @property
     def tokens_with_draft(self) -> NDArray[np.int64]:
-        return np.append(self.tokens, self.draft_tokens) if self.draft_tokens else self.tokens
+        """Its tokens and its draft tokens, valid until either changes."""
+        return self._write(self.length, self.draft_tokens) if self.draft_tokens else self.tokens
 
     @property
     def is_open(self) -> bool:
@@ -52,9 +55,7 @@ class Sequence:
 
     def append(self, token: int) -> None:
         """Add a token. If it is the next draft token, that is accepted, and its logits are ready."""
-        if self.length == len(self._buffer):
-            self._buffer = np.resize(self._buffer, 2 * self.length)
-        self._buffer[self.length] = token
+        self._write(self.length, (token,))
         self.length += 1
         self.logits = None
         if self._draft_logits and self._draft_logits[0][0] == token:
@@ -65,14 +66,18 @@ class Sequence:
 
     def replace_tokens(self, tokens: NDArray[np.int64]) -> None:
         """Switch to other tokens. The common prefix stays cached, but the last token is always computed again."""
-        kept = min(_common_length(self.tokens, tokens), len(tokens) - 1)
-        self._buffer, self.length, self.logits = tokens.copy(), len(tokens), None
-        if kept < self.computed:
-            self.rewind(kept)
+        kept = min(common_length(self.tokens, tokens), len(tokens) - 1)
+        self.splice(kept, tokens[kept:])
+
+    def splice(self, start: int, tokens: _Tokens) -> None:
+        """Replace its tokens from `start` on."""
+        self.length, self.logits = len(self._write(start, tokens)), None
+        if start < self.computed:
+            self.rewind(start)
 
     def common_prefix(self, other: "Sequence") -> int:
         """Return how many tokens both begin with."""
-        return _common_length(self.tokens, other.tokens) if self.source == other.source else 0
+        return common_length(self.tokens, other.tokens) if self.source == other.source else 0
 
     def cache_hit_for(self, other: "Sequence") -> int:
         """Return how many of the other's tokens this one's cache could supply."""
@@ -164,8 +169,17 @@ class Sequence:
         if held:
             held[0].free(held[1])
 
+    def _write(self, start: int, tokens: _Tokens) -> NDArray[np.int64]:
+        """Write into the buffer, and return it up to the last of these tokens."""
+        end = start + len(tokens)
+        if end > len(self._buffer):
+            self._buffer = np.resize(self._buffer, 2 * end)
+        self._buffer[start:end] = tokens
+        return self._buffer[:end]
 
-def _common_length(first: NDArray[np.int64], second: NDArray[np.int64]) -> int:
+
+def common_length(first: NDArray[np.int64], second: NDArray[np.int64]) -> int:
+    """Return how many tokens both begin with."""
     length = min(len(first), len(second))
-    differing = np.flatnonzero(first[:length] != second[:length])
+    differing = (first[:length] != second[:length]).nonzero()[0]
     return int(differing[0]) if len(differing) else length

@@ -70,7 +70,7 @@ class Candidates:
 
     def keep_places(self, places: NDArray[np.int64]) -> None:
         """Keep some unmasked places of the row, or the likeliest if there are none."""
-        places = places if len(places) else self.row.argmax(keepdims=True)
+        places = places if len(places) else self.row.argmax(axis=0, keepdims=True)
         self.row, self.row_ids, self._is_compact = self.row[places], self.ids_at(places), True
 
     def find(self, tokens: ArrayLike) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:

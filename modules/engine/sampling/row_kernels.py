@@ -32,7 +32,7 @@ def sum_exp(row: Any, peak: Any) -> float:
             series = _F(1 / 24) + x * (_F(1 / 120) + x * (_F(1 / 720) + x * _F(1 / 5040)))
             series = _F(1) + x * (_F(1) + x * (_F(1 / 2) + x * (_F(1 / 6) + x * series)))
             partial += series * np.int32((np.int32(whole) + 127) << 23).view(np.float32)
-        total += partial
+        total += float(partial)
     return total
 
 

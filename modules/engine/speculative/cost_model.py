@@ -1,14 +1,14 @@
 """Speculation's cost model: the latency of passes and the acceptance rate of draft tokens, measured as it runs."""
 
+from bisect import bisect
 from collections import deque
 from itertools import accumulate
 from math import log2
 from typing import Final
 
-import numpy as np
-
 _OUTLIER_CAP: Final = 1.1  # a single measurement counts as at most this times the trend
 _ASSUMED_ROW_COST: Final = 0.05  # of one more row, as a share of the first, until it is measured
+_FEW_ROWS: Final = 8  # up to here, each size of pass is common enough to be judged by its own measurements
 
 
 class LatencyCurve:
@@ -16,19 +16,32 @@ class LatencyCurve:
 
     def __init__(self, measured: dict[int, float]) -> None:
         self.measured = measured
+        """By rows, in ascending order."""
 
     def __call__(self, rows: int) -> float:
         """Estimate a pass. Beyond the measured sizes it is optimistic, so that those get tried."""
+        if rows in self.measured:
+            return self.measured[rows]
         counts, times = list(self.measured), list(self.measured.values())
         if not counts or rows < counts[0]:
             return times[0] * rows / counts[0] if counts else 0.0
-        if rows <= counts[-1]:
-            return self.measured.get(rows) or float(np.interp(rows, counts, times))
+        if (above := bisect(counts, rows)) < len(counts):
+            share = (rows - counts[above - 1]) / (counts[above] - counts[above - 1])
+            return times[above - 1] + share * (times[above] - times[above - 1])
         if len(counts) > 1:
             slope = (times[-1] - times[0]) / (counts[-1] - counts[0])
         else:
             slope = _ASSUMED_ROW_COST * times[0] / counts[0]
         return times[-1] + max(slope, 0) * (rows - counts[-1])
+
+    def next_row(self, rows: int, runs_on: bool = False) -> float:
+        """Estimate one more row. In a large pass that is less than the noise, so there it is an average over many.
+
+        A draft that likely `runs_on` for many rows also looks past a size that is slow.
+        """
+        here, near, far = self(rows), 1 if rows < _FEW_ROWS else rows // 2, 2 * max(rows, _FEW_ROWS)
+        cost = (self(rows + near) - here) / near
+        return min(cost, (self(rows + far) - here) / far) if runs_on else cost
 
 
 class LatencyModel:
@@ -46,11 +59,13 @@ class LatencyModel:
 
     def curve(self, now: int, context: int) -> LatencyCurve:
         """Return the curve for a context. It uses the lowest recent latency, because contention only raises it."""
-        curve = LatencyCurve({})
-        for rows, times in sorted(self._times.get(_bucket(context), {}).items()):
-            if fresh := [time for at, time in times if at > now - self._lifetime]:
-                is_unconfirmed = curve.measured and len(fresh) == 1
-                curve.measured[rows] = min(*fresh, _OUTLIER_CAP * curve(rows)) if is_unconfirmed else min(fresh)
+        curve, oldest = LatencyCurve({}), now - self._lifetime
+        sizes = sorted(self._times.get(_bucket(context), {}).items())
+        recent = [(rows, [time for at, time in times if at > oldest]) for rows, times in sizes if times[-1][0] > oldest]
+        for rows, fresh in recent:
+            # A large pass seldom comes twice in one size, so any larger one confirms it.
+            is_unconfirmed = curve.measured and len(fresh) == 1 and (rows <= _FEW_ROWS or rows == recent[-1][0])
+            curve.measured[rows] = min(*fresh, _OUTLIER_CAP * curve(rows)) if is_unconfirmed else min(fresh)
         # Make it monotonic, because a spike at one size would stop every draft there.
         floors = list(accumulate(reversed(curve.measured.values()), min))
         return LatencyCurve(dict(zip(curve.measured, reversed(floors), strict=True)))

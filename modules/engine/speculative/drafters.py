@@ -1,12 +1,21 @@
 """The drafters that run a model: the self-draft, and a separate draft model."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Final, Protocol
 
-from modules.backends.contract import Backend, Logits
+import numpy as np
+from numpy.typing import NDArray
+
+from modules.backends.contract import Backend, BatchItem, Logits
 from modules.engine.prefix_cache import PrefixCache
+from modules.engine.sampling.candidates import Candidates
 from modules.engine.sequence import Sequence
+from modules.engine.speculative.translation import Translation
+from modules.engine.speculative.vocabulary_map import VocabularyMap
 
 _MAX_LAG: Final = 12  # tokens by which a draft model may trail the target, or run ahead of it
+_HEADROOM: Final = 2 * _MAX_LAG  # in a draft model's cache, whose tokens may be shorter than the target's
 
 
 class Drafter(Protocol):
@@ -18,8 +27,11 @@ class Drafter(Protocol):
     def rows_needed(self, sequence: Sequence) -> int | None:
         """Return how many rows the sequence's next draft token costs, or None if it cannot have one now."""
 
-    def logits(self, sequences: list[Sequence]) -> list[Logits | None]:
-        """Return the logits that follow each sequence's draft tokens."""
+    def candidates(self, sequences: list[Sequence]) -> list[Candidates | None]:
+        """Return the candidates that follow each sequence's draft tokens, by the target's token ids."""
+
+    def joined(self, first: int, second: int) -> int | None:
+        """Return the target's one token for two that it drafted, if its own vocabulary made it split that."""
 
 
 class SelfDrafter:
@@ -34,54 +46,95 @@ class SelfDrafter:
     def rows_needed(self, sequence: Sequence) -> int | None:
         return 1 + len(sequence.draft_tokens) - sequence.uncommitted
 
-    def logits(self, sequences: list[Sequence]) -> list[Logits | None]:
-        return [rows[0] for rows in self._backend.forward([sequence.self_draft_item() for sequence in sequences])]
+    def candidates(self, sequences: list[Sequence]) -> list[Candidates | None]:
+        results = self._backend.forward([sequence.self_draft_item() for sequence in sequences])
+        return [Candidates(rows[0]) for rows in results]
+
+    def joined(self, first: int, second: int) -> int | None:
+        return None
+
+
+@dataclass
+class _Mirror:
+    """One of the target's sequences, in the draft model."""
+
+    sequence: Sequence
+    translate: Callable[[NDArray[np.int64]], NDArray[np.int64]]
+    reserved: int = 0
+    """How many tokens it has room for in the cache."""
+    lag: int = 0
+    """How many tokens the target had computed and it had not, before this step."""
 
 
 class ModelDrafter:
     """Drafts with a smaller model. That has its own prefix cache, and a mirror of each of the target's sequences."""
 
-    def __init__(self, backend: Backend) -> None:
-        self._backend, self._prefix_cache = backend, PrefixCache(backend)
-        self._mirrors: dict[Sequence, Sequence] = {}
+    def __init__(self, backend: Backend, vocabularies: VocabularyMap | None = None) -> None:
+        self._backend, self._prefix_cache, self._vocabularies = backend, PrefixCache(backend), vocabularies
+        self._mirrors: dict[Sequence, _Mirror] = {}
 
     def sync(self, sequences: list[Sequence]) -> None:
-        room, admitted = self._backend.budget, []
-        for sequence in sequences:
-            need = self._backend.cache_bytes(sequence.length + _MAX_LAG)
-            if need <= room and self._fits_context(sequence):
-                admitted.append(sequence)
-                room -= need
-        for gone in self._mirrors.keys() - admitted:
-            self._prefix_cache.insert(self._mirrors.pop(gone))
-        for sequence in admitted:
-            if sequence not in self._mirrors:
-                mirror = Sequence(sequence.tokens, sequence.source)
-                self._prefix_cache.open(mirror, self._mirrors.values())
-                self._mirrors[sequence] = mirror
-        self._prefix_cache.evict(room)
-        left = self._backend.prefill_chunk
+        known = self._mirrors
+        self._mirrors = {each: known.pop(each) if each in known else self._mirror(each) for each in sequences}
+        for gone in known.values():
+            self._prefix_cache.insert(gone.sequence)
+        room, left = self._backend.budget, self._backend.prefill_chunk
         for sequence, mirror in self._mirrors.items():
-            mirror.replace_tokens(sequence.tokens)
-            if left and sequence.computed - mirror.computed > _MAX_LAG:
-                item = mirror.batch_item(min(left, sequence.computed - mirror.computed))
-                mirror.record(item, *self._backend.forward([item]))
-                left -= len(item.tokens)
+            mirror.sequence.replace_tokens(mirror.translate(sequence.tokens))
+            mirror.reserved = mirror.sequence.length + _HEADROOM
+            need = self._backend.cache_bytes(mirror.reserved)
+            if need <= room and mirror.reserved <= (self._backend.context_size or mirror.reserved):
+                room -= need
+                if not mirror.sequence.is_open:
+                    self._prefix_cache.open(mirror.sequence, [other.sequence for other in self._mirrors.values()])
+            elif mirror.sequence.is_open:
+                self._prefix_cache.insert(mirror.sequence)
+                mirror.sequence = Sequence(mirror.sequence.tokens, sequence.source)
+        self._prefix_cache.evict(room)
+        for sequence, mirror in self._mirrors.items():
+            own = mirror.sequence
+            mirror.lag = (own.length - own.computed) - (sequence.length - sequence.computed)
+            if left and own.is_open and mirror.lag > _MAX_LAG:
+                item = own.batch_item(min(left, mirror.lag))
+                own.record(item, *self._backend.forward([item]))
+                left, mirror.lag = left - len(item.tokens), mirror.lag - len(item.tokens)
 
     def rows_needed(self, sequence: Sequence) -> int | None:
         """Return 1 if it is close behind. The tokens that it trails by are not counted, as they are due anyway."""
         mirror = self._mirrors.get(sequence)
-        return 1 if mirror and sequence.computed - mirror.computed <= _MAX_LAG else None
+        is_close = mirror and mirror.sequence.is_open and max(mirror.lag, len(sequence.draft_tokens)) <= _MAX_LAG
+        return 1 if is_close else None
 
-    def logits(self, sequences: list[Sequence]) -> list[Logits | None]:
-        mirrors = [self._mirrors[sequence] for sequence in sequences]
-        for sequence, mirror in zip(sequences, mirrors, strict=True):
-            mirror.replace_tokens(sequence.tokens_with_draft)
-        items = [mirror.batch_item(self._backend.prefill_chunk) for mirror in mirrors]
-        results = self._backend.forward(items)
-        for mirror, item, rows in zip(mirrors, items, results, strict=True):
-            mirror.record(item, rows)
-        return [rows[-1] if len(rows) else None for rows in results]
+    def candidates(self, sequences: list[Sequence]) -> list[Candidates | None]:
+        items = {sequence: item for sequence in sequences if (item := self._batch_item(sequence))}
+        results = self._backend.forward(list(items.values())) if items else []
+        found = {}
+        for (sequence, item), rows in zip(items.items(), results, strict=True):
+            self._mirrors[sequence].sequence.record(item, rows)
+            if len(rows):
+                found[sequence] = self._as_candidates(rows, last=item.tokens[-1])
+        return [found.get(sequence) for sequence in sequences]
 
-    def _fits_context(self, sequence: Sequence) -> bool:
-        return not self._backend.context_size or sequence.length + _MAX_LAG <= self._backend.context_size
+    def joined(self, first: int, second: int) -> int | None:
+        return self._vocabularies.joined(first, second) if self._vocabularies else None
+
+    def _mirror(self, sequence: Sequence) -> _Mirror:
+        if self._vocabularies:
+            translate = Translation(self._vocabularies)
+            return _Mirror(Sequence(translate(sequence.tokens)), translate)
+        return _Mirror(Sequence(sequence.tokens, sequence.source), lambda tokens: tokens)
+
+    def _batch_item(self, sequence: Sequence) -> BatchItem | None:
+        mirror = self._mirrors[sequence]
+        own, tokens = mirror.sequence, mirror.translate(sequence.tokens_with_draft)
+        if len(tokens) > mirror.reserved:
+            return None
+        own.replace_tokens(tokens)
+        may_grow = self._vocabularies and len(tokens) > 1 and len(self._vocabularies.extensions(int(tokens[-1]))[0])
+        if may_grow:  # that needs the logits before the last token too
+            own.rewind(len(tokens) - 2)
+        item = own.batch_item(self._backend.prefill_chunk)
+        return item._replace(logit_rows=min(2, len(item.tokens))) if may_grow and item.logit_rows else item
+
+    def _as_candidates(self, rows: Logits, last: int) -> Candidates:
+        return self._vocabularies.candidates(rows, last) if self._vocabularies else Candidates(rows[-1])

@@ -11,19 +11,36 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Final
 
-from modules.backends.contract import MAX_DRAFT_TOKENS, Backend
+from modules.backends.contract import Backend
 from modules.engine.job import Job
-from modules.engine.sampling.candidates import Candidates
-from modules.engine.sampling.sampler import DraftSampler, Proposal
+from modules.engine.sampling.sampler import WIDEST_MARGIN, DraftSampler, Proposal
 from modules.engine.sequence import Sequence
 from modules.engine.speculative.cost_model import AcceptanceRate, LatencyCurve, LatencyModel
 from modules.engine.speculative.drafters import Drafter, ModelDrafter, SelfDrafter
 from modules.engine.speculative.prompt_lookup import LONGEST_MATCH, Lookup, prompt_lookup
+from modules.engine.speculative.vocabulary_map import VocabularyMap
 from modules.errors import describe
 
 logger = logging.getLogger(__name__)
 
-_MARGINS: Final = (0.15, 0.35, 0.7, 1.2, 2.0, 3.5)  # the edges of the buckets of a proposal's margin
+_MARGINS: Final = (0.15, 0.35, 0.7, 1.2, 2.0, WIDEST_MARGIN)  # the edges of the buckets of a proposal's margin
+_MATCHES: Final = (
+    1,
+    2,
+    3,
+    4,
+    5,
+    6,
+    8,
+    12,
+    16,
+    24,
+    40,
+    LONGEST_MATCH,
+)  # the shortest in each bucket of a lookup's match
+_LONG_MATCH: Final = 12  # a lookup that has matched this far usually goes on
+_LONG_DRAFT: Final = 12  # beyond this, only prompt lookup extends a draft
+_MOST_ROWS: Final = 64  # of a pass, up to which it does
 _SPEEDUP_MEMORY, _SHORT_MEMORY, _LONG_MEMORY = 30, 100, 500  # in passes
 
 
@@ -38,6 +55,20 @@ class _Draft:
     """The estimated probability that all of its tokens are accepted."""
     proposed: list[tuple[int, tuple[AcceptanceRate, ...]]] = field(default_factory=list)
     """Each token, also one that was not worth verifying, and the acceptance rates that its outcome updates."""
+    lookup: Lookup | None = None
+    """What prompt lookup proposes next."""
+
+    def add(self, token: int, is_lookup: bool) -> None:
+        self.sequence.draft_tokens.append(token)
+        self.sampler.accept(token)
+        self.lookup = self.lookup.continued() if self.lookup and is_lookup else self.search()
+
+    def token_at(self, position: int) -> int:
+        drafted = position - self.start
+        return int(self.sequence.tokens[position]) if drafted < 0 else self.sequence.draft_tokens[drafted]
+
+    def search(self) -> Lookup | None:
+        return prompt_lookup(self.sequence.tokens_with_draft)
 
 
 class Speculator:
@@ -45,9 +76,11 @@ class Speculator:
 
     def __init__(self, backend: Backend, clock: Callable[[], float] = time.perf_counter) -> None:
         self._clock, self._now = clock, 0  # `_now` counts passes
+        self._max_tokens = backend.max_draft_tokens
         self._drafter: Drafter | None = None
         if backend.draft_model:
-            self._drafter = ModelDrafter(backend.draft_model)
+            tokenizers = backend.draft_tokenizers
+            self._drafter = ModelDrafter(backend.draft_model, VocabularyMap(*tokenizers) if tokenizers else None)
         elif backend.self_draft:
             self._drafter = SelfDrafter(backend.self_draft)
         self._target_latency = LatencyModel(kept=3, lifetime=200)
@@ -55,7 +88,7 @@ class Speculator:
         self._draft_latency = LatencyModel(kept=16, lifetime=48)
         self._drafter_rate = AcceptanceRate(0.85, _SHORT_MEMORY)
         self._by_margin = [AcceptanceRate(0.55 + 0.07 * index, _LONG_MEMORY) for index in range(len(_MARGINS) + 1)]
-        self._by_match = [AcceptanceRate(length / (length + 4), _LONG_MEMORY) for length in range(LONGEST_MATCH + 1)]
+        self._by_match = [AcceptanceRate(_match_prior(length), _LONG_MEMORY) for length in _MATCHES]
         self._speedup = 1.0
         """The recent speed, over that without speculation."""
 
@@ -94,35 +127,55 @@ class Speculator:
     def _extend(self, drafts: list[_Draft], rows: int, cost: LatencyCurve, context: int, saving: float) -> None:
         """Grow all drafts a token at a time, so that the drafter batches. An accepted token saves `saving` seconds."""
         growing, draft_cost = drafts, self._draft_latency.curve(self._now, context)
-        for depth in range(MAX_DRAFT_TOKENS):
-            growing = [draft for draft in growing if depth < draft.sampler.max_tokens]
+        for draft in drafts:
+            draft.lookup = draft.search()
+        for depth in range(self._max_tokens):
+            growing = [draft for draft in growing if len(draft.sequence.draft_tokens) < draft.sampler.max_tokens]
+            if not growing or (depth >= _LONG_DRAFT and rows >= _MOST_ROWS):
+                break
             growing.sort(key=lambda draft: -draft.probability)
-            lookups = {draft.sequence: prompt_lookup(draft.sequence.tokens_with_draft) for draft in growing}
-            proposals = self._run_drafter(growing, lookups, cost, rows, draft_cost, context, saving)
+            proposals = (
+                self._run_drafter(growing, cost, rows, draft_cost, context, saving) if depth < _LONG_DRAFT else {}
+            )
             grown = []
             for draft in growing:
-                if draft.sequence in proposals:
-                    token, margin = proposals[draft.sequence]
-                    rates: tuple[AcceptanceRate, ...] = (self._by_margin[bisect(_MARGINS, margin)], self._drafter_rate)
-                elif lookup := lookups[draft.sequence]:
-                    token, rates = lookup.token, (self._by_match[lookup.match_length],)
-                else:
-                    continue
-                draft.proposed.append((token, rates))
-                draft.probability *= rates[0].at(self._now)
-                if draft.probability * saving > cost(rows + 1) - cost(rows):
-                    draft.sequence.draft_tokens.append(token)
-                    draft.sampler.accept(token)
+                before = len(draft.sequence.draft_tokens)
+                row_cost = cost.next_row(rows, runs_on=bool(draft.lookup and draft.lookup.match_length >= _LONG_MATCH))
+                if self._grow(draft, proposals.get(draft.sequence), least_probability=row_cost / saving):
                     grown.append(draft)
-                    rows += 1
+                    rows += len(draft.sequence.draft_tokens) - before
             growing = grown
         for draft in drafts:
             draft.sequence.roll_back()
 
+    def _grow(self, draft: _Draft, proposal: Proposal | None, least_probability: float) -> bool:
+        """Add the drafter's proposal, or else the lookup's, if it is likely enough. Returns whether it was."""
+        tokens, lookup = draft.sequence.draft_tokens, draft.lookup
+        looked_up = draft.token_at(lookup.position) if lookup else None
+        if proposal:
+            token = proposal.token
+            rates: tuple[AcceptanceRate, ...] = (self._by_margin[bisect(_MARGINS, proposal.margin)], self._drafter_rate)
+            if self._drafter and tokens and (joined := self._drafter.joined(tokens[-1], token)) is not None:
+                tokens[-1], draft.proposed[-1] = joined, (joined, draft.proposed[-1][1])
+                draft.lookup = draft.search()
+                return True
+        elif lookup and looked_up is not None:
+            token, rates = looked_up, (self._lookup_rate(lookup),)
+        else:
+            return False
+        draft.proposed.append((token, rates))
+        draft.probability *= rates[0].at(self._now)
+        if draft.probability <= least_probability:
+            return False
+        draft.add(token, is_lookup=token == looked_up)
+        return True
+
+    def _lookup_rate(self, lookup: Lookup) -> AcceptanceRate:
+        return self._by_match[bisect(_MATCHES, lookup.match_length) - 1]
+
     def _run_drafter(
         self,
         drafts: list[_Draft],
-        lookups: dict[Sequence, Lookup | None],
         cost: LatencyCurve,
         rows: int,
         draft_cost: LatencyCurve,
@@ -137,8 +190,8 @@ class Speculator:
         draft_rows, profit = 0, 0.0
         for draft in drafts:
             if needed := drafter.rows_needed(draft.sequence):
-                row_cost, lookup = cost(rows + len(chosen) + 1) - cost(rows + len(chosen)), lookups[draft.sequence]
-                lookup_rate = self._by_match[lookup.match_length].at(self._now) if lookup else 0
+                row_cost = cost.next_row(rows + len(chosen))
+                lookup_rate = self._lookup_rate(draft.lookup).at(self._now) if draft.lookup else 0
                 from_lookup = draft.probability * lookup_rate * saving
                 extra = draft.probability * self._drafter_rate.at(self._now) * saving - max(from_lookup, row_cost)
                 if extra > (draft_cost(draft_rows + needed) - draft_cost(draft_rows) if chosen else 0):
@@ -147,12 +200,11 @@ class Speculator:
         if profit <= draft_cost(draft_rows):
             return {}
         try:
-            began, results = self._clock(), drafter.logits([draft.sequence for draft in chosen])
+            began, results = self._clock(), drafter.candidates([draft.sequence for draft in chosen])
             proposals = {
                 draft.sequence: proposal
-                for draft, logits in zip(chosen, results, strict=True)
-                if logits is not None
-                and (proposal := draft.sampler.propose(Candidates(logits), draft.sequence.tokens_with_draft))
+                for draft, found in zip(chosen, results, strict=True)
+                if found is not None and (proposal := draft.sampler.propose(found, draft.sequence.tokens_with_draft))
             }
         except Exception as error:
             self._drop_drafter(error)
@@ -173,3 +225,8 @@ class Speculator:
     def _drop_drafter(self, error: Exception) -> None:
         logger.warning("The draft model failed, so speculation now uses only prompt lookup: %s", describe(error))
         self._drafter = None
+
+
+def _match_prior(length: int) -> float:
+    """Return how often a lookup is assumed to be accepted, until that is measured."""
+    return length / (length + min(4, 48 / length))

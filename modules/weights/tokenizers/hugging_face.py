@@ -24,6 +24,7 @@ class TransformersTokenizer(ChatTokenizer):
         self._pieces: dict[int, bytes] = {}
         self._anchor = self.encode("a")
         self._byte_level = self._tokenizer.convert_tokens_to_string(["Ã©"]) == "é"
+        self._metaspace = self._tokenizer.convert_tokens_to_string(["a", "▁b", "c", "▁"]) == "a bc "
         self.kind = kind
         self.ends = frozenset(end for end in (*ends, tokenizer.eos_token_id) if end is not None)
         self.ids = np.unique(np.array([*tokenizer.get_vocab().values(), *self.ends], np.int64))
@@ -64,6 +65,8 @@ class TransformersTokenizer(ChatTokenizer):
             return name.encode() if token in self._added else byte_level_piece(name)
         if byte := _BYTE_TOKEN.fullmatch(name):
             return bytes.fromhex(byte[1])
+        if self._metaspace and token not in self._added:  # decoding a whole vocabulary would take seconds
+            return name.replace("▁", " ").encode()
         # Decoded alone, a token would lose its leading space.
         return self._decode([*self._anchor, token]).removeprefix(self._decode(self._anchor)).encode()
 
