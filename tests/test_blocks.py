@@ -7,6 +7,8 @@ from gguf import GGMLQuantizationType
 from modules.kernels.cpu.matmul import PanelMatrix, stack
 from modules.kernels.formats.blocks import Blocks, dense
 from modules.kernels.formats.registry import BLOCK_FORMATS
+from modules.weights.checkpoints import sizes
+from modules.weights.gguf.file import FLOAT_TYPES
 
 EVERY_TYPE = pytest.mark.parametrize("kind", BLOCK_FORMATS, ids=lambda kind: kind.name)
 
@@ -80,6 +82,13 @@ def test_any_other_type_runs_at_8_bits(name):
     matrix, true = stack([blocks]), blocks.dequantise().numpy()
     assert isinstance(matrix, PanelMatrix) and matrix.format.bits == 8
     assert np.linalg.norm(matrix.gather(np.arange(40)) - true) < 0.01 * np.linalg.norm(true)
+
+
+def test_the_memory_check_knows_which_types_grow_to_8_bits():
+    unpackable = {kind for kind in GGMLQuantizationType if kind in gguf.quants._type_traits} - FLOAT_TYPES.keys()
+    assert {
+        kind for kind in unpackable if kind.name.startswith(sizes._REQUANTISED)
+    } == unpackable - BLOCK_FORMATS.keys()
 
 
 def test_an_input_that_is_not_a_number_reaches_the_result():

@@ -113,7 +113,7 @@ def test_other_processors_kernels_are_right_too(tmp_path):
 import sys, pathlib, torch
 from modules.kernels.cpu import vectors
 vectors.LANES, vectors.PANEL = int(sys.argv[2]), 2 * int(sys.argv[2])
-from tests import test_kernels, test_quantising
+from tests import test_blocks, test_kernels, test_quantising
 from tests.test_transformers import LoadOptions, assert_logits_match, load_transformers
 folder = pathlib.Path(sys.argv[1])
 assert_logits_match(folder, load_transformers(folder, LoadOptions(cpu=True, no_speculation=True))[0])
@@ -121,6 +121,10 @@ test_kernels.test_the_sparse_matmul_matches_torch_in_any_batch.hypothesis.inner_
 for format in test_quantising.QUANTISED_FORMATS.values():
     test_quantising.test_a_matmul_matches_the_dequantised_weights_in_any_batch.hypothesis.inner_test(50, 90, 8, format)
     test_quantising.test_the_largest_sums_do_not_overflow_and_zeros_stay_zeros(format)
+for kind in test_blocks.BLOCK_FORMATS:
+    if kind.name in ("Q8_0", "Q5_1", "Q2_K", "Q4_K", "Q6_K", "IQ4_XS"):  # together they take every branch
+        test_blocks.test_a_matmul_matches_the_files_values_in_any_batch(kind)
+        test_blocks.test_the_largest_sums_do_not_overflow(kind)
 """
     command, runs = [sys.executable, "-c", code, random_transformer(tmp_path / "model", "qwen3")], []
     avx2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"}

@@ -8,14 +8,13 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from modules.model_manager.drafts import advice
 
 from modules.app.bench import PROSE_TASKS
 from modules.backends.contract import BatchItem
 from modules.backends.transformers_loading import load_transformers
 from modules.core.load_options import LoadOptions
 from modules.engine import scheduler
-from modules.engine.speculative import speculator
+from modules.engine.speculative import drafters, speculator
 from modules.engine.speculative.cost_model import LatencyModel
 from modules.engine.speculative.prompt_lookup import LONGEST_MATCH, prompt_lookup
 from modules.engine.speculative.speculator import Speculator
@@ -114,6 +113,40 @@ def test_drafts_share_the_samplers_and_their_noise_and_so_save_passes(tmp_path, 
         assert (ids(reply), reply.text) == (ids(plain), plain.text)
         assert [entry.logprob for entry in reply.logprobs] == [entry.logprob for entry in plain.logprobs]
         assert len(model.batches) < len(fresh.batches) * 0.65
+
+
+def watch_draft(model):
+    """Return a list that gets, the start and the rows of each of the draft model's passes."""
+    draft, passes = model.backend.draft_model, []
+    forward = draft.forward
+
+    def watched_forward(items):
+        passes.extend((item.cache.length, len(item.tokens)) for item in items)
+        return forward(items)
+
+    draft.forward = watched_forward
+    return passes
+
+
+def test_the_first_token_does_not_wait_for_the_draft_models_prefill(tmp_path, machine):
+    with speculating(tmp_path, "llama", "draft model") as model:
+        passes = watch_draft(model)
+        write(model, tokens(96), max_new_tokens=1)
+        assert not passes
+        write(model, tokens(96), max_new_tokens=40)
+        assert model.drafted > 10
+
+
+@pytest.mark.parametrize("source", ["draft model", "another vocabulary"])
+def test_a_draft_model_reads_only_the_end_of_a_long_text(tmp_path, machine, monkeypatch, source):
+    monkeypatch.setattr(drafters, "WINDOW", 24)
+    monkeypatch.setattr(drafters, "LONGEST_WINDOW", 72)
+    with speculating(tmp_path, "llama", source) as model, cold(tmp_path, "llama") as fresh:
+        passes = watch_draft(model)
+        reply, plain = (write(each, tokens(130), **LONG) for each in (model, fresh))
+    assert ids(reply) == ids(plain)
+    assert 60 < max(start + rows for start, rows in passes) <= 72 + 24
+    assert sum(start < 24 and rows > 12 for start, rows in passes) in (2, 3, 4), "each move of the window prefills"
 
 
 def test_prompt_lookup_drafts_without_any_drafter(tmp_path, machine):

@@ -16,16 +16,23 @@ from modules.engine.speculative.vocabulary_map import VocabularyMap
 
 _MAX_LAG: Final = 12  # tokens by which a draft model may trail the target, or run ahead of it
 _HEADROOM: Final = 2 * _MAX_LAG  # in a draft model's cache, whose tokens may be shorter than the target's
+# A draft model reads only the end of a long text, or its prefill and attention would cost more than it gains.
+WINDOW: Final = 512  # it starts with one to two times this
+LONGEST_WINDOW: Final = 4 * WINDOW
+_SINK_TOKENS: Final = 4  # it also keeps the first ones, on which attention rests when nothing else matters
 
 
 class Drafter(Protocol):
     """A source of logits for draft tokens."""
 
     def sync(self, sequences: list[Sequence]) -> None:
-        """Catch up with the open sequences that may speculate. It is called before each step."""
+        """Follow the open sequences that may speculate. It is called before each step, and computes nothing."""
 
     def rows_needed(self, sequence: Sequence) -> int | None:
         """Return how many rows the sequence's next draft token costs, or None if it cannot have one now."""
+
+    def catch_up(self, sequences: list[Sequence]) -> list[Sequence]:
+        """Prefill one chunk of what it has not read, and return the sequences that it can now draft for."""
 
     def candidates(self, sequences: list[Sequence]) -> list[Candidates | None]:
         """Return the candidates that follow each sequence's draft tokens, by the target's token ids."""
@@ -46,6 +53,9 @@ class SelfDrafter:
     def rows_needed(self, sequence: Sequence) -> int | None:
         return 1 + len(sequence.draft_tokens) - sequence.uncommitted
 
+    def catch_up(self, sequences: list[Sequence]) -> list[Sequence]:
+        return sequences
+
     def candidates(self, sequences: list[Sequence]) -> list[Candidates | None]:
         results = self._backend.forward([sequence.self_draft_item() for sequence in sequences])
         return [Candidates(rows[0]) for rows in results]
@@ -62,8 +72,26 @@ class _Mirror:
     translate: Callable[[NDArray[np.int64]], NDArray[np.int64]]
     reserved: int = 0
     """How many tokens it has room for in the cache."""
-    lag: int = 0
-    """How many tokens the target had computed and it had not, before this step."""
+    skipped: int = 0
+    """How many tokens after the sink are outside its window."""
+
+    def follow(self, target: Sequence) -> None:
+        """Take the target's tokens. The window moves in whole steps, so that a chat's next turn finds it cached."""
+        tokens = self.translate(target.tokens)
+        if not self.sequence.is_open or not self.skipped + WINDOW // 2 < len(tokens) <= self.skipped + LONGEST_WINDOW:
+            self.skipped = max(len(tokens) // WINDOW - 1, 0) * WINDOW
+        self.sequence.replace_tokens(self.windowed(tokens))
+        self.reserved = self.sequence.length + _HEADROOM
+
+    def windowed(self, tokens: NDArray[np.int64]) -> NDArray[np.int64]:
+        if not self.skipped:
+            return tokens
+        return np.concatenate([tokens[:_SINK_TOKENS], tokens[_SINK_TOKENS + self.skipped :]])
+
+    @property
+    def lag(self) -> int:
+        """How many tokens it has to prefill before it can draft."""
+        return self.sequence.length - 1 - self.sequence.computed
 
 
 class ModelDrafter:
@@ -72,16 +100,16 @@ class ModelDrafter:
     def __init__(self, backend: Backend, vocabularies: VocabularyMap | None = None) -> None:
         self._backend, self._prefix_cache, self._vocabularies = backend, PrefixCache(backend), vocabularies
         self._mirrors: dict[Sequence, _Mirror] = {}
+        self._prefill_left = 0  # in this step
 
     def sync(self, sequences: list[Sequence]) -> None:
         known = self._mirrors
         self._mirrors = {each: known.pop(each) if each in known else self._mirror(each) for each in sequences}
         for gone in known.values():
             self._prefix_cache.insert(gone.sequence)
-        room, left = self._backend.budget, self._backend.prefill_chunk
+        room, self._prefill_left = self._backend.budget, self._backend.prefill_chunk
         for sequence, mirror in self._mirrors.items():
-            mirror.sequence.replace_tokens(mirror.translate(sequence.tokens))
-            mirror.reserved = mirror.sequence.length + _HEADROOM
+            mirror.follow(sequence)
             need = self._backend.cache_bytes(mirror.reserved)
             if need <= room and mirror.reserved <= (self._backend.context_size or mirror.reserved):
                 room -= need
@@ -91,19 +119,20 @@ class ModelDrafter:
                 self._prefix_cache.insert(mirror.sequence)
                 mirror.sequence = Sequence(mirror.sequence.tokens, sequence.source)
         self._prefix_cache.evict(room)
-        for sequence, mirror in self._mirrors.items():
-            own = mirror.sequence
-            mirror.lag = (own.length - own.computed) - (sequence.length - sequence.computed)
-            if left and own.is_open and mirror.lag > _MAX_LAG:
-                item = own.batch_item(min(left, mirror.lag))
-                own.record(item, *self._backend.forward([item]))
-                left, mirror.lag = left - len(item.tokens), mirror.lag - len(item.tokens)
 
     def rows_needed(self, sequence: Sequence) -> int | None:
-        """Return 1 if it is close behind. The tokens that it trails by are not counted, as they are due anyway."""
+        """Return 1. The tokens that it trails by are not counted, as they serve all later drafts too."""
         mirror = self._mirrors.get(sequence)
-        is_close = mirror and mirror.sequence.is_open and max(mirror.lag, len(sequence.draft_tokens)) <= _MAX_LAG
-        return 1 if is_close else None
+        return 1 if mirror and mirror.sequence.is_open and len(sequence.draft_tokens) <= _MAX_LAG else None
+
+    def catch_up(self, sequences: list[Sequence]) -> list[Sequence]:
+        """It reads a prompt only when a draft is wanted, so the first token never waits for it."""
+        for mirror in map(self._mirrors.__getitem__, sequences):
+            if self._prefill_left and mirror.lag > _MAX_LAG:
+                item = mirror.sequence.batch_item(min(self._prefill_left, mirror.lag))
+                mirror.sequence.record(item, *self._backend.forward([item]))
+                self._prefill_left -= len(item.tokens)
+        return [sequence for sequence in sequences if self._mirrors[sequence].lag <= _MAX_LAG]
 
     def candidates(self, sequences: list[Sequence]) -> list[Candidates | None]:
         items = {sequence: item for sequence in sequences if (item := self._batch_item(sequence))}
@@ -126,7 +155,7 @@ class ModelDrafter:
 
     def _batch_item(self, sequence: Sequence) -> BatchItem | None:
         mirror = self._mirrors[sequence]
-        own, tokens = mirror.sequence, mirror.translate(sequence.tokens_with_draft)
+        own, tokens = mirror.sequence, mirror.windowed(mirror.translate(sequence.tokens_with_draft))
         if len(tokens) > mirror.reserved:
             return None
         own.replace_tokens(tokens)

@@ -24,20 +24,7 @@ from modules.errors import describe
 logger = logging.getLogger(__name__)
 
 _MARGINS: Final = (0.15, 0.35, 0.7, 1.2, 2.0, WIDEST_MARGIN)  # the edges of the buckets of a proposal's margin
-_MATCHES: Final = (
-    1,
-    2,
-    3,
-    4,
-    5,
-    6,
-    8,
-    12,
-    16,
-    24,
-    40,
-    LONGEST_MATCH,
-)  # the shortest in each bucket of a lookup's match
+_MATCHES: Final = (1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 40, LONGEST_MATCH)  # the shortest match in each bucket of lookups
 _LONG_MATCH: Final = 12  # a lookup that has matched this far usually goes on
 _LONG_DRAFT: Final = 12  # beyond this, only prompt lookup extends a draft
 _MOST_ROWS: Final = 64  # of a pass, up to which it does
@@ -91,9 +78,11 @@ class Speculator:
         self._by_match = [AcceptanceRate(_match_prior(length), _LONG_MEMORY) for length in _MATCHES]
         self._speedup = 1.0
         """The recent speed, over that without speculation."""
+        self._prefill_seconds = 0.0
+        """What the drafter took to catch up in this pass, which says nothing of the next."""
 
     def sync(self, jobs: list[Job]) -> None:
-        """Let the drafter catch up with the running jobs."""
+        """Let the drafter follow the running jobs."""
         try:
             if self._drafter:
                 self._drafter.sync([each for job in jobs if job.speculates for each in job.sequences if each.is_open])
@@ -102,7 +91,7 @@ class Speculator:
 
     def run(self, decodes: list[tuple[Job, Sequence]], verify: Callable[[], bool], advance: Callable[[], None]) -> None:
         """Run one decode step with drafts. `verify` runs the target model, and returns whether that worked."""
-        self._now += 1
+        self._now, self._prefill_seconds = self._now + 1, 0.0
         began, context = self._clock(), sum(sequence.length for _, sequence in decodes)
         cost, drafts = self._target_latency.curve(self._now, context), []
         if plain := cost.measured.get(len(decodes)):  # until a plain pass is measured, there is nothing to compare with
@@ -120,7 +109,7 @@ class Speculator:
         advance()
         tokens = len(decodes) + sum(map(self._record_acceptance, drafts))
         if plain:  # a moving average in which a pass counts by its time
-            spent = (verified - began) / plain
+            spent = (verified - began - self._prefill_seconds) / plain
             change = (tokens / len(decodes) - self._speedup * spent) / max(_SPEEDUP_MEMORY, spent)
             self._speedup = max(self._speedup + change, 1)
 
@@ -200,7 +189,12 @@ class Speculator:
         if profit <= draft_cost(draft_rows):
             return {}
         try:
-            began, results = self._clock(), drafter.candidates([draft.sequence for draft in chosen])
+            began, ready = self._clock(), drafter.catch_up([draft.sequence for draft in chosen])
+            self._prefill_seconds += self._clock() - began
+            if not (chosen := [draft for draft in chosen if draft.sequence in ready]):
+                return {}
+            draft_rows = sum(drafter.rows_needed(sequence) or 0 for sequence in ready)
+            began, results = self._clock(), drafter.candidates(ready)
             proposals = {
                 draft.sequence: proposal
                 for draft, found in zip(chosen, results, strict=True)

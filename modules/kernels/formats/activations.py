@@ -98,7 +98,8 @@ def _emit_levels(vectors: Vectors, values: ir.Value, bits: int) -> tuple[ir.Valu
     peak = builder.bitcast(builder.or_(builder.lshr(rotated, I32(1)), builder.shl(rotated, I32(31))), F32)
     is_tiny = builder.fcmp_unordered("<", vectors.call("llvm.fabs.f32", F32, peak), F32(1e-30))
     unit = builder.fmul(values, vectors.splat(builder.select(is_tiny, F32(0), builder.fdiv(F32(1), peak)), size))
-    highest, best = floats(2.0 ** (bits - 1) - 1), []
+    highest = floats(2.0 ** (bits - 1) - 1)
+    best: list[ir.Value] = []
     for peak_level in _PEAK_LEVELS[bits]:
         levels = vectors.call(f"llvm.rint.v{size}f32", floats, builder.fmul(unit, floats(peak_level)))
         levels = builder.select(builder.fcmp_ordered("<", levels, highest), levels, highest)
