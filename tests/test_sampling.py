@@ -169,9 +169,11 @@ def test_shortcuts_sample_and_draft_the_token_that_plain_numpy_does(seed, size, 
     sampler = Sampler(settings, GreedyTokenizer("bytes", {size - 1: b"a"}, frozenset({0})), seen.tolist())
     assert sampler.choose(sampler.process(logits.copy(), seen, 0), 0) == scores.argmax()
     for candidates in (Candidates(logits.copy()), Candidates(logits[kept], kept)):
-        token, margin = sampler.propose(candidates, seen, 0)
-        assert token == scores.argmax()
-        assert min(margin, 3.5) == pytest.approx(min(scores.max() - np.sort(scores)[-2], 3.5), abs=1e-5)
+        proposed, confidences = zip(*sampler.propose(candidates, seen, 0), strict=True)
+        best, gaps = np.argsort(-scores, kind="stable")[:4], scores.max() - scores
+        assert proposed == tuple(best[: len(proposed)])
+        assert (gaps[best] < 3.499).sum() <= len(proposed) <= (gaps[best] < 3.501).sum()
+        assert np.divide(confidences, confidences[0]) == pytest.approx(np.exp(-gaps[list(proposed)] / 1.4), rel=1e-4)
 
 
 @pytest.mark.parametrize("spread", [0.01, 3, 40])

@@ -20,6 +20,7 @@ from modules.engine.speculative.prompt_lookup import LONGEST_MATCH, prompt_looku
 from modules.engine.speculative.speculator import Speculator
 from modules.errors import ModelError
 from modules.filters import Filter
+from modules.kernels.cpu.ops import CpuOps
 from modules.loader import load_model
 from modules.models.local import LocalModel
 from modules.text_generation import generate_reply
@@ -113,6 +114,49 @@ def test_drafts_share_the_samplers_and_their_noise_and_so_save_passes(tmp_path, 
         assert (ids(reply), reply.text) == (ids(plain), plain.text)
         assert [entry.logprob for entry in reply.logprobs] == [entry.logprob for entry in plain.logprobs]
         assert len(model.batches) < len(fresh.batches) * 0.65
+
+
+@pytest.mark.parametrize("kind", ["llama", "mistral", "qwen3"])
+def test_a_branch_has_the_logits_and_leaves_the_cache_of_a_plain_run(tmp_path, kind):
+    with watched(tmp_path, kind) as model:
+        backend, generator = model.backend, random.Random(kind)
+    for start in (1, 30, 58, 62, 63, 64, 110, 127):
+        prompt, chain = tokens(start, start), tokens(generator.choice([2, 5, 23, 30]), 1)
+        places = [generator.randrange(1, len(chain)) for _ in range(4)]
+        others, cache = tokens(len(places), 2), backend.open()
+        backend.forward([BatchItem(cache, prompt, 0)])
+        [found] = backend.forward([BatchItem(cache, chain + others, len(chain + others), branches=places)])
+
+        def plain(text, rows):
+            own = backend.open()
+            [logits] = backend.forward([BatchItem(own, text, rows)])
+            backend.free(own)
+            return logits
+
+        assert np.array_equal(found[: len(chain)], plain(prompt + chain, len(chain)))
+        for logits, place, token in zip(found[len(chain) :], places, others, strict=True):
+            assert np.array_equal(logits, plain([*prompt, *chain[:place], token], 1)[0])
+        backend.keep_branch(cache, start + len(chain), start + places[0])
+        backend.rewind(cache, start + places[0] + 1)
+        expected = plain([*prompt, *chain[: places[0]], others[0], 7], 1)
+        assert np.array_equal(backend.forward([BatchItem(cache, [7], 1)])[0], expected)
+
+
+@pytest.mark.parametrize("settings", [{"temperature": 0, "no_repeat_ngram_size": 2}, {"temperature": 1}])
+def test_runners_up_save_passes_and_change_no_text(tmp_path, machine, monkeypatch, settings):
+    replies, passes = [], []
+    for branches in (True, False):
+        monkeypatch.setattr(CpuOps, "move_token", CpuOps.move_token if branches else None)
+        with speculating(tmp_path, "llama", "draft model") as model:
+            draft, noise = model.backend.draft_model, np.random.default_rng(0)
+            draft.forward = lambda items, forward=draft.forward, noise=noise: [
+                rows + noise.normal(0, 0.5 * rows.std(), rows.shape).astype(np.float32) if len(rows) else rows
+                for rows in forward(items)
+            ]
+            replies.append(write(model, tokens(9), max_new_tokens=240, **settings).logprobs)
+            passes.append(len(model.batches))
+    assert replies[0] == replies[1]
+    assert passes[0] < 0.9 * passes[1]
 
 
 def watch_draft(model):

@@ -28,6 +28,8 @@ class BatchItem(NamedTuple, Generic[Cache]):
     """How many of the last tokens need logits."""
     sampling: Sequence[DeviceSamplingParams] = ()
     """One for each row of logits, or none. With them, `forward` returns sampled tokens in place of the rows."""
+    branches: Sequence[int] = ()
+    """For each of the last tokens, the index of the earlier one that it is an alternative to, in a token tree."""
 
 
 class Backend(ABC, Generic[Cache]):
@@ -46,6 +48,8 @@ class Backend(ABC, Generic[Cache]):
     """Whether `rewind` can only go back to where some `forward` began."""
     speculates: bool = False
     """Whether it can verify draft tokens, and roll rejected ones back at no cost."""
+    verifies_branches: bool = False
+    """Whether an item may have `branches`."""
     device_vocabulary_size: int = 0
     """The vocabulary size if it samples on its device, and else 0."""
     self_draft: "Backend[Cache] | None" = None
@@ -87,6 +91,10 @@ class Backend(ABC, Generic[Cache]):
     def rewind_point(self, cache: Cache, length: int) -> int:
         """Return what `rewind` would, and change nothing. Thread-safe."""
         return length
+
+    def keep_branch(self, cache: Cache, stored_at: int, position: int) -> None:
+        """Put a branch's token in the place of the one that it was an alternative to."""
+        raise NotImplementedError
 
     def compact(self, cache: Cache) -> None:
         """Free what only decode needs, as the sequence enters the prefix cache."""

@@ -1,7 +1,7 @@
 """A sequence of tokens, with its cache in a back end. A job has one, or one for each beam."""
 
 from collections import abc, deque
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +10,21 @@ from modules.backends.contract import Backend, BatchItem, Logits
 from modules.engine.logprobs import PromptScorer
 
 _Tokens = abc.Sequence[int] | NDArray[np.int64]
+
+
+class Branch(NamedTuple):
+    """Another guess for the place of a draft token. Nothing is drafted after it."""
+
+    depth: int
+    """The index of that draft token."""
+    token: int
+
+
+class _Verified(NamedTuple):
+    """A draft token or a branch that a pass has computed."""
+
+    stored_at: int
+    logits: Logits
 
 
 class Sequence:
@@ -30,9 +45,10 @@ class Sequence:
         """For the next token, once all are computed. A back end that samples gives the token itself."""
         self.draft_tokens: list[int] = []
         """Tokens that may come next, which the coming pass verifies."""
+        self.branches: list[Branch] = []
         self.uncommitted = 0
         """How many speculative tokens the cache holds beyond `computed`, until they are accepted or rolled back."""
-        self._draft_logits: deque[tuple[int, Logits]] = deque()  # each draft token, and the logits after it
+        self._verified: deque[dict[int, _Verified]] = deque()  # for each coming position, by token
         self._held: tuple[Backend, Any] | None = None  # the back end, and its cache
 
     @property
@@ -54,15 +70,17 @@ class Sequence:
         return self.scorer.scored if self.scorer and not self.scorer.is_done else self.length - 1
 
     def append(self, token: int) -> None:
-        """Add a token. If it is the next draft token, that is accepted, and its logits are ready."""
+        """Add a token. If the last pass verified it at this place, it is accepted, and its logits are ready."""
         self._write(self.length, (token,))
         self.length += 1
-        self.logits = None
-        if self._draft_logits and self._draft_logits[0][0] == token:
-            self.logits = self._draft_logits.popleft()[1]
+        verified = self._verified.popleft().get(token) if self._verified else None
+        self.logits = verified.logits if verified else None
+        if not verified or verified.stored_at != self.computed:
+            self._verified.clear()
+        if verified and self._held:
+            if verified.stored_at != self.computed:
+                self._held[0].keep_branch(self._held[1], verified.stored_at, self.computed)
             self.computed, self.uncommitted = self.computed + 1, self.uncommitted - 1
-        else:
-            self._draft_logits.clear()
 
     def replace_tokens(self, tokens: NDArray[np.int64]) -> None:
         """Switch to other tokens. The common prefix stays cached, but the last token is always computed again."""
@@ -121,7 +139,7 @@ class Sequence:
     def rewind(self, length: int) -> None:
         """Drop from the cache all after `length` tokens, and keep the tokens themselves."""
         self.uncommitted = 0
-        self._draft_logits.clear()
+        self._verified.clear()
         if self._held:
             self.computed = self._held[0].rewind(self._held[1], min(length, self.computed))
 
@@ -151,23 +169,35 @@ class Sequence:
         if backend.recurrent and self.computed < self.prompt_length - 1:  # a regenerate needs a snapshot here
             end = min(end, self.prompt_length - 1)
         rows = end - self.computed if self.reusable < self.length - 1 else int(end == self.length)
-        tokens = self._buffer[self.computed : end].tolist() + self.draft_tokens
-        return BatchItem(cache=cache, tokens=tokens, logit_rows=rows + len(self.draft_tokens))
+        tokens, guesses = self._buffer[self.computed : end].tolist(), self._guesses()
+        return BatchItem(
+            cache=cache,
+            tokens=tokens + [token for _, token in guesses],
+            logit_rows=rows + len(guesses),
+            branches=[len(tokens) + branch.depth for branch in self.branches],
+        )
 
     def record(self, item: BatchItem, logits: Logits) -> None:
         """Take the result of a pass over `batch_item`."""
         if self.scorer and not self.scorer.is_done:
             self.scorer.add(self.computed, logits)
-        self.uncommitted = drafted = len(self.draft_tokens)
+        guesses = self._guesses()
+        self.uncommitted = drafted = len(guesses)
         self.computed += len(item.tokens) - drafted
         self.logits = logits[-1 - drafted] if self.computed == self.length else None
-        self._draft_logits = deque(zip(self.draft_tokens, logits[len(logits) - drafted :], strict=True))
-        self.draft_tokens = []
+        self._verified = deque({} for _ in self.draft_tokens)
+        for index, (depth, token) in enumerate(guesses):
+            self._verified[depth].setdefault(token, _Verified(self.computed + index, logits[index - drafted]))
+        self.draft_tokens, self.branches = [], []
 
     def close(self) -> None:
         held, self._held, self.computed = self._held, None, 0
         if held:
             held[0].free(held[1])
+
+    def _guesses(self) -> list[tuple[int, int]]:
+        """Return the depth and the token of all that the coming pass verifies."""
+        return [*enumerate(self.draft_tokens), *self.branches]
 
     def _write(self, start: int, tokens: _Tokens) -> NDArray[np.int64]:
         """Write into the buffer, and return it up to the last of these tokens."""

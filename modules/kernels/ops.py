@@ -58,6 +58,10 @@ class Ops(Protocol[Array]):
     def sample(self) -> Callable[[Array, Sequence[DeviceSamplingParams | None]], Sequence[Any]] | None:
         """Samples on a device with its own memory. A row with parameters gives a token, and any other its logits."""
 
+    @property
+    def move_token(self) -> Callable[[Array, int, int, int], None] | None:
+        """Copies a token in a KV pool from a slot to a slot, given the head size. Without it, there are no branches."""
+
     def prefill_chunk(self, weights: int) -> int:
         """Return how many tokens a model with this many weights should prefill in one pass."""
 

@@ -36,6 +36,11 @@ class SequenceSlice(NamedTuple):
     length: int
     blocks: Sequence[int]
     """Its block table in the paged KV cache."""
+    branches: Sequence[int] = ()
+    """For each of its last tokens, the index of an earlier one in the slice that it is an alternative to.
+
+    Such a token is stored in the next slot, like any. But it has the other's position, and sees only what that sees.
+    """
 
 
 class RecurrentSlice(NamedTuple):
@@ -62,6 +67,7 @@ class AttentionPlan(NamedTuple, Generic[Array]):
     sin: Array
     slots: Array
     """Where each token is stored: its block times the block size, plus its offset in the block."""
+    positions: Array
     spans: Array
     """A row for each few tokens of a sequence: first index in the batch, count, position, and block table."""
     block_tables: Array
@@ -80,17 +86,20 @@ def plan_attention(slices: Sequence[SequenceSlice], rope: RoPE, block: int, span
     """Plan a batch for blocks and spans of the given sizes."""
     width = max(_NARROWEST_TABLE, *(len(each.blocks) for each in slices))
     tables = np.zeros((len(slices), 1 << (width - 1).bit_length()), np.int64)
-    places: list[tuple[int, int]] = []
+    places: list[tuple[int, int, int]] = []
     spans = []
-    for row, (position, count, blocks) in enumerate(slices):
+    for row, (position, count, blocks, branches) in enumerate(slices):
         tables[row, : len(blocks)] = blocks
         spans += [(len(places) + at, min(span, count - at), position + at, row) for at in range(0, count, span)]
-        places += [(row, position + at) for at in range(count)]
-    table_rows, positions = np.array(places, np.int64).T
+        offsets = [*range(count - len(branches)), *branches]
+        places += [(row, position + at, position + offset) for at, offset in enumerate(offsets)]
+    table_rows, stored, positions = np.array(places, np.int64).T.copy()
     angles = positions[:, None].astype(np.float32) * rope.inverse_frequencies.numpy()
     cos, sin = (function(angles) * np.float32(rope.scale) for function in (np.cos, np.sin))
-    slots = tables[table_rows, positions // block] * block + positions % block
-    return AttentionPlan(cos=cos, sin=sin, slots=slots, spans=np.array(spans, np.int64), block_tables=tables)
+    slots = tables[table_rows, stored // block] * block + stored % block
+    return AttentionPlan(
+        cos=cos, sin=sin, slots=slots, positions=positions, spans=np.array(spans, np.int64), block_tables=tables
+    )
 
 
 def plan_recurrence(slices: Sequence[RecurrentSlice]) -> RecurrencePlan[HostArray]:

@@ -42,7 +42,7 @@ class PagedKVCache(Generic[Array]):
             self._release(table.blocks.pop())
         table.length = length
 
-    def reserve(self, table: BlockTable, count: int) -> SequenceSlice:
+    def reserve(self, table: BlockTable, count: int, branches: Sequence[int] = ()) -> SequenceSlice:
         """Make room for `count` more tokens. A shared block is copied before it is written."""
         blocks, partial = table.blocks, table.length // self._block_size
         if partial < len(blocks) and self.ref_counts[blocks[partial]] > 1:
@@ -51,7 +51,11 @@ class PagedKVCache(Generic[Array]):
             self._release(shared)
         while len(blocks) < self.blocks_for(table.length + count):
             blocks.append(self._allocate())
-        return SequenceSlice(position=table.length, length=count, blocks=blocks)
+        return SequenceSlice(position=table.length, length=count, blocks=blocks, branches=branches)
+
+    def slot(self, table: BlockTable, position: int) -> int:
+        block, offset = divmod(position, self._block_size)
+        return table.blocks[block] * self._block_size + offset
 
     def _allocate(self) -> int:
         if not self._free:
@@ -79,6 +83,7 @@ class PagedBackend(TunedBackend[Decoder[Any], BlockTable]):
         if not count:
             raise ModelError(f"its cache needs at least {self._block_bytes / 1e9:.2g} GB. Raise --cache-size.")
         self.kv_cache = PagedKVCache(ops.kv_pool(count, *network.kv_shape), ops.block_size)
+        self.verifies_branches = ops.move_token is not None
         self.context_size = min(network.context_size, count * ops.block_size)
 
     def cache_bytes(self, length: int) -> int:
@@ -88,7 +93,7 @@ class PagedBackend(TunedBackend[Decoder[Any], BlockTable]):
         return BlockTable(blocks=[], length=0)
 
     def forward(self, items: Sequence[BatchItem[BlockTable]]) -> list[Logits]:
-        slices = [self.kv_cache.reserve(item.cache, len(item.tokens)) for item in items]
+        slices = [self.kv_cache.reserve(item.cache, len(item.tokens), item.branches) for item in items]
         logits = self._run(items, self._network.plan(slices), self.kv_cache.pool)
         for item in items:
             item.cache.length += len(item.tokens)
@@ -100,6 +105,12 @@ class PagedBackend(TunedBackend[Decoder[Any], BlockTable]):
     def rewind(self, cache: BlockTable, length: int) -> int:
         self.kv_cache.truncate(cache, length)
         return length
+
+    def keep_branch(self, cache: BlockTable, stored_at: int, position: int) -> None:
+        network, kv_cache = self._network, self.kv_cache
+        assert network.ops.move_token
+        slots = kv_cache.slot(cache, stored_at), kv_cache.slot(cache, position)
+        network.ops.move_token(kv_cache.pool, *slots, network.kv_shape[2])
 
     def free(self, cache: BlockTable) -> None:
         self.rewind(cache, 0)

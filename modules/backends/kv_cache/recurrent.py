@@ -47,7 +47,7 @@ class RecurrentBackend(Backend[Snapshots[State]], Generic[State]):
 
     def forward(self, items: Sequence[BatchItem[Snapshots[State]]]) -> list[Logits]:
         results = self._advance(items, [item.cache.current for item in items])
-        for (cache, tokens, logit_rows, _), (_, states) in zip(items, results, strict=True):
+        for (cache, tokens, logit_rows, *_), (_, states) in zip(items, results, strict=True):
             start = max(cache.recent)
             after = dict(enumerate(states, start + len(tokens) - len(states) + 1))
             if not logit_rows:  # only a prefill chunk needs no logits

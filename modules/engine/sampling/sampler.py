@@ -21,16 +21,18 @@ from modules.errors import InputError, ModelError
 from modules.kernels.sampling_params import DeviceSamplingParams
 from modules.weights.tokenizers.contract import Tokenizer
 
-WIDEST_MARGIN: Final = 3.5  # a proposal's margin is exact up to this
+_WIDEST_MARGIN: Final = 3.5  # a token whose score is further below the best one is not proposed
+_MOST_PROPOSALS: Final = 4
+_DRAFT_ERROR: Final = 1.4  # a drafter's scores predict the model's token best at about this temperature
 _TEMPERATURES: Final = ("temperature", "dynamic_temperature", "quadratic_sampling")
 _UNORDERED: Final = ("no_repeat_ngram", "encoder_repetition_penalty", "adaptive_p")  # other tools' presets list these
 
 
 class Proposal(NamedTuple):
-    """A draft token, and the margin by which its score beat the second best."""
+    """A token that the model may sample, and the drafter's confidence in it, from 0 to 1."""
 
     token: int
-    margin: float
+    confidence: float
 
 
 class Sampler:
@@ -98,23 +100,25 @@ class Sampler:
             rows.append(params)
         return rows
 
-    def propose(self, candidates: Candidates, tokens: NDArray[np.int64], generated: int) -> Proposal | None:
-        """Return the token that it would sample if a drafter's logits were the model's."""
+    def propose(self, candidates: Candidates, tokens: NDArray[np.int64], generated: int) -> list[Proposal]:
+        """Return the token that it would sample if a drafter's logits were the model's, and then the runners-up."""
         if candidates.row_ids is None:
             candidates.row = candidates.row[: self._tokenizer.ids[-1] + 1]
         if bans := self.bans(generated):
             candidates.subtract(list(bans), np.inf)
         if not math.isfinite(candidates.row.max()):
-            return None
+            return []
         self._process(candidates, tokens, generated)
         if self._settings.greedy:
-            candidates.keep_at_least(candidates.row.max() - WIDEST_MARGIN)
+            candidates.keep_at_least(candidates.row.max() - _WIDEST_MARGIN)
             ids, scores = candidates.ids, candidates.logits.astype(np.float64)
         else:
-            ids, scores = contenders(candidates, self._key, generated, WIDEST_MARGIN)
-        first = scores.argmax()
-        best, scores[first] = scores[first], -np.inf
-        return Proposal(token=int(ids[first]), margin=float(best - scores.max()))
+            ids, scores = contenders(candidates, self._key, generated, _WIDEST_MARGIN)
+        gaps = scores.max() - scores
+        near = np.flatnonzero(gaps <= _WIDEST_MARGIN)
+        weights = np.exp(gaps[near] / -_DRAFT_ERROR)
+        best = np.argsort(-weights, kind="stable")[:_MOST_PROPOSALS]
+        return list(map(Proposal, ids[near[best]].tolist(), (weights[best] / weights.sum()).tolist()))
 
     def accept(self, token: int) -> None:
         settings, candidates, self._last_candidates = self._settings, self._last_candidates, None
@@ -148,7 +152,7 @@ class DraftSampler:
     def __init__(self, sampler: Sampler, generated: int, max_tokens: int) -> None:
         self._sampler, self._generated, self.max_tokens = sampler.copy(), generated, max_tokens
 
-    def propose(self, candidates: Candidates, tokens: NDArray[np.int64]) -> Proposal | None:
+    def propose(self, candidates: Candidates, tokens: NDArray[np.int64]) -> list[Proposal]:
         return self._sampler.propose(candidates, tokens, self._generated)
 
     def accept(self, token: int) -> None:

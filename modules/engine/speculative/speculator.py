@@ -2,6 +2,7 @@
 
 A draft only decides which logits are computed ahead. The job then samples each token from the model's own logits, as it
 does without speculation, so no draft can change the text. A draft grows while its expected saving exceeds its cost.
+Rows that are still cheap then go to the drafter's runners-up, as the branches of a token tree.
 """
 
 import logging
@@ -9,12 +10,13 @@ import time
 from bisect import bisect
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Final
+from itertools import pairwise
+from typing import Final, NamedTuple
 
 from modules.backends.contract import Backend
 from modules.engine.job import Job
-from modules.engine.sampling.sampler import WIDEST_MARGIN, DraftSampler, Proposal
-from modules.engine.sequence import Sequence
+from modules.engine.sampling.sampler import DraftSampler, Proposal
+from modules.engine.sequence import Branch, Sequence
 from modules.engine.speculative.cost_model import AcceptanceRate, LatencyCurve, LatencyModel
 from modules.engine.speculative.drafters import Drafter, ModelDrafter, SelfDrafter
 from modules.engine.speculative.prompt_lookup import LONGEST_MATCH, Lookup, prompt_lookup
@@ -23,12 +25,21 @@ from modules.errors import describe
 
 logger = logging.getLogger(__name__)
 
-_MARGINS: Final = (0.15, 0.35, 0.7, 1.2, 2.0, WIDEST_MARGIN)  # the edges of the buckets of a proposal's margin
+_CONFIDENCES: Final = (0, 0.06, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.65, 0.8, 0.99, 1)  # the edges of proposals' buckets
 _MATCHES: Final = (1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 40, LONGEST_MATCH)  # the shortest match in each bucket of lookups
 _LONG_MATCH: Final = 12  # a lookup that has matched this far usually goes on
 _LONG_DRAFT: Final = 12  # beyond this, only prompt lookup extends a draft
 _MOST_ROWS: Final = 64  # of a pass, up to which it does
 _SPEEDUP_MEMORY, _SHORT_MEMORY, _LONG_MEMORY = 30, 100, 500  # in passes
+
+
+class _Guess(NamedTuple):
+    """A proposed token, whether or not it was worth verifying."""
+
+    depth: int
+    token: int
+    rates: tuple[AcceptanceRate, ...]
+    """Those that its outcome updates."""
 
 
 @dataclass
@@ -40,8 +51,10 @@ class _Draft:
     start: int
     probability: float = 1.0
     """The estimated probability that all of its tokens are accepted."""
-    proposed: list[tuple[int, tuple[AcceptanceRate, ...]]] = field(default_factory=list)
-    """Each token, also one that was not worth verifying, and the acceptance rates that its outcome updates."""
+    guesses: list[_Guess] = field(default_factory=list)
+    """The first choice at each depth."""
+    runners_up: list[tuple[float, _Guess]] = field(default_factory=list)
+    """Each with the estimated probability that it is accepted."""
     lookup: Lookup | None = None
     """What prompt lookup proposes next."""
 
@@ -63,7 +76,7 @@ class Speculator:
 
     def __init__(self, backend: Backend, clock: Callable[[], float] = time.perf_counter) -> None:
         self._clock, self._now = clock, 0  # `_now` counts passes
-        self._max_tokens = backend.max_draft_tokens
+        self._max_tokens, self._verifies_branches = backend.max_draft_tokens, backend.verifies_branches
         self._drafter: Drafter | None = None
         if backend.draft_model:
             tokenizers = backend.draft_tokenizers
@@ -74,7 +87,9 @@ class Speculator:
         # A drafter that looks slow is not run, and so not measured again. So its measurements expire sooner.
         self._draft_latency = LatencyModel(kept=16, lifetime=48)
         self._drafter_rate = AcceptanceRate(0.85, _SHORT_MEMORY)
-        self._by_margin = [AcceptanceRate(0.55 + 0.07 * index, _LONG_MEMORY) for index in range(len(_MARGINS) + 1)]
+        middles = [(low + high) / 2 for low, high in pairwise(_CONFIDENCES)]
+        self._first_choices = [AcceptanceRate(0.3 + 0.65 * middle, _LONG_MEMORY) for middle in middles]
+        self._runners_up = [AcceptanceRate(0.8 * middle, _LONG_MEMORY) for middle in middles]
         self._by_match = [AcceptanceRate(_match_prior(length), _LONG_MEMORY) for length in _MATCHES]
         self._speedup = 1.0
         """The recent speed, over that without speculation."""
@@ -101,7 +116,7 @@ class Speculator:
                 if (sampler := job.draft_sampler())
             ]
             self._extend(drafts, len(decodes), cost, context, saving=plain / len(decodes) / self._speedup)
-        rows, drafted = sum(1 + len(sequence.draft_tokens) for _, sequence in decodes), self._clock()
+        rows, drafted = sum(1 + len(each.draft_tokens) + len(each.branches) for _, each in decodes), self._clock()
         if not verify():
             return
         verified = self._clock()
@@ -130,32 +145,48 @@ class Speculator:
             for draft in growing:
                 before = len(draft.sequence.draft_tokens)
                 row_cost = cost.next_row(rows, runs_on=bool(draft.lookup and draft.lookup.match_length >= _LONG_MATCH))
-                if self._grow(draft, proposals.get(draft.sequence), least_probability=row_cost / saving):
+                if self._grow(draft, proposals.get(draft.sequence, []), least_probability=row_cost / saving):
                     grown.append(draft)
                     rows += len(draft.sequence.draft_tokens) - before
             growing = grown
         for draft in drafts:
             draft.sequence.roll_back()
+        if self._verifies_branches:
+            self._add_branches(drafts, rows, cost, saving)
 
-    def _grow(self, draft: _Draft, proposal: Proposal | None, least_probability: float) -> bool:
-        """Add the drafter's proposal, or else the lookup's, if it is likely enough. Returns whether it was."""
+    def _add_branches(self, drafts: list[_Draft], rows: int, cost: LatencyCurve, saving: float) -> None:
+        """Verify the likeliest runners-up too, for as long as one more row pays."""
+        found = [(probability, guess, draft) for draft in drafts for probability, guess in draft.runners_up]
+        for probability, guess, draft in sorted(found, key=lambda entry: -entry[0]):
+            if probability * saving <= cost.next_row(rows):
+                break
+            sequence = draft.sequence
+            if len(sequence.draft_tokens) + len(sequence.branches) < min(draft.sampler.max_tokens, self._max_tokens):
+                sequence.branches.append(Branch(depth=guess.depth, token=guess.token))
+                rows += 1
+
+    def _grow(self, draft: _Draft, proposals: list[Proposal], least_probability: float) -> bool:
+        """Add the drafter's first choice, or else the lookup's, if it is likely enough. Returns whether it was."""
         tokens, lookup = draft.sequence.draft_tokens, draft.lookup
         looked_up = draft.token_at(lookup.position) if lookup else None
-        if proposal:
-            token = proposal.token
-            rates: tuple[AcceptanceRate, ...] = (self._by_margin[bisect(_MARGINS, proposal.margin)], self._drafter_rate)
+        if proposals:
+            token = proposals[0].token
+            rates: tuple[AcceptanceRate, ...] = (_rate_of(proposals[0], self._first_choices), self._drafter_rate)
             if self._drafter and tokens and (joined := self._drafter.joined(tokens[-1], token)) is not None:
-                tokens[-1], draft.proposed[-1] = joined, (joined, draft.proposed[-1][1])
+                tokens[-1], draft.guesses[-1] = joined, draft.guesses[-1]._replace(token=joined)
                 draft.lookup = draft.search()
                 return True
         elif lookup and looked_up is not None:
             token, rates = looked_up, (self._lookup_rate(lookup),)
         else:
             return False
-        draft.proposed.append((token, rates))
-        draft.probability *= rates[0].at(self._now)
+        draft.guesses.append(_Guess(depth=len(tokens), token=token, rates=rates))
+        reached, draft.probability = draft.probability, draft.probability * rates[0].at(self._now)
         if draft.probability <= least_probability:
             return False
+        for other in proposals[1:]:
+            guess = _Guess(depth=len(tokens), token=other.token, rates=(_rate_of(other, self._runners_up),))
+            draft.runners_up.append((reached * guess.rates[0].at(self._now), guess))
         draft.add(token, is_lookup=token == looked_up)
         return True
 
@@ -170,8 +201,8 @@ class Speculator:
         draft_cost: LatencyCurve,
         context: int,
         saving: float,
-    ) -> dict[Sequence, Proposal]:
-        """Return the drafter's next token for each draft where that is likely to pay better than prompt lookup."""
+    ) -> dict[Sequence, list[Proposal]]:
+        """Return the drafter's proposals for each draft where that is likely to pay better than prompt lookup."""
         drafter = self._drafter
         if not drafter:
             return {}
@@ -196,9 +227,9 @@ class Speculator:
             draft_rows = sum(drafter.rows_needed(sequence) or 0 for sequence in ready)
             began, results = self._clock(), drafter.candidates(ready)
             proposals = {
-                draft.sequence: proposal
+                draft.sequence: draft.sampler.propose(found, draft.sequence.tokens_with_draft)
                 for draft, found in zip(chosen, results, strict=True)
-                if found is not None and (proposal := draft.sampler.propose(found, draft.sequence.tokens_with_draft))
+                if found is not None
             }
         except Exception as error:
             self._drop_drafter(error)
@@ -209,16 +240,20 @@ class Speculator:
     def _record_acceptance(self, draft: _Draft) -> int:
         """Update the acceptance rates from what the job sampled. Returns how many tokens the draft added."""
         sampled = draft.sequence.tokens[draft.start :].tolist()
-        for (token, rates), actual in zip(draft.proposed, sampled, strict=False):
-            for rate in rates:
-                rate.record(self._now, token == actual)
-            if token != actual:
-                break
-        return max(min(len(sampled) - 1, len(draft.proposed)), 0)
+        wrong = (guess.depth for guess, actual in zip(draft.guesses, sampled, strict=False) if guess.token != actual)
+        deepest = next(wrong, len(sampled) - 1)
+        for depth, token, rates in (*draft.guesses, *(guess for _, guess in draft.runners_up)):
+            for rate in rates if depth <= deepest else ():
+                rate.record(self._now, token == sampled[depth])
+        return max(min(len(sampled) - 1, len(draft.guesses)), 0)
 
     def _drop_drafter(self, error: Exception) -> None:
         logger.warning("The draft model failed, so speculation now uses only prompt lookup: %s", describe(error))
         self._drafter = None
+
+
+def _rate_of(proposal: Proposal, by_confidence: list[AcceptanceRate]) -> AcceptanceRate:
+    return by_confidence[bisect(_CONFIDENCES[1:-1], proposal.confidence)]
 
 
 def _match_prior(length: int) -> float:

@@ -24,6 +24,7 @@ BLOCK: Final = 64
 SPAN: Final = 24  # tokens whose queries share one pass over the cache
 _SPLITS: Final = 4
 _F: Final = np.float32
+_U: Final = np.uint64  # as an index, it saves the check for a negative one
 _MASKED, _EMPTY_PEAK = _F(-1e30), _F(-1e29)
 
 
@@ -50,8 +51,8 @@ def attend(
     shape = (kv_heads, _SPLITS, tokens * group)
     sums = (stream.empty((*shape, pool.shape[4] // BLOCK)), stream.empty(shape), stream.empty(shape))
     out, tasks = stream.empty((tokens, kv_heads, group, size)), kv_heads * len(spans)
-    stream.launch(_store_span, tasks, heads, qk_norms, epsilon, pool, layer, *plan[:4], format=format)
-    stream.launch(_attend_span, tasks * _SPLITS, heads, pool, layer, window, *plan[3:], sums, format=format)
+    stream.launch(_store_span, tasks, heads, qk_norms, epsilon, pool, layer, *plan[:3], spans, format=format)
+    stream.launch(_attend_span, tasks * _SPLITS, heads, pool, layer, window, *plan[2:], sums, format=format)
     stream.launch(_merge_splits, tasks, spans, *sums, out)
     return out.reshape(tokens, -1)
 
@@ -95,7 +96,7 @@ def _rope_and_store(
     group = len(heads) // kv_heads - 2
     key, value = heads[group * kv_heads + kv_head], heads[(group + 1) * kv_heads + kv_head]
     for index in range(group + 1):
-        head, scale = (heads[kv_head * group + index], _F(size**-0.5)) if index < group else (key, _F(1))
+        head, scale = (heads[kv_head * group + index], _F(1 / np.sqrt(size))) if index < group else (key, _F(1))
         if len(qk_norms):
             normalise(head, qk_norms[:size] if index < group else qk_norms[size:], epsilon, head)
         low, high = head[:half], head[half:]
@@ -104,13 +105,52 @@ def _rope_and_store(
     block, offset = divmod(slot, BLOCK)
     keys, values = pool[block, layer, kv_head, 0], pool[block, layer, kv_head, 1]
     for d in range(size):
-        keys[(offset // PANEL * size + d) * PANEL + offset % PANEL] = narrowed(format, key[d])
-        values[(d // PANEL * BLOCK + offset) * PANEL + d % PANEL] = narrowed(format, value[d])
+        keys[_key_place(offset, d, size)] = narrowed(format, key[d])
+    for first in range(0, size, PANEL):
+        source, target = value[first : first + PANEL], values[_value_place(offset, first) :]
+        for d in range(len(source)):
+            target[d] = narrowed(format, source[d])
+
+
+@compiled()
+def _key_place(offset: int, dimension: int, size: int) -> Any:
+    return (_U(offset) // _U(PANEL) * _U(size) + _U(dimension)) * _U(PANEL) + _U(offset) % _U(PANEL)
+
+
+@compiled()
+def _value_place(offset: int, dimension: int) -> Any:
+    return (_U(dimension) // _U(PANEL) * _U(BLOCK) + _U(offset)) * _U(PANEL) + _U(dimension) % _U(PANEL)
+
+
+@compiled()
+def _copy_token(source: Any, offset: int, target: Any, target_offset: int, size: int) -> None:
+    """Copy one token's key and value between one KV head's parts of two blocks."""
+    for d in range(size):
+        target[0, _key_place(target_offset, d, size)] = source[0, _key_place(offset, d, size)]
+        target[1, _value_place(target_offset, d)] = source[1, _value_place(offset, d)]
+
+
+@step()
+def move_token(task: int, pool: Any, source: int, target: int, size: int) -> None:
+    """Copy a token from one slot to another. A task is a KV head of a layer."""
+    layer, kv_head = divmod(task, pool.shape[2])
+    old, new = pool[source // BLOCK, layer, kv_head], pool[target // BLOCK, layer, kv_head]
+    _copy_token(old, source % BLOCK, new, target % BLOCK, size)
 
 
 @step()
 def _attend_span(
-    task: int, format: Any, heads: Any, pool: Any, layer: int, window: int, spans: Any, tables: Any, sums: Any
+    task: int,
+    format: Any,
+    heads: Any,
+    pool: Any,
+    layer: int,
+    window: int,
+    slots: Any,
+    positions: Any,
+    spans: Any,
+    tables: Any,
+    sums: Any,
 ) -> None:
     """Attend from one span's queries to the blocks of one split, for one KV head."""
     which, span = divmod(task, len(spans))
@@ -120,7 +160,7 @@ def _attend_span(
         return
     table = tables[sequence]
     size, padded, group = heads.shape[2], half_block // BLOCK, heads.shape[1] // kv_heads - 2
-    rows, end, own = count * group, position + count, slice(first * group, (first + count) * group)
+    rows, own = count * group, slice(first * group, (first + count) * group)
     weighted, peaks, totals = sums[0][kv_head, split, own], sums[1][kv_head, split, own], sums[2][kv_head, split, own]
     work = np.empty(rows * (size + BLOCK), _F)
     queries, scores = work[: rows * size].reshape(rows, size), work[rows * size :].reshape(rows, BLOCK)
@@ -131,22 +171,51 @@ def _attend_span(
         for d in range(padded):
             weighted[row, d] = 0
 
-    oldest, last = max(position - window + 1, 0) // BLOCK, (end - 1) // BLOCK
+    state, places = (queries, scores, weighted, peaks, totals), positions[first : first + count]
+    oldest, last = max(places.min() - window + 1, 0) // BLOCK, places.max() // BLOCK
     for index in range(oldest + (split - oldest) % _SPLITS, last + 1, _SPLITS):
-        start = index * BLOCK
-        filled = min(end - start, BLOCK)
-        keys = ((table[index] * layers + layer) * kv_heads + kv_head) * 2 * half_block
+        start, cached = index * BLOCK, pool[table[index], layer, kv_head]
         following = table[index + _SPLITS if index + _SPLITS <= last else min(split + 1, last)]
         next_keys = (following - table[index]) * layers * kv_heads * 2 * half_block - half_block
-        for at in range(0, filled, PANEL):
-            panel = (pool, keys + at * size, half_block)
-            multiply_panel(format, panel, (queries, 0, size), (scores, at, BLOCK), rows, size, False)
-        for row in range(rows):
-            seen = position + row // group + 1 - start
+        shared = 0  # the tokens that read the block as it is
+        while shared < count and (places[shared] == position + shared or places[shared] >= start + BLOCK):
+            shared += 1
+        _attend_block(format, cached, next_keys, state, places, 0, shared, start, window)
+        for token in range(shared, count):  # a branch reads a copy, with itself in its position
+            copy, (block, offset) = cached, divmod(slots[first + token], BLOCK)
+            if start <= places[token] < start + BLOCK:
+                copy = cached.copy()
+                _copy_token(pool[block, layer, kv_head], offset, copy, places[token] - start, size)
+            _attend_block(format, copy, 0, state, places, token, token + 1, start, window)
+
+
+@compiled()
+def _attend_block(
+    format: Any, block: Any, next_keys: int, state: Any, positions: Any, first: int, end: int, start: int, window: int
+) -> None:
+    """Add one KV head's part of a block, which begins at the position `start`, to the sums of some tokens."""
+    if first == end:
+        return
+    queries, scores, weighted, peaks, totals = state
+    size, padded, half_block, group = (
+        queries.shape[1],
+        weighted.shape[1],
+        block.shape[1],
+        len(queries) // len(positions),
+    )
+    filled, low, rows = min(positions[first:end].max() + 1 - start, BLOCK), first * group, (end - first) * group
+    if filled <= 0:
+        return
+    for at in range(0, filled, PANEL):
+        keys = (block, at * size, half_block)
+        multiply_panel(format, keys, (queries, low * size, size), (scores, low * BLOCK + at, BLOCK), rows, size, False)
+    for token in range(first, end):
+        seen = positions[token] + 1 - start
+        for row in range(token * group, (token + 1) * group):
             _online_softmax(scores, weighted, peaks, totals, row, seen - window, seen)
-        for at in range(0, padded, PANEL):
-            values = (pool, keys + half_block + at * BLOCK, next_keys)
-            multiply_panel(format, values, (scores, 0, BLOCK), (weighted, at, padded), rows, filled, True)
+    for at in range(0, padded, PANEL):
+        values, sums = (block, half_block + at * BLOCK, next_keys), (weighted, low * padded + at, padded)
+        multiply_panel(format, values, (scores, low * BLOCK, BLOCK), sums, rows, filled, True)
 
 
 @compiled(math=VECTOR_MATH)

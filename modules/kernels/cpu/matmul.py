@@ -24,8 +24,9 @@ from modules.kernels.formats.quantised import QuantisedFormat
 from modules.kernels.formats.registry import BLOCK_FORMATS, exact_format
 
 _BLOCK_BYTES: Final = 192 * 1024  # inputs that stay in the level-2 cache while the panels stream past
-_TASK_BYTES: Final = 64 * 1024  # of weights, so that taking a task costs little beside it
-PREFETCH_BYTES: Final = 4608 if LANES == 16 else 1536  # wider vectors consume weights faster, so prefetch further
+_TASK_BYTES: Final = 64 * 1024  # of weights at least, so that taking a task costs little beside it
+_MOST_TASKS: Final = 128  # for a block of tokens
+PREFETCH_BYTES: Final = 8192 if LANES == 16 else 4608  # wider vectors consume weights faster, so prefetch further
 
 
 class CpuMatrix:
@@ -103,9 +104,12 @@ class PanelMatrix(CpuMatrix):
         panels, tokens = self.panels, len(inputs)
         blocks = -(-tokens // (max(_BLOCK_BYTES // (4 * inputs.shape[1] * TILE), 4) * TILE))
         block = -(-tokens // (max(blocks, 1) * TILE)) * TILE
-        run = -(-_TASK_BYTES * len(panels) // panels.nbytes)
+        run = max(-(-_TASK_BYTES * len(panels) // panels.nbytes), len(panels) // _MOST_TASKS)
         tasks = blocks * -(-len(panels) // run)
-        stream.launch(_matmul, tasks, panels, run, inputs, block, outputs, first, add, format=self.format)
+        # The first tile reads a whole panel, so what the later tiles prefetch has to be of the next one.
+        size = panels[0].size
+        ahead = PREFETCH_BYTES // panels.itemsize + size - size // max(block // TILE, 1)
+        stream.launch(_matmul, tasks, panels, run, ahead, inputs, block, outputs, first, add, format=self.format)
 
 
 class MixedMatrix(CpuMatrix):
@@ -137,12 +141,22 @@ def stack(parts: Sequence[Part], allocate: Allocate = aligned_empty) -> PanelMat
 
 @step()
 def _matmul(
-    task: int, format: Any, panels: Any, run: int, inputs: Any, block: int, outputs: Any, first: int, add: bool
+    task: int,
+    format: Any,
+    panels: Any,
+    run: int,
+    ahead: int,
+    inputs: Any,
+    block: int,
+    outputs: Any,
+    first: int,
+    add: bool,
 ) -> None:
     (tokens, stride), width, (count, depth, size) = inputs.shape, outputs.shape[1], panels.shape
     which_block, which_run = divmod(task, -(-count // run))
-    start, ahead = which_block * block, PREFETCH_BYTES // panels.itemsize
+    start = which_block * block
+    rows = min(block, tokens - start)
     for index in range(which_run * run, min((which_run + 1) * run, count)):
         panel, source = (panels, index * depth * size, ahead), (inputs, start * stride, stride)
         target = (outputs, start * width + first + index * PANEL, width)
-        multiply_panel(format, panel, source, target, min(block, tokens - start), depth, add)
+        multiply_panel(format, panel, source, target, rows, depth, add)

@@ -19,7 +19,7 @@ from modules.kernels.cpu.replays import Forward, Replays
 from modules.kernels.cpu.rows import by_rows
 from modules.kernels.cpu.shortlist import ShortlistMatrix
 from modules.kernels.cpu.sparse import SparseMatrix
-from modules.kernels.cpu.tape import Stream
+from modules.kernels.cpu.tape import EAGER, Stream
 from modules.kernels.cpu.vectors import HAS_FLOAT16, LANES, PANEL
 from modules.kernels.formats.blocks import Part, dense
 from modules.kernels.formats.contract import Floats
@@ -141,6 +141,9 @@ class CpuOps:
     ) -> Floats:
         norms = self._no_norms if qk_norms is None else qk_norms
         return attention.attend(self._stream, qkv, norms, epsilon, window, self._kv_format, pool, layer, plan)
+
+    def move_token(self, pool: HostArray, source: int, target: int, head_size: int) -> None:
+        EAGER.launch(attention.move_token, pool.shape[1] * pool.shape[2], pool, source, target, head_size)
 
     def state_pool(self, slots: int, layers: int, size: int) -> Floats:
         return aligned_empty((slots, layers, size), np.float32)

@@ -16,9 +16,9 @@ TILE: Final = 6  # rows at once: twelve sums, two weight vectors and one input f
 
 @intrinsic(prefer_literal=True)
 def _tile(
-    _: Any, format: Any, panel: Any, inputs: Any, outputs: Any, depth: Any, add: Any, first: Any, count: Any
+    _: Any, format: Any, panel: Any, inputs: Any, outputs: Any, depth: Any, add: Any, place: Any, count: Any
 ) -> Any:
-    """Multiply `count` rows from `first` on. `count` is a constant."""
+    """Multiply `count` rows, which is a constant. `place` is the first row, and which tile this is of how many."""
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: list[ir.Value]) -> Any:
         def operand(index: int) -> tuple[ir.Value, ir.Value]:
@@ -30,10 +30,12 @@ def _tile(
             indices = (builder.add(first, I64(row)) for row in range(count.literal_value))
             return [builder.gep(start, [builder.mul(index, stride)]) for index in indices]
 
-        vectors, weight_format, (depth, add, first) = Vectors(builder), format.kind(), arguments[4:7]
+        vectors, weight_format, (depth, add) = Vectors(builder), format.kind(), arguments[4:6]
+        first, turn, turns = cgutils.unpack_tuple(builder, arguments[6])
         (weights, distance), sources = operand(1), rows(*operand(2))
         sums = [[cgutils.alloca_once_value(builder, vectors.floats(None)) for _ in range(2)] for _ in sources]
-        tile, targets = Tile(weights=weights, prefetch_distance=distance, inputs=sources, sums=sums), rows(*operand(3))
+        tile = Tile(weights=weights, prefetch_distance=distance, turn=turn, turns=turns, inputs=sources, sums=sums)
+        targets = rows(*operand(3))
         weight_format.emit_loop(vectors, tile, depth)
         unpacked_rows = [row for half in weight_format.halves() for row in half]
         in_order = [unpacked_rows.index(row) for row in range(PANEL)]
@@ -47,7 +49,7 @@ def _tile(
                         )
         return context.get_dummy_value()
 
-    return types.void(format, panel, inputs, outputs, types.int64, types.boolean, types.int64, count), emit
+    return types.void(format, panel, inputs, outputs, types.int64, types.boolean, place, count), emit
 
 
 @compiled()
@@ -57,20 +59,20 @@ def multiply_panel(format: Any, panel: Any, inputs: Any, outputs: Any, rows: int
     `inputs` and `outputs` are (array, start, stride), and `panel` is (array, start, how far ahead to prefetch), all
     counted in elements. `depth` counts columns, or groups of them in a quantised panel.
     """
-    row = 0
-    while row < rows:
-        left = rows - row
-        count = 4 if left == TILE + 1 else min(left, TILE)  # a tile of one row is bound by FMA latency
+    turns, row = -(-rows // TILE), 0
+    for turn in range(turns):
+        count = (rows - row) // (turns - turn)  # of even sizes, because a tile of one row is bound by FMA latency
+        place = (row, turn, turns)
         if count == 6:
-            _tile(format, panel, inputs, outputs, depth, add, row, 6)
+            _tile(format, panel, inputs, outputs, depth, add, place, 6)
         elif count == 5:
-            _tile(format, panel, inputs, outputs, depth, add, row, 5)
+            _tile(format, panel, inputs, outputs, depth, add, place, 5)
         elif count == 4:
-            _tile(format, panel, inputs, outputs, depth, add, row, 4)
+            _tile(format, panel, inputs, outputs, depth, add, place, 4)
         elif count == 3:
-            _tile(format, panel, inputs, outputs, depth, add, row, 3)
+            _tile(format, panel, inputs, outputs, depth, add, place, 3)
         elif count == 2:
-            _tile(format, panel, inputs, outputs, depth, add, row, 2)
+            _tile(format, panel, inputs, outputs, depth, add, place, 2)
         else:
-            _tile(format, panel, inputs, outputs, depth, add, row, 1)
+            _tile(format, panel, inputs, outputs, depth, add, place, 1)
         row += count

@@ -14,8 +14,6 @@ from modules.kernels.cpu.tape import Stream
 from modules.kernels.cpu.vectors import F32, I8, I16, I32, Vectors
 from modules.kernels.formats.contract import Floats
 
-# The levels at which a group's largest input is tried, by the bits. Three tries take a twelfth off the squared error.
-_PEAK_LEVELS: Final = {8: (-128.0, -125.0, -122.0), 12: (-2047.0,)}
 _UNSCALED: Final = np.empty(0, np.float32)
 
 
@@ -28,6 +26,11 @@ class InputLayout:
     zero_point = 0
     """What is added to the weights' levels to make them unsigned. The term is then the integer that cancels it, and
     without one it is the inputs' sum, by which a minimum is multiplied."""
+
+    @property
+    def input_peak_levels(self) -> tuple[float, ...]:
+        """The levels at which a group's largest input is tried."""
+        return (-128.0 if self.input_bits == 8 else -2047.0,)
 
     @property
     def steps(self) -> int:
@@ -71,7 +74,7 @@ def _quantise_group(_: Any, format: Any, values: Any, out: Any, group: Any) -> A
         source = vectors.at(context.make_array(values)(context, builder, arguments[1]).data, arguments[3], size)
         target = context.make_array(out)(context, builder, arguments[2]).data
         target = vectors.at(target, arguments[3], layout.input_words)
-        levels, scale = _emit_levels(vectors, vectors.load(source, ir.VectorType(F32, size)), layout.input_bits)
+        levels, scale = _emit_levels(vectors, vectors.load(source, ir.VectorType(F32, size)), layout)
         vectors.store(builder.trunc(levels, ir.VectorType(I16 if is_wide else I8, size)), target)
         if is_wide:
             scale = builder.fdiv(scale, F32(256))  # each weight is unpacked into the high byte of a short
@@ -88,7 +91,7 @@ def _quantise_group(_: Any, format: Any, values: Any, out: Any, group: Any) -> A
     return types.void(format, values, out, types.int64), emit
 
 
-def _emit_levels(vectors: Vectors, values: ir.Value, bits: int) -> tuple[ir.Value, ir.Value]:
+def _emit_levels(vectors: Vectors, values: ir.Value, layout: InputLayout) -> tuple[ir.Value, ir.Value]:
     """Emit a group's levels as int32, and its scale: the one with the least squared error of those that are tried."""
     builder, floats, size = vectors.builder, values.type, values.type.count
     integers = ir.VectorType(I32, size)
@@ -98,9 +101,9 @@ def _emit_levels(vectors: Vectors, values: ir.Value, bits: int) -> tuple[ir.Valu
     peak = builder.bitcast(builder.or_(builder.lshr(rotated, I32(1)), builder.shl(rotated, I32(31))), F32)
     is_tiny = builder.fcmp_unordered("<", vectors.call("llvm.fabs.f32", F32, peak), F32(1e-30))
     unit = builder.fmul(values, vectors.splat(builder.select(is_tiny, F32(0), builder.fdiv(F32(1), peak)), size))
-    highest = floats(2.0 ** (bits - 1) - 1)
+    highest = floats(2.0 ** (layout.input_bits - 1) - 1)
     best: list[ir.Value] = []
-    for peak_level in _PEAK_LEVELS[bits]:
+    for peak_level in layout.input_peak_levels:
         levels = vectors.call(f"llvm.rint.v{size}f32", floats, builder.fmul(unit, floats(peak_level)))
         levels = builder.select(builder.fcmp_ordered("<", levels, highest), levels, highest)
         errors = builder.fsub(unit, builder.fmul(levels, floats(1 / peak_level)))

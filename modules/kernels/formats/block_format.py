@@ -68,6 +68,14 @@ class BlockFormat(IntegerFormat):
     def highest_level(self) -> int:
         return max(self.table) + self.zero_point if self.table else super().highest_level
 
+    @property
+    def input_peak_levels(self) -> tuple[float, ...]:
+        """Three tries take a twelfth off the squared error, and so round more closely than llama.cpp does.
+
+        For longer blocks one is enough, because there llama.cpp has a single scale for all of a block's inputs.
+        """
+        return (-128.0, -125.0, -122.0) if self.groups == 1 else super().input_peak_levels
+
     def repack(self, rows: NDArray[np.uint8], allocate: Allocate) -> Panels:
         """Return a file's rows of blocks as panels."""
         padded = (

@@ -14,7 +14,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from modules.kernels.cpu.compiling import CompileTimeType
 from modules.kernels.cpu.tape import Stream
-from modules.kernels.cpu.vectors import PANEL, Vectors
+from modules.kernels.cpu.vectors import I64, PANEL, Vectors
 
 Floats = NDArray[np.float32]
 Panels = NDArray[Any]
@@ -27,9 +27,21 @@ class Tile(NamedTuple):
 
     weights: ir.Value
     prefetch_distance: ir.Value
+    turn: ir.Value
+    turns: ir.Value
+    """How many tiles read this panel, one after another."""
     inputs: list[ir.Value]
     sums: list[list[ir.Value]]
     """Two float32 vectors for each row of inputs, which hold the panel's rows in the order of `halves`."""
+
+    def prefetch_path(self, vectors: Vectors, steps: ir.Value, stride: int) -> Callable[[ir.Value], ir.Value]:
+        """Return where to prefetch at each step of the loop. Tiles share the work, so that memory never idles."""
+        builder = vectors.builder
+        pace = builder.udiv(builder.add(self.turns, I64(stride - 1)), self.turns)
+        start = vectors.at(
+            self.weights, builder.add(self.prefetch_distance, builder.mul(builder.mul(self.turn, steps), pace))
+        )
+        return lambda step: vectors.at(start, builder.mul(step, pace))
 
 
 class WeightFormat(ABC):

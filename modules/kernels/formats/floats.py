@@ -62,12 +62,12 @@ class FloatFormat(WeightFormat):
         return inputs
 
     def emit_loop(self, vectors: Vectors, tile: Tile, depth: ir.Value) -> None:
-        builder = vectors.builder
+        builder, prefetch_at = vectors.builder, tile.prefetch_path(vectors, depth, PANEL)
 
         def add_column(column: ir.Value, starts_line: bool) -> None:
             pointer = vectors.at(tile.weights, column, PANEL)
             if starts_line:
-                vectors.prefetch(vectors.at(pointer, tile.prefetch_distance))
+                vectors.prefetch(prefetch_at(column))
             halves = self.emit_load(vectors, pointer)
             for source, totals in zip(tile.inputs, tile.sums, strict=True):
                 value = vectors.broadcast(vectors.at(source, column), vectors.floats)

@@ -84,12 +84,13 @@ class IntegerFormat(WeightFormat, InputLayout):
 
     def emit_loop(self, vectors: Vectors, tile: Tile, depth: ir.Value) -> None:
         builder, share = vectors.builder, self.block_bytes // self.groups
+        prefetch_at = tile.prefetch_path(vectors, builder.mul(depth, I64(self.groups)), share)
         with cgutils.for_range(builder, depth) as blocks:
             block = vectors.at(tile.weights, blocks.index, self.block_bytes)
             starts = [vectors.at(source, blocks.index, self.groups * self.input_words) for source in tile.inputs]
             emit_group = self.emit_block(vectors, block)
             with cgutils.for_range(builder, I64(self.groups)) as groups:
-                ahead = vectors.at(vectors.at(block, groups.index, share), tile.prefetch_distance)
+                ahead = prefetch_at(builder.add(builder.mul(blocks.index, I64(self.groups)), groups.index))
                 for line in range(0, share, CACHE_LINE):
                     vectors.prefetch(vectors.at(ahead, line))
                 inputs = [vectors.at(start, groups.index, self.input_words) for start in starts]

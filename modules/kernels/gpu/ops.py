@@ -26,6 +26,7 @@ class GpuOps:
     """Implements `Ops`, which documents each method."""
 
     block_size = BLOCK
+    move_token = None
     saved_layout = "rows, version 2"
 
     def __init__(self, device: torch.device, dtype: torch.dtype, cache_type: torch.dtype | None = None) -> None:
