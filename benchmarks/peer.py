@@ -28,7 +28,8 @@ class Peer:
     def gguf(self, size: str, kind: str) -> Path:
         path = self._folder / f"{size}-{kind}.gguf"
         if not path.exists() and kind == "F16":
-            converter, weights = self._source / "convert_hf_to_gguf.py", fetch_model(MODELS[size], lambda _: None)
+            converter = self._source / "convert_hf_to_gguf.py"
+            weights = fetch_model(MODELS[size], lambda _: None) if size in MODELS else self._folder / size
             command = [sys.executable, converter, weights, "--outtype", "f16", "--outfile", path]
             subprocess.run(list(map(str, command)), capture_output=True, check=True)
         elif not path.exists():

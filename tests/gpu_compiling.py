@@ -45,7 +45,7 @@ def launch_all(dtype):
     ops.layer_norm(rows(1, 2560), torch.ones(2, 2560), 1e-5)
     ops.swiglu(rows(1, 2 * 14336))
     for tokens, norms in [(1, None), (100, torch.ones(256))]:
-        plan = uploaded(ops.plan_attention([SequenceSlice(0, tokens, [0, 1])], RoPE(torch.ones(64), 1)))
+        plan = uploaded(ops.plan_attention([SequenceSlice(0, tokens, [0, 1])], RoPE(torch.ones(64).numpy(), 1)))
         ops.attend(rows(tokens, 48 * 128), norms, 1e-5, 8192, ops.kv_pool(2, 1, 8, 128), 0, plan)
     if dtype == torch.float32:
         return

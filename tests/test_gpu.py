@@ -90,7 +90,7 @@ def test_matmuls_match_torch_on_the_cpus_dequantised_weights(ops, dtype, format,
 
 def test_attention_matches_torch_with_a_length_for_each_job(ops, dtype):
     window, normed = (5, True) if dtype == torch.float32 else (999, False)
-    size, rope, norms = 20, RoPE(torch.rand(10), 1.1), torch.rand(2, 20) + 0.5
+    size, rope, norms = 20, RoPE(torch.rand(10).numpy(), 1.1), torch.rand(2, 20) + 0.5
     jobs, blocks = [torch.randn(length, 10, size).to(dtype) for length in (70, 9)], [[3, 0], [1]]
     pool, found = ops.kv_pool(4, 2, 2, size).fill_(torch.nan), [[], []]
     for stretches in [[(0, 66), (0, 5)], [(66, 69), (5, 8)], [(69, 70), (8, 9)]]:
@@ -103,7 +103,10 @@ def test_attention_matches_torch_with_a_length_for_each_job(ops, dtype):
     for job, rows in zip(jobs, found, strict=True):
         *turned, values = job.float().transpose(0, 1).split([6, 2, 2])
         positions = torch.arange(len(job))
-        angles, age = (positions[:, None] * rope.inverse_frequencies).repeat(1, 2), positions[:, None] - positions
+        angles, age = (
+            (positions[:, None] * torch.from_numpy(rope.inverse_frequencies)).repeat(1, 2),
+            positions[:, None] - positions,
+        )
         for index, heads in enumerate(turned):
             heads = functional.rms_norm(heads, [size], norms[index], 1e-5) if normed else heads
             opposite = torch.cat([-heads[..., 10:], heads[..., :10]], -1)

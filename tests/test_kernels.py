@@ -50,7 +50,7 @@ def test_a_self_drafts_head_scores_its_shortlist_exactly(rows, columns, tokens, 
     torch.manual_seed(0)
     exact, inputs = PanelMatrix.of([torch.randn(rows, columns).to(dtype)]), torch.randn(tokens, columns).numpy()
     quantised = exact.quantised(INT4)
-    drafted = CpuOps().self_draft_head(exact).multiply(inputs)
+    drafted = CpuOps().draft_head(exact).multiply(inputs)
     for found, right, rounded in zip(drafted, exact.multiply(inputs), quantised.multiply(inputs), strict=True):
         in_whole_panels = rounded[: rows - rows % PANEL]
         favourites = np.flatnonzero((in_whole_panels[:, None] <= in_whole_panels).sum(1) <= SHORTLISTED)

@@ -99,7 +99,7 @@ def test_a_wrong_keyword_is_named_before_anything_is_fetched(hub, name, value, m
     ("words", "message"),
     [
         ("--cache-size -1", "--cache-size: its value must be a number of at least 0, not '-1'."),
-        ("--weights int3", "--weights: its value must be one of: exact, int8, int4, not 'int3'."),
+        ("--weights int3", "--weights: its value must be one of: exact, int8, int5, int4, not 'int3'."),
         ("--gpu-memory 8 lots", "--gpu-memory: 'lots' is not an amount of memory"),
         ("--ctx_size=8", "--ctx_size=8. Did you mean --ctx-size?"),
         ("--listen-prot 8", "--listen-prot 8. Did you mean --listen-port?"),

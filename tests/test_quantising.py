@@ -77,14 +77,14 @@ def test_small_columns_with_large_inputs_keep_their_precision():
 
 def test_a_real_model_loses_little():
     folder, found = fetch_model(SMOL, lambda _: None), []
-    for weights in ("exact", "int8", "int4"):
+    for weights in ("exact", "int8", "int5", "int4"):
         backend, tokenizer = load_transformers(folder, LoadOptions(cpu=True, weights=weights, no_speculation=True))
         tokens = tokenizer.encode("The ferry left at dawn, and nobody on board knew how wide the river had grown. " * 2)
         found.append(
             np.array(list(map(log_softmax, backend.forward([BatchItem(backend.open(), tokens, len(tokens))])[0])))
         )
-    int8, int4 = ((np.exp(found[0]) * (found[0] - near)).sum(1).mean() for near in found[1:])
-    assert 0 < int8 < 0.005 < int4 < 0.4
+    int8, int5, int4 = ((np.exp(found[0]) * (found[0] - near)).sum(1).mean() for near in found[1:])
+    assert 0 < int8 < 0.005 < int5 < int4 / 2 < 0.2
 
 
 @pytest.mark.parametrize("kind", ["llama", "qwen3", "gpt_neox", "mixtral", "4", "6", "7"])
@@ -129,7 +129,7 @@ def test_a_cache_that_cannot_be_written_costs_one_warning(tmp_path, monkeypatch,
 
 
 def test_weights_that_cannot_be_honoured_are_refused(tmp_path):
-    with pytest.raises(InputError, match="weights must be one of: exact, int8, int4"):
+    with pytest.raises(InputError, match="weights must be one of: exact, int8, int5, int4"):
         load_model(SMOL, weights="int3")
     with pytest.raises(ModelError, match="needs the tuned forward"):
         load_model(random_rwkv(tmp_path / "model.pth", "5.2"), weights="int8")

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from modules.app.bench import PROSE_TASKS
 from modules.backends.contract import BatchItem
+from modules.backends.loading import ModelFiles, load_backend
 from modules.backends.transformers_loading import load_transformers
 from modules.core.load_options import LoadOptions
 from modules.engine import scheduler
@@ -21,6 +22,7 @@ from modules.engine.speculative.speculator import Speculator
 from modules.errors import ModelError
 from modules.filters import Filter
 from modules.kernels.cpu.ops import CpuOps
+from modules.kernels.cpu.shortlist import ShortlistMatrix
 from modules.loader import load_model
 from modules.models.local import LocalModel
 from modules.text_generation import generate_reply
@@ -361,6 +363,16 @@ def test_a_real_models_self_draft_mostly_agrees_with_it():
             backend.self_draft.forward([BatchItem(sequence, [tokens[place]], 1)])[0].argmax() == exact[place].argmax()
         )
     assert np.mean(agreed) > 0.66
+
+
+def test_a_draft_model_reads_few_bits_and_still_mostly_agrees_with_itself():
+    folder = fetch_model(SMOL, lambda _: None)
+    files, options = ModelFiles("transformers", folder), LoadOptions(cpu=True, draft_model=SMOL)
+    backend, tokenizer = load_backend(files, files, options, ())
+    tokens, draft = tokenizer.encode(" ".join(PROSE_TASKS)), backend.draft_model
+    exact, drafted = (each.forward([BatchItem(each.open(), tokens, len(tokens))])[0] for each in (backend, draft))
+    assert "int5" in draft.description and isinstance(draft._network._head, ShortlistMatrix)
+    assert np.mean(exact.argmax(1) == drafted.argmax(1)) > 0.75
 
 
 def test_when_memory_is_short_no_self_draft_is_made(tmp_path, monkeypatch):

@@ -110,6 +110,9 @@ class Backend(ABC, Generic[Cache]):
     def restore(self, exported: bytes, length: int) -> Cache:
         raise NotImplementedError
 
+    def become_draft(self) -> None:
+        """Run faster where it can, because from now on only its highest logits need to be accurate."""
+
     def limit_threads(self, free_cores: int) -> None:
         """Adapt to the cores that other programs leave, if that changes no result."""
 

@@ -81,6 +81,8 @@ def add_draft(backend: Backend, tokenizer: Tokenizer, draft: ModelFiles, options
         # The draft model runs on the target's device, with a cache a quarter as large.
         on_gpu = bool(backend.device_vocabulary_size)
         small = replace(draft_options(options), cpu=not on_gpu, tuned_gpu=on_gpu, cache_size=backend.budget / 4e9)
+        if not on_gpu:  # a third fewer bytes than int8, for 2% fewer accepted tokens
+            small = replace(small, weights="int5")
         attach_draft(backend, tokenizer, *_load(draft, small, is_draft=True))
     backend.description += f", with {Path(options.draft_model or '').name} as its draft"
 

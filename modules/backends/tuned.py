@@ -52,6 +52,10 @@ class TunedBackend(Backend[Cache], Generic[_Network, Cache]):
             twin._network = quantised
             twin.warm_up()
 
+    def become_draft(self) -> None:
+        self._network = self._network.with_draft_head()
+        self.warm_up()
+
     def limit_threads(self, free_cores: int) -> None:
         """Use a thread for each free core, but at least half of them, so that a busy machine still gives a share."""
         threads = min(max(free_cores, -(-self._most_threads // 2)), self._most_threads)

@@ -39,7 +39,7 @@ class LoadOptions:
     """How to load a model. Use `parse` for values that come from a user."""
 
     weights: Annotated[
-        Literal["exact", "int8", "int4"],
+        Literal["exact", "int8", "int5", "int4"],
         Option(
             group=MEMORY,
             kinds=_LOCAL,
@@ -49,7 +49,8 @@ class LoadOptions:
             label="Weights",
         ),
     ] = "exact"
-    """int8 takes half the memory, and is faster and nearly exact. int4 takes a third, and is fastest and less exact."""
+    """int8 takes half the memory, and is faster and nearly exact. int4 takes a third, and is fastest and less exact.
+    int5 is between them, and needs a CPU."""
     ctx_size: Annotated[
         Count | None,
         Option(

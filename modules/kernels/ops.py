@@ -90,8 +90,8 @@ class Ops(Protocol[Array]):
     def self_draft(self, part: object) -> object:
         """Return a 4-bit copy of a matrix, and any other part of a layer as it is."""
 
-    def self_draft_head(self, head: Matmul[Array]) -> Matmul[Array]:
-        """Return a 4-bit copy of the LM head. Only its highest logits need to be accurate."""
+    def draft_head(self, head: Matmul[Array]) -> Matmul[Array]:
+        """Return an LM head that is faster, if there is one. Only its highest logits need to be accurate."""
 
     # Activations
 

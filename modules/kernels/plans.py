@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Final, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 HostArray = NDArray[Any]
@@ -56,7 +55,7 @@ class RecurrentSlice(NamedTuple):
 class RoPE(NamedTuple):
     """A rotary position embedding."""
 
-    inverse_frequencies: torch.Tensor
+    inverse_frequencies: NDArray[np.float32]
     scale: float
 
 
@@ -94,7 +93,7 @@ def plan_attention(slices: Sequence[SequenceSlice], rope: RoPE, block: int, span
         offsets = [*range(count - len(branches)), *branches]
         places += [(row, position + at, position + offset) for at, offset in enumerate(offsets)]
     table_rows, stored, positions = np.array(places, np.int64).T.copy()
-    angles = positions[:, None].astype(np.float32) * rope.inverse_frequencies.numpy()
+    angles = positions[:, None].astype(np.float32) * rope.inverse_frequencies
     cos, sin = (function(angles) * np.float32(rope.scale) for function in (np.cos, np.sin))
     slots = tables[table_rows, stored // block] * block + stored % block
     return AttentionPlan(

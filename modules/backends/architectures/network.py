@@ -26,6 +26,11 @@ class Network(ABC, Generic[Array]):
 
     def self_draft(self) -> Self:
         """Return a copy with 4-bit weights, which drafts tokens for this model."""
+        twin = self.with_draft_head()
+        twin._layers = tree_map(self.ops.self_draft, self._layers)
+        return twin
+
+    def with_draft_head(self) -> Self:
         twin = copy.copy(self)
-        twin._layers, twin._head = tree_map(self.ops.self_draft, self._layers), self.ops.self_draft_head(self._head)
+        twin._head = self.ops.draft_head(self._head)
         return twin

@@ -30,6 +30,7 @@ from modules.kernels.ops import Batch, Matmul, Matrix
 from modules.kernels.plans import AttentionPlan, HostArray, RecurrencePlan, RoPE, SequenceSlice, plan_attention
 
 _CHUNK_WORK: Final = 1.2e11 if LANES == 16 else 3e10  # weights times tokens: about a second on two cores
+_FEW_BITS: Final = 5  # a head with no more gains nothing from a 4-bit shortlist
 
 
 class CpuOps:
@@ -70,8 +71,9 @@ class CpuOps:
     def self_draft(self, part: object) -> object:
         return part.quantised(INT4, self._arena.empty) if isinstance(part, PanelMatrix) else part
 
-    def self_draft_head(self, head: Matmul[HostArray]) -> ShortlistMatrix:
-        assert isinstance(head, PanelMatrix)
+    def draft_head(self, head: Matmul[HostArray]) -> Matmul[HostArray]:
+        if not isinstance(head, PanelMatrix) or head.format.bits <= _FEW_BITS:
+            return head
         return ShortlistMatrix(quantised=head.quantised(INT4, self._arena.empty), exact=head)
 
     def embed(self, matrix: Matrix[HostArray], tokens: NDArray[np.int64]) -> Floats:

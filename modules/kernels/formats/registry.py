@@ -11,11 +11,13 @@ from modules.kernels.formats.block_format import BlockFormat
 from modules.kernels.formats.block_types import BLOCK_TYPES
 from modules.kernels.formats.floats import BFLOAT16, FLOAT16, FLOAT32, FloatFormat
 from modules.kernels.formats.int4 import INT4
+from modules.kernels.formats.int5 import INT5
 from modules.kernels.formats.int8 import INT8
 from modules.kernels.formats.quantised import QuantisedFormat
 
 QUANTISED_FORMATS: Final[Mapping[str, QuantisedFormat]] = {
     "int8": INT8,
+    "int5": INT5,
     "int4": INT4,
 }
 """By their name in `--weights`."""

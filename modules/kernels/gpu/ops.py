@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from math import prod
 from pathlib import Path
-from typing import Any, Final
+from typing import Any, Final, cast
 
 import torch
 
@@ -55,11 +55,10 @@ class GpuOps:
         return self.matrix([weight])
 
     def self_draft(self, part: object) -> object:
-        return self.self_draft_head(part) if isinstance(part, DenseMatrix) else part
+        return self.quantise([part.weights.cpu()], INT4) if isinstance(part, DenseMatrix) else part
 
-    def self_draft_head(self, head: Matmul[torch.Tensor]) -> QuantisedMatrix:
-        assert isinstance(head, DenseMatrix)
-        return self.quantise([head.weights.cpu()], INT4)
+    def draft_head(self, head: Matmul[torch.Tensor]) -> Matmul[torch.Tensor]:
+        return cast(Matmul[torch.Tensor], self.self_draft(head))
 
     def embed(self, matrix: Matrix[torch.Tensor], tokens: torch.Tensor) -> torch.Tensor:
         return matrix.gather(tokens).to(self._dtype)

@@ -15,7 +15,7 @@ from modules.weights.gguf.config import unsupported_reason
 from modules.weights.gguf.file import GgufFile
 from modules.weights.gguf.header import TensorInfo
 
-_BITS: Final = {"int8": 8.5, "int4": 4.8}  # for each weight, with the scales and the 8-bit embedding
+_BITS: Final = {"int8": 8.5, "int5": 5.8, "int4": 4.8}  # for each weight, with the scales and the 8-bit embedding
 _REQUANTISED: Final = ("IQ1", "IQ2", "IQ3", "TQ", "NVFP4")  # how the names of the block types with no kernel begin
 
 Preflight = Callable[[Path, int], None]
@@ -34,8 +34,8 @@ class Footprint(NamedTuple):
         return int(self.quantisable * _BITS[weights] / 8) if weights in _BITS and self.quantisable else self.exact
 
     def smallest_loss(self, room: int) -> str | None:
-        """Return the most exact `--weights` with which the model fits, if there is one."""
-        return next((weights for weights in ("exact", *_BITS) if self.size(weights) <= room), None)
+        """Return the most exact `--weights` with which the model fits, if there is one, of those for any device."""
+        return next((weights for weights in ("exact", "int8", "int4") if self.size(weights) <= room), None)
 
     def require_room(self, weights: str, on_cpu: bool, advice: str | None = None) -> None:
         """Raise if the weights do not fit. Otherwise the system would kill the server halfway through the load."""

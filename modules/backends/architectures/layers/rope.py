@@ -24,12 +24,13 @@ def load_rope(config: Any, head_size: int) -> RoPE:
     parameters = config.rope_parameters
     frequencies = 1.0 / parameters["rope_theta"] ** (torch.arange(0, head_size, 2, dtype=torch.float32) / head_size)
     if parameters["rope_type"] == "default":
-        return RoPE(inverse_frequencies=frequencies, scale=1.0)
+        return RoPE(inverse_frequencies=frequencies.numpy(), scale=1.0)
     if parameters["rope_type"] == "gguf":
         return _scaled_as_in_ggml(frequencies, parameters)
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS  # slow, and only its own configs need it
 
-    return RoPE(*ROPE_INIT_FUNCTIONS[parameters["rope_type"]](config))
+    frequencies, scale = ROPE_INIT_FUNCTIONS[parameters["rope_type"]](config)
+    return RoPE(inverse_frequencies=frequencies.numpy(), scale=scale)
 
 
 def _scaled_as_in_ggml(frequencies: torch.Tensor, parameters: Mapping[str, Any]) -> RoPE:
@@ -37,10 +38,10 @@ def _scaled_as_in_ggml(frequencies: torch.Tensor, parameters: Mapping[str, Any])
     frequencies = frequencies / parameters.get("factors", 1.0)
     factor, scale, pairs = parameters["factor"], parameters["attention_factor"], len(frequencies)
     if not (context := parameters["yarn_context"]):
-        return RoPE(inverse_frequencies=frequencies / factor, scale=scale)
+        return RoPE(inverse_frequencies=(frequencies / factor).numpy(), scale=scale)
     # YaRN keeps the pairs that turn often within the original context, interpolates the slow ones, and ramps between.
     fast, slow = (pairs * math.log(context / (turns * math.tau), parameters["rope_theta"]) for turns in _YARN_TURNS)
     low, high = max(math.floor(fast), 0), min(math.ceil(slow), 2 * pairs - 1)
     ramp = ((torch.arange(pairs) - low) / max(high - low, 0.001)).clamp(0, 1)
     scale *= 1 + 0.1 * math.log(max(factor, 1))
-    return RoPE(inverse_frequencies=frequencies.lerp(frequencies / factor, ramp), scale=scale)
+    return RoPE(inverse_frequencies=frequencies.lerp(frequencies / factor, ramp).numpy(), scale=scale)
