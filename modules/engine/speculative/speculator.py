@@ -89,6 +89,8 @@ class Speculator:
         self._drafter_rate = AcceptanceRate(0.85, _SHORT_MEMORY)
         middles = [(low + high) / 2 for low, high in pairwise(_CONFIDENCES)]
         self._first_choices = [AcceptanceRate(0.3 + 0.65 * middle, _LONG_MEMORY) for middle in middles]
+        self._agreed = [AcceptanceRate(0.5 + 0.47 * middle, _LONG_MEMORY) for middle in middles]
+        """For the first choices that prompt lookup proposes too."""
         self._runners_up = [AcceptanceRate(0.8 * middle, _LONG_MEMORY) for middle in middles]
         self._by_match = [AcceptanceRate(_match_prior(length), _LONG_MEMORY) for length in _MATCHES]
         self._speedup = 1.0
@@ -171,7 +173,8 @@ class Speculator:
         looked_up = draft.token_at(lookup.position) if lookup else None
         if proposals:
             token = proposals[0].token
-            rates: tuple[AcceptanceRate, ...] = (_rate_of(proposals[0], self._first_choices), self._drafter_rate)
+            table = self._agreed if token == looked_up else self._first_choices
+            rates: tuple[AcceptanceRate, ...] = (_rate_of(proposals[0], table), self._drafter_rate)
             if self._drafter and tokens and (joined := self._drafter.joined(tokens[-1], token)) is not None:
                 tokens[-1], draft.guesses[-1] = joined, draft.guesses[-1]._replace(token=joined)
                 draft.lookup = draft.search()
