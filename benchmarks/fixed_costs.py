@@ -12,7 +12,7 @@ from unittest.mock import patch
 from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
 from benchmarks.clients import complete, decode_speed
-from benchmarks.common import MODELS, print_header, print_row, server
+from benchmarks.common import MODELS, print_header, print_row, server, server_peaks
 from benchmarks.peer import Peer
 from modules.app.bench import processor
 from modules.backends.contract import BatchItem
@@ -66,16 +66,21 @@ def first_answer(peer: Peer, kind: str) -> list[str]:
     return [f"{median(side):.1f} s" for side in zip(*rounds[1:], strict=True)]
 
 
+def extra_memory(path: Path) -> int:
+    """Return the peak memory of a server with the page and the draft model, beyond the file, after a short reply."""
+    with server(str(path), {}) as url:
+        complete(url, "Once upon a time", 48)
+        return server_peaks()[0] - path.stat().st_size
+
+
 def main(source: Path, folder: Path) -> None:
     peer = Peer(source, folder)
+    path = peer.gguf("1.7B", "Q4_K_M")
     rows = [
         ["A token of 32 layers of width 64", *thin_token(peer, folder)],
         ["From the command to the first token, 1.7B Q8_0 (1.8 GB)", *first_answer(peer, "Q8_0")],
-        [
-            "Share of a 1.7B Q4_K_M pass outside its parallel region",
-            f"{serial_share(peer.gguf('1.7B', 'Q4_K_M')):.1%}",
-            "",
-        ],
+        ["Peak memory beyond the 1.7B Q4_K_M file, with the draft model", f"{extra_memory(path) / 1e9:.2f} GB", ""],
+        ["Share of its pass that runs on one thread", f"{serial_share(path):.1%}", ""],
     ]
     print(f"{processor()}\n")
     print_header("Measure", "Ours", "llama.cpp")

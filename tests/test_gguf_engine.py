@@ -133,7 +133,7 @@ def test_a_16_bit_file_is_quantised_and_drafts_for_itself_as_safetensors_do(fold
 
 def test_a_file_drafts_with_its_own_values_and_only_on_a_tuned_forward(folder, q4, tmp_path, caplog):
     exact = convert(folder, tmp_path / "f16.gguf")
-    for draft, weights in ((q4, "Q4_0"), (exact, "int8")):
+    for draft, weights in ((q4, "Q4_0"), (exact, "int5")):
         assert backend_of(q4, ModelFiles("gguf", draft)).draft_model.description.endswith(f"{weights} weights")
     assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
     other = convert(folder, tmp_path / "other.gguf", metadata={"general.architecture": "other"})

@@ -16,6 +16,7 @@ from modules.core.load_options import LoadOptions
 from modules.errors import ModelError
 from modules.kernels.formats.registry import BLOCK_FORMATS
 from modules.loader import load_model
+from modules.models.stores.entry import Entry
 from modules.ui.models.listing import _fit
 from modules.weights.checkpoints.sizes import footprint
 from modules.weights.gguf.checkpoint import GgufCheckpoint
@@ -116,7 +117,7 @@ DAMAGE = {
 @pytest.mark.parametrize("cause", DAMAGE)
 def test_damage_is_named_by_the_listing_and_by_a_load(cause, whole, tmp_path):
     (path := tmp_path / "m.gguf").write_bytes(DAMAGE[cause](whole.read_bytes()))
-    assert cause in _fit(path, OURS, 10**9)["damage"]
+    assert cause in _fit(Entry("model", path), OURS, 10**9)["damage"]
     with pytest.raises(ModelError, match=cause):
         load_model(path, loader="tokenloom")
 
@@ -193,8 +194,8 @@ def test_the_footprint_is_the_files_size_but_for_types_without_a_kernel(folder, 
 def test_choosing_a_runner_imports_no_torch_and_a_tuned_load_no_transformers(whole):
     code = f"""
 import sys, pathlib
-from modules.ui.models.listing import _fit, LoadOptions
-assert _fit(pathlib.Path({str(whole)!r}), LoadOptions(), 10**9)["fits_as"] == "exact"
+from modules.ui.models.listing import _fit, Entry, LoadOptions
+assert _fit(Entry("model", pathlib.Path({str(whole)!r})), LoadOptions(), 10**9)["fits_as"] == "exact"
 assert "torch" not in sys.modules
 from tokenloom import load_model
 load_model({str(whole)!r}, cpu=True).close()

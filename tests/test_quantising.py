@@ -41,7 +41,7 @@ def test_a_matmul_matches_the_dequantised_weights_in_any_batch(rows, columns, to
     weight, inputs = torch.randn(rows, columns).bfloat16(), torch.randn(tokens, columns).numpy()
     matrix = PanelMatrix.of([weight]).quantised(format)
     rounded, product = matrix.gather(np.arange(rows)), matrix.multiply(inputs)
-    assert np.abs(rounded - weight.float().numpy()).max() <= weight.abs().max().item() * {8: 0.02, 4: 0.3}[format.bits]
+    assert np.abs(rounded - weight.float().numpy()).max() <= weight.abs().max().item() * 4.8 / 2**format.bits
     slack = (
         np.abs(rounded / matrix.column_scales).sum(1)
         * np.abs(inputs * matrix.column_scales).max()

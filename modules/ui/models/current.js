@@ -43,7 +43,8 @@ export function drawCurrentModel({ find }, status) {
   find(".own-options").hidden = !["ready", "failed"].includes(state);
   update(find(".unload"), { ready: "Unload", failed: "Dismiss" }[state]);
   find(".suggestion").hidden = !draft;
-  find(".suggestion span").textContent = `Download ${draft} as this model's draft model: the same text, usually sooner.`;
+  find(".suggestion span").textContent =
+    `Download ${draft} as this model's draft model: the same text, usually sooner.`;
   find(".context b").textContent = state === "ready" ? limit : "–";
   drawMemory(find(".memory"), status.memory);
   drawMemory(find(".gpu"), status.gpu);

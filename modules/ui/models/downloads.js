@@ -73,7 +73,8 @@ function drawDownload(models, row, download) {
   if (row.dataset.files === String(files)) return;
   row.dataset.files = String(files);
   const choices = files.map(([file, size]) => {
-    const choose = async () => (await models.send("start_download", { name: `${name.split(":")[0]}/${file}` })) && discard();
+    const choose = async () =>
+      (await models.send("start_download", { name: `${name.split(":")[0]}/${file}` })) && discard();
     return make("button", { className: "choice", onclick: choose }, `${file} · ${formatBytes(size)}`);
   });
   find(".files", row).replaceChildren(...choices);
