@@ -7,18 +7,23 @@ import sys
 import time
 from pathlib import Path
 from statistics import median
+from timeit import repeat
 from unittest.mock import patch
 
+import numpy as np
+import torch
 from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
+from benchmarks.against_llama_cpp import chat
 from benchmarks.clients import complete, decode_speed
 from benchmarks.common import MODELS, print_header, print_row, server, server_peaks
 from benchmarks.peer import Peer
-from modules.app.bench import processor
+from modules.app.bench import PROSE_TASKS, processor
 from modules.backends.contract import BatchItem
 from modules.backends.gguf_loading import load_gguf
 from modules.core.load_options import LoadOptions
 from modules.kernels.cpu import steps, tape
+from modules.kernels.cpu.matmul import PanelMatrix
 
 THIN = {"num_hidden_layers": 32, "hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 1}
 
@@ -73,6 +78,16 @@ def extra_memory(path: Path) -> int:
         return server_peaks()[0] - path.stat().st_size
 
 
+def share_of_memory_limit(path: Path) -> float:
+    """Return how fast decoding without speculation reads the file through HTTP, over how fast memory can be read."""
+    table, row, shares = PanelMatrix.of([torch.ones(1 << 16, 1 << 12)]), np.ones((1, 1 << 12), np.float32), []
+    with server(str(path), {}, "--nowebui", "--no-speculation") as url:
+        for task in PROSE_TASKS:
+            limit = table.panels.nbytes / median(repeat(lambda: table.multiply(row), number=1, repeat=15))
+            shares.append(decode_speed(url, [chat(task)], 32) * path.stat().st_size / limit)
+    return median(shares)
+
+
 def main(source: Path, folder: Path) -> None:
     peer = Peer(source, folder)
     path = peer.gguf("1.7B", "Q4_K_M")
@@ -82,6 +97,9 @@ def main(source: Path, folder: Path) -> None:
         ["Peak memory beyond the 1.7B Q4_K_M file, with the draft model", f"{extra_memory(path) / 1e9:.2f} GB", ""],
         ["Share of its pass that runs on one thread", f"{serial_share(path):.1%}", ""],
     ]
+    for kind in ("Q4_K_M", "Q8_0", "F16"):
+        share = share_of_memory_limit(peer.gguf("1.7B", kind))
+        rows.append([f"Share of the memory limit without speculation, 1.7B {kind}", f"{share:.0%}", ""])
     print(f"{processor()}\n")
     print_header("Measure", "Ours", "llama.cpp")
     for row in rows:
