@@ -19,7 +19,10 @@ import psutil
 
 from modules.core.paths import SHIPPED
 
-MODELS = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")}
+MODELS = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")} | {
+    "SmolLM3-3B": "HuggingFaceTB/SmolLM3-3B",
+    "Granite-MoE": "ibm-granite/granite-3.1-1b-a400m-instruct",
+}
 
 
 def peak_memory() -> int:

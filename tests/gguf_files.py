@@ -1,21 +1,25 @@
 """GGUF files made from transformers checkpoints, so that llama.cpp and Tokenloom can run the same weights."""
 
 import json
+import re
 
 import gguf
 import torch
 from gguf import GGMLQuantizationType as Type
 from safetensors.torch import load_file
 
+ARCHITECTURES = {"mistral": "llama", "mixtral": "llama", "gemma3_text": "gemma3", "qwen3_moe": "qwen3moe"}
+INTERLEAVED = ("llama", "granite", "granitemoe", "smollm3")
+
 
 def convert(folder, path, type=Type.F16, metadata=None, tensors=None, **writer_options):
-    """Write a Llama, Mistral, Qwen 2 or Qwen 3 model, and return the path of its first part.
+    """Write a model of a tuned family, and return the path of its first part.
 
     `type` is that of the matrices, or a function from their names to it. `metadata` and `tensors` are put over what
     would be written, and None removes an entry.
     """
     config = json.loads((folder / "config.json").read_bytes())
-    architecture = config["model_type"].replace("mistral", "llama")
+    architecture = ARCHITECTURES.get(config["model_type"], config["model_type"])
     head_size = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
     writer = gguf.GGUFWriter(path, architecture, **writer_options)
     stored = _describe_network(writer, config, head_size)
@@ -26,9 +30,12 @@ def convert(folder, path, type=Type.F16, metadata=None, tensors=None, **writer_o
         writer.kv_data[0].pop(key, None)
         if value is not None:
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], config["num_hidden_layers"])
-    for name, tensor in load_file(folder / "model.safetensors").items():
-        if architecture == "llama" and ("q_proj" in name or "k_proj" in name):
+    [number] = (number for number, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
+    names = gguf.get_tensor_name_map(number, config["num_hidden_layers"])
+    for name, tensor in _stack_experts(load_file(folder / "model.safetensors")).items():
+        if architecture == "gemma3" and name.endswith("norm.weight"):
+            tensor = tensor.float() + 1
+        if architecture in INTERLEAVED and ("q_proj" in name or "k_proj" in name):
             # llama.cpp rotates neighbours, and transformers a head's halves.
             tensor = tensor.unflatten(0, (-1, 2, head_size // 2)).swapaxes(1, 2).flatten(0, 2)
         stored[names.get_name(name, try_suffixes=(".weight", ".bias"))] = tensor
@@ -36,13 +43,27 @@ def convert(folder, path, type=Type.F16, metadata=None, tensors=None, **writer_o
         if isinstance(tensor, tuple):  # raw blocks, and their type
             writer.add_tensor(name, tensor[0], raw_dtype=tensor[1])
         elif tensor is not None:
-            own = Type.F32 if tensor.ndim == 1 else type if isinstance(type, Type) else type(name)
+            own = Type.F32 if tensor.ndim == 1 or "gate_inp" in name else type if isinstance(type, Type) else type(name)
             writer.add_tensor(name, gguf.quantize(tensor.float().numpy(), own), raw_dtype=own)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
     return writer.format_shard_names(path)[0]
+
+
+def _stack_experts(tensors):
+    """Give each projection one tensor for all experts."""
+    stacked, separate = {}, {}
+    for name, tensor in tensors.items():
+        if expert := re.fullmatch(r"(.*experts)\.(\d+)(\..*)", name):
+            separate.setdefault(expert[1] + expert[3], {})[int(expert[2])] = tensor
+        elif "input_linear" in name:
+            for part, half in zip(("gate", "up"), tensor.chunk(2, dim=1), strict=True):
+                stacked[name.replace("block_sparse_moe.input_linear", f"mlp.experts.{part}_proj")] = half
+        else:
+            stacked[name] = tensor
+    return stacked | {name: torch.stack([parts[at] for at in sorted(parts)]) for name, parts in separate.items()}
 
 
 def _describe_network(writer, config, head_size):
@@ -58,9 +79,26 @@ def _describe_network(writer, config, head_size):
         (writer.add_layer_norm_rms_eps, "rms_norm_eps"),
     ]:
         add(config[key])
+    for add, key in [
+        (writer.add_expert_count, "num_local_experts"),
+        (writer.add_expert_count, "num_experts"),
+        (writer.add_expert_used_count, "num_experts_per_tok"),
+        (writer.add_expert_feed_forward_length, "moe_intermediate_size"),
+        (writer.add_attention_scale, "attention_multiplier"),
+        (writer.add_embedding_scale, "embedding_multiplier"),
+        (writer.add_residual_scale, "residual_multiplier"),
+        (writer.add_logit_scale, "logits_scaling"),
+    ]:
+        if key in config:
+            add(config[key])
+    if writer.arch in ("gemma3", "phi3"):
+        writer.add_sliding_window(config["sliding_window"] or 0)
     writer.add_key_length(head_size)
     writer.add_value_length(head_size)
     rope = config.get("rope_parameters") or {"rope_type": "default", "rope_theta": config["rope_theta"]}
+    if "sliding_attention" in rope:
+        writer.add_rope_freq_base_swa(rope["sliding_attention"]["rope_theta"])
+        rope = rope["full_attention"]
     writer.add_rope_freq_base(rope["rope_theta"])
     if rope["rope_type"] in ("linear", "yarn"):
         writer.add_rope_scaling_type(gguf.RopeScalingType(rope["rope_type"]))

@@ -48,7 +48,9 @@ def _load_tuned(file: GgufFile, options: LoadOptions, is_draft: bool) -> Backend
             logger.warning("%s is quantised already, so --weights %s is not used.", file.path.name, options.weights)
         options = replace(options, weights="exact", cache_type=options.cache_type or "float16")
     # A GPU's kernels have no block types, so they would unpack the file to 16 bits. That is done only when asked.
-    on_gpu = options.tuned_gpu and not devices.unsupported_reason(_unspread(options), 2 * checkpoint.count)
+    family = FAMILIES[checkpoint.config.model_type]
+    may_use_gpu = options.tuned_gpu and not family.has_experts
+    on_gpu = may_use_gpu and not devices.unsupported_reason(_unspread(options), 2 * checkpoint.count)
     if not on_gpu and not devices.is_on_cpu(options) and not is_draft:
         logger.warning("It runs on the CPU. To use the GPU, put a GPU build of llama.cpp's llama-server on PATH.")
     options = replace(options, cpu=options.cpu or not on_gpu)
@@ -56,7 +58,7 @@ def _load_tuned(file: GgufFile, options: LoadOptions, is_draft: bool) -> Backend
     footprint(file.path, on_cpu=True).require_room(options.weights, options.cpu, advice)
     _log_requantised(file)
     packer = Packer(devices.tuned_ops(options, checkpoint.dtype or torch.bfloat16), options.weights, file.paths)
-    network = Decoder(FAMILIES[checkpoint.config.model_type], checkpoint, packer)
+    network = Decoder(family, checkpoint, packer)
     return PagedBackend(network, checkpoint.count, file.type_name, options, is_quantised=file.is_quantised)
 
 

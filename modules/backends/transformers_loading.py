@@ -77,6 +77,8 @@ def _unsupported_reason(folder: Path, config: Any, weights: Weights, options: Lo
         return f"{config.model_type} has no tuned forward"
     if reason := FAMILIES[config.model_type].unsupported_reason(folder, config):
         return reason
+    if FAMILIES[config.model_type].has_experts and (weights.adapters or not devices.is_on_cpu(options)):
+        return "the tuned forward runs experts only on a CPU, and without adapters"
     readable = weights.dtype and EMBEDDING in weights
     return None if readable else "the tuned forward reads only plain safetensors"
 

@@ -40,7 +40,7 @@ class TunedBackend(Backend[Cache], Generic[_Network, Cache]):
         shown = weight_type if options.weights == "exact" else options.weights
         self.description = f"tuned {network.name} forward on the {place}, {shown} weights"
         self._threads = self._most_threads = torch.get_num_threads()
-        self.prefill_chunk = network.ops.prefill_chunk(weight_count)
+        self.prefill_chunk = network.ops.prefill_chunk(weight_count - network.idle_weights)
         self.device_vocabulary_size = network.vocabulary_size if network.ops.sample else 0
         wants_self_draft = not is_quantised and _wants_self_draft(weight_count, options, free_on(device))
         quantised = network.self_draft() if wants_self_draft else None

@@ -45,6 +45,18 @@ class SavableMatrix(Matrix[Array], Protocol[Array]):
     def save(self, path: Path) -> None: ...
 
 
+class Experts(NamedTuple, Generic[Array]):
+    """SwiGLU MLPs. Each matrix has all experts' rows, one expert below the other."""
+
+    gate: Matmul[Array]
+    up: Matmul[Array]
+    down: Matmul[Array]
+    used: int
+    """How many a token goes to."""
+    renormalises: bool
+    """Whether the softmax is over only those."""
+
+
 class Ops(Protocol[Array]):
     """One device's ops. Activations are [tokens, width], and a pool is one array that holds every sequence's cache."""
 
@@ -61,6 +73,10 @@ class Ops(Protocol[Array]):
     @property
     def move_token(self) -> Callable[[Array, int, int, int], None] | None:
         """Copies a token in a KV pool from a slot to a slot, given the head size. Without it, there are no branches."""
+
+    @property
+    def mix_experts(self) -> Callable[[Array, Array, Experts[Array]], Array] | None:
+        """Given rows and their router logits, returns the weighted sums of their experts' outputs, if it can."""
 
     def prefill_chunk(self, weights: int) -> int:
         """Return how many tokens a model with this many weights should prefill in one pass."""
@@ -108,6 +124,11 @@ class Ops(Protocol[Array]):
     def layer_norm(self, rows: Array, weight_and_bias: Array, epsilon: float, /) -> Array: ...
 
     def swiglu(self, rows: Array, /) -> Array: ...
+
+    def geglu(self, rows: Array, /) -> Array:
+        """As `swiglu`, with GELU's tanh approximation."""
+
+    def scale(self, rows: Array, factor: float, /) -> Array: ...
 
     def sigmoid(self, rows: Array, /) -> Array: ...
 

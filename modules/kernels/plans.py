@@ -53,10 +53,10 @@ class RecurrentSlice(NamedTuple):
 
 
 class RoPE(NamedTuple):
-    """A rotary position embedding."""
+    """A rotary position embedding, or several along a first axis, which a plan's `cos` and `sin` then have too."""
 
     inverse_frequencies: NDArray[np.float32]
-    scale: float
+    scale: float | NDArray[np.float32]
 
 
 class AttentionPlan(NamedTuple, Generic[Array]):
@@ -93,8 +93,8 @@ def plan_attention(slices: Sequence[SequenceSlice], rope: RoPE, block: int, span
         offsets = [*range(count - len(branches)), *branches]
         places += [(row, position + at, position + offset) for at, offset in enumerate(offsets)]
     table_rows, stored, positions = np.array(places, np.int64).T.copy()
-    angles = positions[:, None].astype(np.float32) * rope.inverse_frequencies
-    cos, sin = (function(angles) * np.float32(rope.scale) for function in (np.cos, np.sin))
+    angles = positions[:, None].astype(np.float32) * rope.inverse_frequencies[..., None, :]
+    cos, sin = (function(angles) * rope.scale for function in (np.cos, np.sin))
     slots = tables[table_rows, stored // block] * block + stored % block
     return AttentionPlan(
         cos=cos, sin=sin, slots=slots, positions=positions, spans=np.array(spans, np.int64), block_tables=tables

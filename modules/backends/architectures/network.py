@@ -16,6 +16,8 @@ class Network(ABC, Generic[Array]):
 
     name: str
     vocabulary_size: int
+    idle_weights: int = 0
+    """How many weights a token does not use, because they belong to other experts."""
     ops: Ops[Array]
     _layers: Sequence[object]
     _head: Matmul[Array]

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from modules.kernels.checksums import load_arrays, save_arrays
 from modules.kernels.cpu import rows as row_ops
 from modules.kernels.cpu.arena import aligned_empty
+from modules.kernels.cpu.compiling import compiled
 from modules.kernels.cpu.panel import TILE, multiply_panel
 from modules.kernels.cpu.steps import step
 from modules.kernels.cpu.tape import EAGER, Stream
@@ -103,17 +104,19 @@ class PanelMatrix(CpuMatrix):
         picked = self.format.dequantise(self.panels, self.column_scales, rows.ravel())
         return np.ascontiguousarray(picked).reshape(*rows.shape, self.columns)
 
+    @property
+    def least_run(self) -> int:
+        """The fewest panels that are worth a task."""
+        return -(-_TASK_BYTES * len(self.panels) // self.panels.nbytes)
+
     def _launch(self, stream: Stream, inputs: NDArray[Any], outputs: Floats, first: int, add: bool) -> None:
         """Launch a task for each block of tokens and run of panels."""
         panels, tokens = self.panels, len(inputs)
         blocks = -(-tokens // (max(_BLOCK_BYTES // (4 * inputs.shape[1] * TILE), 4) * TILE))
         block = -(-tokens // (max(blocks, 1) * TILE)) * TILE
-        run = max(-(-_TASK_BYTES * len(panels) // panels.nbytes), len(panels) // _MOST_TASKS)
+        run = max(self.least_run, len(panels) // _MOST_TASKS)
         tasks = blocks * -(-len(panels) // run)
-        # The first tile reads a whole panel, so what the later tiles prefetch has to be of the next one.
-        size = panels[0].size
-        ahead = PREFETCH_BYTES // panels.itemsize + size - size // max(block // TILE, 1)
-        stream.launch(_matmul, tasks, panels, run, ahead, inputs, block, outputs, first, add, format=self.format)
+        stream.launch(_matmul, tasks, panels, run, inputs, block, outputs, first, add, format=self.format)
 
 
 class MixedMatrix(CpuMatrix):
@@ -145,22 +148,19 @@ def stack(parts: Sequence[Part], allocate: Allocate = aligned_empty) -> PanelMat
 
 @step()
 def _matmul(
-    task: int,
-    format: Any,
-    panels: Any,
-    run: int,
-    ahead: int,
-    inputs: Any,
-    block: int,
-    outputs: Any,
-    first: int,
-    add: bool,
+    task: int, format: Any, panels: Any, run: int, inputs: Any, block: int, outputs: Any, first: int, add: bool
 ) -> None:
-    (tokens, stride), width, (count, depth, size) = inputs.shape, outputs.shape[1], panels.shape
-    which_block, which_run = divmod(task, -(-count // run))
-    start = which_block * block
-    rows = min(block, tokens - start)
-    for index in range(which_run * run, min((which_run + 1) * run, count)):
-        panel, source = (panels, index * depth * size, ahead), (inputs, start * stride, stride)
-        target = (outputs, start * width + first + index * PANEL, width)
-        multiply_panel(format, panel, source, target, rows, depth, add)
+    which_block, which_run = divmod(task, -(-len(panels) // run))
+    tokens, start = slice(which_block * block, (which_block + 1) * block), which_run * run
+    multiply_panels(format, panels[start : start + run], inputs[tokens], outputs[tokens], first + start * PANEL, add)
+
+
+@compiled()
+def multiply_panels(format: Any, panels: Any, inputs: Any, outputs: Any, first: int, add: bool) -> None:
+    """Multiply all inputs by a run of panels, into the columns of `outputs` from `first` on."""
+    (rows, stride), width, (count, depth, size) = inputs.shape, outputs.shape[1], panels.shape
+    # The first tile reads a whole panel, so what the later tiles prefetch has to be of the next one.
+    ahead = PREFETCH_BYTES // panels.itemsize + depth * size - depth * size // -(-rows // TILE)
+    for index in range(count):
+        panel, target = (panels, index * depth * size, ahead), (outputs, first + index * PANEL, width)
+        multiply_panel(format, panel, (inputs, 0, stride), target, rows, depth, add)

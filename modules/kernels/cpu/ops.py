@@ -14,6 +14,7 @@ from modules.kernels.cpu import attention, recurrence
 from modules.kernels.cpu import rows as row_ops
 from modules.kernels.cpu.arena import Arena, aligned_empty
 from modules.kernels.cpu.attention import BLOCK, SPAN, block_shape
+from modules.kernels.cpu.experts import mix_experts
 from modules.kernels.cpu.matmul import CpuMatrix, MixedMatrix, PanelMatrix, stack
 from modules.kernels.cpu.replays import Forward, Replays
 from modules.kernels.cpu.rows import by_rows
@@ -26,7 +27,7 @@ from modules.kernels.formats.contract import Floats
 from modules.kernels.formats.floats import FLOAT16, FLOAT32
 from modules.kernels.formats.int4 import INT4
 from modules.kernels.formats.quantised import QuantisedFormat
-from modules.kernels.ops import Batch, Matmul, Matrix
+from modules.kernels.ops import Batch, Experts, Matmul, Matrix
 from modules.kernels.plans import AttentionPlan, HostArray, RecurrencePlan, RoPE, SequenceSlice, plan_attention
 
 _CHUNK_WORK: Final = 1.2e11 if LANES == 16 else 3e10  # weights times tokens: about a second on two cores
@@ -98,7 +99,16 @@ class CpuOps:
         return by_rows(self._stream, row_ops.layer_norm, rows, weight_and_bias, epsilon)
 
     def swiglu(self, rows: Floats) -> Floats:
-        return row_ops.swiglu(self._stream, rows)
+        return row_ops.gate(self._stream, row_ops.swiglu, rows)
+
+    def geglu(self, rows: Floats) -> Floats:
+        return row_ops.gate(self._stream, row_ops.geglu, rows)
+
+    def scale(self, rows: Floats, factor: float) -> Floats:
+        return by_rows(self._stream, row_ops.scale, rows, np.float32(factor))
+
+    def mix_experts(self, rows: Floats, router_logits: Floats, experts: Experts[HostArray]) -> Floats:
+        return mix_experts(self._stream, rows, router_logits, experts)
 
     def sigmoid(self, rows: Floats) -> Floats:
         return by_rows(self._stream, row_ops.sigmoids, rows)

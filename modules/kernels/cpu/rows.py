@@ -11,6 +11,7 @@ from modules.kernels.cpu.steps import Step, step
 from modules.kernels.cpu.tape import Stream
 
 CHUNK: Final = 2048  # columns in a task
+_GELU_SLOPE, _GELU_CUBIC = np.float32(2 * (2 / np.pi) ** 0.5), np.float32(0.044715)  # its tanh, as a sigmoid
 _Floats = NDArray[np.float32]
 
 
@@ -45,10 +46,10 @@ def place(stream: Stream, rows: _Floats, out: _Floats, first: int, add: bool) ->
     stream.launch(_place, len(out), rows, out, first, add)
 
 
-def swiglu(stream: Stream, rows: _Floats) -> _Floats:
-    """Return `silu(gates) * values`, where each row is its gates and then its values."""
+def gate(stream: Stream, kernel: Step, rows: _Floats) -> _Floats:
+    """Return `activation(gates) * values`, where each row is its gates and then its values."""
     out = stream.empty((len(rows), rows.shape[1] // 2))
-    stream.launch(_swiglu, chunks(out), rows, out)
+    stream.launch(kernel, chunks(out), rows, out)
     return out
 
 
@@ -65,10 +66,23 @@ def _place(row: int, rows: Any, out: Any, first: int, add: bool) -> None:
         target[at] = target[at] + source[at] if add else source[at]
 
 
-@step()
-def _swiglu(task: int, rows: Any, out: Any) -> None:
+@compiled()
+def _gated_parts(task: int, rows: Any, out: Any) -> Any:
     row, part = chunk_of(task, out)
-    gates, values, result = rows[row, part], rows[row, out.shape[1] :][part], out[row, part]
+    return rows[row, part], rows[row, out.shape[1] :][part], out[row, part]
+
+
+@step()
+def geglu(task: int, rows: Any, out: Any) -> None:
+    gates, values, result = _gated_parts(task, rows, out)
+    for at in range(len(result)):
+        x = gates[at]
+        result[at] = x * sigmoid(_GELU_SLOPE * (x + _GELU_CUBIC * x * x * x)) * values[at]
+
+
+@step()
+def swiglu(task: int, rows: Any, out: Any) -> None:
+    gates, values, result = _gated_parts(task, rows, out)
     for at in range(len(result)):
         result[at] = gates[at] * sigmoid(gates[at]) * values[at]
 
@@ -111,6 +125,12 @@ def squared_relu(row: int, rows: Any, out: Any) -> None:
 def add(row: int, left: Any, right: Any, out: Any) -> None:
     for at in range(out.shape[1]):
         out[row, at] = left[row, at] + right[row, at]
+
+
+@step()
+def scale(row: int, rows: Any, factor: Any, out: Any) -> None:
+    for at in range(out.shape[1]):
+        out[row, at] = rows[row, at] * factor
 
 
 @step()

@@ -26,7 +26,7 @@ class GpuOps:
     """Implements `Ops`, which documents each method."""
 
     block_size = BLOCK
-    move_token = None
+    move_token = mix_experts = None
     saved_layout = "rows, version 2"
 
     def __init__(self, device: torch.device, dtype: torch.dtype, cache_type: torch.dtype | None = None) -> None:
@@ -81,12 +81,16 @@ class GpuOps:
     sigmoid = staticmethod(torch.sigmoid)
     tanh = staticmethod(torch.tanh)
     add = staticmethod(torch.add)
-    multiply = staticmethod(torch.mul)
+    multiply = scale = staticmethod(torch.mul)
     lerp = staticmethod(torch.lerp)
     attend = staticmethod(attention.attend)
     token_shift = staticmethod(recurrence.token_shift)
     wkv = staticmethod(recurrence.wkv)
     sample = staticmethod(sampling.sample)
+
+    def geglu(self, rows: torch.Tensor) -> torch.Tensor:
+        gates, values = rows.chunk(2, dim=1)
+        return torch.nn.functional.gelu(gates, approximate="tanh") * values
 
     def take(self, rows: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
         return rows[indices]

@@ -1,14 +1,24 @@
 """The config that a GGUF file's metadata stands for, in transformers' terms. None of this imports torch."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Final
 
 from modules.errors import ModelError
 from modules.weights.gguf.file import GgufFile
 from modules.weights.gguf.header import damaged, shown
-from modules.weights.gguf.tensors import ARCHITECTURES, ATTENTION, HEAD, MLP, has_bias, require_shapes, unknown_tensor
+from modules.weights.gguf.tensors import (
+    ARCHITECTURES,
+    ATTENTION,
+    HEAD,
+    MIXTRAL,
+    MLP,
+    Architecture,
+    has_bias,
+    require_shapes,
+    unknown_tensor,
+)
 
 # An architecture's keys that are honoured, and those that are harmless with one value. Any other might matter.
 _KNOWN_KEYS: Final = frozenset(
@@ -29,6 +39,8 @@ _NEUTRAL_VALUES: Final = {
 # People who quantise models add notes under prefixes of their own. Only these change what llama.cpp computes.
 _OTHER_PREFIXES: Final = ("prism.", "lilicorr.", "xielu.")
 _ROPE_SCALINGS: Final = ("none", "linear", "yarn")
+_GEMMA_27B_LAYERS: Final = 62
+_EXPERT_ROWS: Final = 32  # so that each expert is whole panels on any processor
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,25 +61,52 @@ class GgufConfig:
     attention_bias: bool
     mlp_bias: bool
     tie_word_embeddings: bool
+    sliding_window: int | None
+    layer_types: Sequence[str]
+    no_rope_layers: Sequence[bool]
+    query_pre_attn_scalar: float
+    attention_multiplier: float | None
+    embedding_multiplier: float
+    residual_multiplier: float
+    logits_scaling: float
+    num_local_experts: int
+    num_experts_per_tok: int
+    moe_intermediate_size: int
+    norm_topk_prob: bool = True
+    mlp_only_layers: Sequence[int] = ()
+    decoder_sparse_step: int = 1
 
-    @property
-    def layer_types(self) -> list[str]:
-        return ["full_attention"] * self.num_hidden_layers
+
+def architecture_of(file: GgufFile) -> Architecture | None:
+    name = _architecture(file)
+    return MIXTRAL if name == "llama" and "blk.0.ffn_gate_inp.weight" in file.tensors else ARCHITECTURES.get(name)
+
+
+def expert_sizes_reason(config: Any) -> str | None:
+    """Return why the kernels cannot run a config's experts, or None if they can."""
+    inner = getattr(config, "moe_intermediate_size", config.intermediate_size)
+    if inner % _EXPERT_ROWS or config.hidden_size % _EXPERT_ROWS:
+        return f"the tuned forward needs experts whose sizes are multiples of {_EXPERT_ROWS}"
+    if not 0 < config.num_experts_per_tok <= config.num_local_experts:
+        return f"it uses {config.num_experts_per_tok} of {config.num_local_experts} experts"
+    return None
 
 
 def unsupported_reason(file: GgufFile) -> str | None:
     """Return why no tuned forward is known to compute this model, or None if one is. Raises if it is no model."""
     _require_model(file)
     metadata, name = file.metadata, _architecture(file)
-    if name not in ARCHITECTURES:
+    if not (architecture := architecture_of(file)):
         return f"the architecture {shown(name)} has no tuned forward"
     for key in metadata:
         own = key.removeprefix(f"{name}.")
         is_neutral = own in _NEUTRAL_VALUES and metadata.single(key) == _NEUTRAL_VALUES[own]
-        is_known = own in _KNOWN_KEYS and not metadata.length(key)  # a list has a value for each layer
+        is_known = (own in _KNOWN_KEYS or own in architecture.keys) and not metadata.length(
+            key
+        )  # a list has a value for each layer
         if key.startswith((f"{name}.", *_OTHER_PREFIXES)) and not (is_known or is_neutral):
             return f"the tuned forward does not know its {shown(key)}"
-    if tensor := unknown_tensor(file, ARCHITECTURES[name]):
+    if tensor := unknown_tensor(file, architecture):
         return f"the tuned forward does not know the tensor {tensor}"
     if (scaling := metadata.single(f"{name}.rope.scaling.type", "none")) not in _ROPE_SCALINGS:
         return f"the tuned forward does not know {shown(scaling)} RoPE"
@@ -75,36 +114,57 @@ def unsupported_reason(file: GgufFile) -> str | None:
     for key in ("rope.dimension_count", "attention.value_length"):
         if _count(file, key, size) != size or size % 2:
             return f"the tuned forward needs heads of an even size, and a {name}.{key} that equals it"
-    return None
+    if name == "granite" and not metadata.single("granite.rope.scaling.finetuned", True):  # llama.cpp's switch for it
+        return "the tuned forward does not know a Granite without RoPE"
+    return expert_sizes_reason(read_config(file)) if "expert_count" in architecture.keys else None
 
 
 def read_config(file: GgufFile) -> GgufConfig:
     """Return the config of a model for which `unsupported_reason` finds nothing. Raises if its tensors disagree."""
-    heads = _count(file, "attention.head_count")
+    heads, layers, architecture = (
+        _count(file, "attention.head_count"),
+        _count(file, "block_count"),
+        architecture_of(file),
+    )
+    assert architecture
+    width, inner = _count(file, "embedding_length"), _count(file, "feed_forward_length")
+    window, is_gemma = _optional_count(file, "attention.sliding_window"), architecture.model_type == "gemma3_text"
     embedding = file.tensors.get("token_embd.weight")
     if not embedding or len(embedding.shape) != 2:
         raise damaged(file.path, "it has no embedding")
     config = GgufConfig(
-        model_type=_architecture(file),
+        model_type=architecture.model_type,
         vocab_size=embedding.shape[0],
-        hidden_size=_count(file, "embedding_length"),
-        intermediate_size=_count(file, "feed_forward_length"),
-        num_hidden_layers=_count(file, "block_count"),
+        hidden_size=width,
+        intermediate_size=inner,
+        num_hidden_layers=layers,
         num_attention_heads=heads,
         num_key_value_heads=_count(file, "attention.head_count_kv", heads),
         head_dim=_head_size(file),
         max_position_embeddings=_count(file, "context_length"),
         rms_norm_eps=_positive(file, "attention.layer_norm_rms_epsilon"),
-        rope_parameters=_rope_parameters(file),
+        rope_parameters=_ropes_by_layer_type(file) if is_gemma else _rope_parameters(file),
         attention_bias=has_bias(file, ATTENTION),
         mlp_bias=has_bias(file, MLP),
         tie_word_embeddings=HEAD not in file.tensors,
+        sliding_window=window or None,
+        # llama.cpp's code, and not the file, has Gemma 3's and SmolLM3's patterns of layers, and Gemma 3 27B's scale.
+        layer_types=["sliding_attention" if window and (at + 1) % 6 else "full_attention" for at in range(layers)],
+        no_rope_layers=[(at + 1) % 4 != 0 for at in range(layers)],
+        query_pre_attn_scalar=width // heads if layers == _GEMMA_27B_LAYERS else _head_size(file),
+        attention_multiplier=_optional(file, "attention.scale") or None,
+        embedding_multiplier=_optional(file, "embedding_scale") or 1,
+        residual_multiplier=_optional(file, "residual_scale") or 1,
+        logits_scaling=_optional(file, "logit_scale") or 1,
+        num_local_experts=_optional_count(file, "expert_count"),
+        num_experts_per_tok=_optional_count(file, "expert_used_count"),
+        moe_intermediate_size=_optional_count(file, "expert_feed_forward_length") or inner,
     )
     if heads % config.num_key_value_heads:
         raise damaged(file.path, f"its {heads} heads cannot share {config.num_key_value_heads} KV heads")
     if not 0 < (tokens := file.metadata.length("tokenizer.ggml.tokens")) <= config.vocab_size:
         raise damaged(file.path, f"it has {tokens:,} tokens, and embeddings for {config.vocab_size:,}")
-    require_shapes(file, config)
+    require_shapes(file, architecture, config)
     return config
 
 
@@ -138,6 +198,11 @@ def _rope_parameters(file: GgufFile) -> dict[str, Any]:
     }
 
 
+def _ropes_by_layer_type(file: GgufFile) -> dict[str, Any]:
+    sliding = {"rope_type": "default", "rope_theta": _positive(file, "rope.freq_base_swa", 10_000)}
+    return {"full_attention": _rope_parameters(file), "sliding_attention": sliding}
+
+
 def _architecture(file: GgufFile) -> str:
     name = file.metadata.single("general.architecture")
     if not isinstance(name, str):
@@ -149,6 +214,15 @@ def _head_size(file: GgufFile) -> int:
     return _count(
         file, "attention.key_length", _count(file, "embedding_length") // _count(file, "attention.head_count")
     )
+
+
+def _optional(file: GgufFile, key: str) -> float:
+    """Return a value for which absence and 0 both mean none."""
+    return _positive(file, key) if file.metadata.single(f"{_architecture(file)}.{key}") else 0
+
+
+def _optional_count(file: GgufFile, key: str) -> int:
+    return _count(file, key) if _optional(file, key) else 0
 
 
 def _count(file: GgufFile, key: str, default: int | None = None) -> int:
