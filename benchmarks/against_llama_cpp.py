@@ -24,6 +24,8 @@ from tests.servers import busy_program
 
 TOKENS = 96
 DRAFTING = ("--spec-draft-n-max", 2)  # faster here than 3, 4, or 6 with a threshold
+CHATML = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
+GRANITE = "<|start_of_role|>user<|end_of_role|>{}<|end_of_text|>\n<|start_of_role|>assistant<|end_of_role|>"
 PLAIN = ("--no-speculation",)
 EDITS = (
     (colorsys.rgb_to_hsv, "rename maxc to highest"),
@@ -49,6 +51,7 @@ class Case(NamedTuple):
     """In characters."""
     is_core_taken: bool = False
     rounds: int = 3
+    turn: str = CHATML
 
 
 BOTH = {"": (), ", speculation off": PLAIN}
@@ -63,16 +66,14 @@ CASES = {
     "F16": Case("1.7B", "F16", BOTH),
     "F16-draft": Case("1.7B", "F16", {", llama.cpp with the draft too": ()}, peer_drafts=True),
     "F16-135M": Case("135M", "F16", BOTH),
+    "SmolLM3": Case("SmolLM3-3B", "Q4_K_M", {"": ()}, turn=f"{CHATML}<think>\n\n</think>\n"),
+    "Granite": Case("Granite-MoE", "Q4_K_M", {"": ()}, turn=GRANITE),
 }
-
-
-def chat(task: str, context: str = "") -> str:
-    return f"<|im_start|>user\n{context}{task}<|im_end|>\n<|im_start|>assistant\n"
 
 
 def long_prefill_speeds(urls: Sequence[str], context: str) -> list[list[float]]:
     """Time the prefill of one long prompt, in instalments that the sides take turns at."""
-    texts = [chat("", context[: len(context) * (turn + 1) // 5]) for turn in range(5)]
+    texts = [CHATML.format(context[: len(context) * (turn + 1) // 5]) for turn in range(5)]
     sides = zip(*([complete(url, text, FIRST_TOKENS) for url in urls] for text in texts), strict=True)
     return [[side[-1].prompt_tokens / sum(each.first - each.start for each in side) for side in sides]]
 
@@ -89,7 +90,7 @@ def compare(peer: Peer, case: Case) -> None:
     def decoder(tasks: Sequence[str]) -> Callable[[str, int], float]:
         def decode(url: str, turn: int) -> float:
             asked = (tasks[(turn + index) % len(tasks)] for index in range(count))
-            return decode_speed(url, [chat(task, context) for task in asked], TOKENS)
+            return decode_speed(url, [case.turn.format(context + task) for task in asked], TOKENS)
 
         return decode
 
@@ -113,6 +114,6 @@ def compare(peer: Peer, case: Case) -> None:
 if __name__ == "__main__":
     fetch_model(MODELS["135M"], lambda _: None)  # the default draft model, which a download from the Hub brings along
     print(f"{processor()}\n")
-    print_header("SmolLM2", "Prefill", "Prose", "Code", "Editing", "Our peak memory")
+    print_header("Model", "Prefill", "Prose", "Code", "Editing", "Our peak memory")
     for name in sys.argv[3:] or CASES:
         compare(Peer(Path(sys.argv[1]), Path(sys.argv[2])), CASES[name])

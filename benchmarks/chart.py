@@ -27,7 +27,7 @@ def chart() -> str:
         text(
             16,
             26,
-            "Tokenloom's speed over llama.cpp's, on the same SmolLM2 file and two CPU cores",
+            "Tokenloom's speed over llama.cpp's, on the same file and two CPU cores",
             'font-weight="bold"',
         )
     )

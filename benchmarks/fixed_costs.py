@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
-from benchmarks.against_llama_cpp import chat
+from benchmarks.against_llama_cpp import CHATML
 from benchmarks.clients import complete, decode_speed
 from benchmarks.common import MODELS, print_header, print_row, server, server_peaks
 from benchmarks.peer import Peer
@@ -84,7 +84,7 @@ def share_of_memory_limit(path: Path) -> float:
     with server(str(path), {}, "--nowebui", "--no-speculation") as url:
         for task in PROSE_TASKS:
             limit = table.panels.nbytes / median(repeat(lambda: table.multiply(row), number=1, repeat=15))
-            shares.append(decode_speed(url, [chat(task)], 32) * path.stat().st_size / limit)
+            shares.append(decode_speed(url, [CHATML.format(task)], 32) * path.stat().st_size / limit)
     return median(shares)
 
 

@@ -33,7 +33,7 @@ from modules.weights.gguf.file import GgufFile
 WINDOW: Final = 256  # llama-perplexity scores the second half of each
 WINDOWS: Final = {"135M": 12, "360M": 12, "1.7B": 6}
 LEAST_LOGPROB: Final = -14  # llama-perplexity saves nothing that is 16 below the highest
-PEERS_OF_WEIGHTS: Final = {"int8": "Q8_0", "int4": "Q4_0"}
+PEERS_OF_WEIGHTS: Final = {"int8": "Q8_0", "int5": "Q5_0", "int4": "Q4_0"}
 CASES: Final = [
     # Only the 1.7B's width is a multiple of 256.
     *(f"{'1.7B' if each.block_columns == 256 else '360M'}:Q8_0+{each.name}" for each in BLOCK_FORMATS.values()),

@@ -13,6 +13,10 @@ class ModelError(TokenloomError, RuntimeError):
     """A model could not be found, loaded or run."""
 
 
+class UnsupportedError(ModelError):
+    """A model's files are sound, but nothing here can run them."""
+
+
 class UnavailableError(ModelError):
     """The server has no model at present."""
 

@@ -15,7 +15,7 @@ from typing import Final
 
 from modules.backends.gguf_runner import llama_server_for
 from modules.backends.load_errors import DraftError, draft_errors, explain_failure
-from modules.backends.loading import ModelFiles, draft_options
+from modules.backends.loading import ModelFiles, add_draft, draft_options
 from modules.backends.preflight import preflight, require_model
 from modules.core.load_options import LoadOptions
 from modules.core.memory import give_back
@@ -66,7 +66,7 @@ def open_model(name: str, options: LoadOptions, report: Report, state_dir: Path 
         source = _find_source(name, options)
         if source.kind == "remote":
             return RemoteModel(public_name(name), Address(name, options.remote_key), options)
-        if source.entry or source.name != name:
+        if source.entry or (source.name != name.removeprefix("hf.co/") and not source.path):
             logger.info("Found %s in %s's store.", source.name, source.entry.origin if source.entry else "Hugging Face")
         files = _fetch_files(source, options, record)
         files = files._replace(chat_template=jinja_template(source.entry) if source.entry else None)
@@ -82,6 +82,16 @@ def open_model(name: str, options: LoadOptions, report: Report, state_dir: Path 
             model.suggested_draft = suggested
             logger.info("%s", DRAFT_ADVICE.format(suggested))
         return model
+
+
+def add_suggested_draft(model: Model, options: LoadOptions) -> None:
+    """Give a running model the draft model that it lacked, now that it is here. Replies pause while that loads."""
+    options = replace(options, draft_model=model.suggested_draft, trust_remote_code=False)
+    try:
+        if draft := _fetch_draft(options, lambda _: None):
+            model.add_draft(draft.name, lambda backend, tokenizer: add_draft(backend, tokenizer, draft.files, options))
+    except ModelError as error:
+        logger.warning("Going on without a draft model: %s", error)
 
 
 def check_model(name: str, options: LoadOptions) -> None:
@@ -122,7 +132,7 @@ def _fetch_files(source: ModelSource, options: LoadOptions, report: Report) -> M
         preflight(options, path, size)
 
     if source.entry and source.entry.problem:
-        raise ModelError(source.entry.problem)
+        raise source.entry.problem
     path = source.path or fetch(source.name, report, options.trust_remote_code, check)
     require_model(path)
     return ModelFiles(kind=kind_of(path), path=path)

@@ -8,7 +8,7 @@ import pytest
 
 from modules.backends.loading import ModelFiles
 from modules.core.load_options import LoadOptions
-from modules.loader import load_model
+from modules.loader import add_suggested_draft, load_model
 from modules.model_manager.catalogue import Catalogue
 from modules.model_manager.downloads import Downloads
 from modules.model_manager.launcher import Launcher
@@ -138,3 +138,16 @@ def test_the_page_downloads_a_draft_only_with_a_model_from_the_hub(hub, tiny_dra
             None,
             "us/small",
         ]
+
+
+def test_a_draft_model_joins_a_reply_that_is_under_way(tiny_draft, tmp_path):
+    folder, settings = random_transformer(tmp_path / "large", **LARGE), {"seed": 0, "ban_eos_token": True}
+    with load_model(folder, cpu=True) as model:
+        expected = generate_reply(model, "a", max_new_tokens=900, **settings).result().text
+        fetch(model.suggested_draft, print)
+        stream = iter(generate_reply(model, "a", max_new_tokens=900, **settings))
+        next(stream)
+        add_suggested_draft(model, LoadOptions(cpu=True))
+        *_, last = stream
+        assert (last.text, model.draft, model.suggested_draft) == (expected, "us/small", None)
+        assert model.description.endswith("with small as its draft")

@@ -1,5 +1,7 @@
 """The tuned families beyond Llama's own layers: against transformers, from GGUF files, and in the engine."""
 
+import shutil
+
 import numpy as np
 import pytest
 import torch
@@ -9,6 +11,8 @@ from transformers import AutoModelForCausalLM
 from modules.backends.contract import BatchItem
 from modules.backends.transformers_loading import load_transformers
 from modules.core.load_options import LoadOptions
+from modules.loader import load_model
+from modules.text_generation import generate_reply
 from tests.gguf_files import convert
 from tests.small_models import random_transformer
 from tests.test_engine import cold, run_random_mix
@@ -131,3 +135,24 @@ def test_what_a_family_does_not_know_takes_the_general_path(family, config, reas
     backend, _ = load_transformers(random_model(tmp_path, family, **config), LoadOptions(cpu=True))
     assert backend.path == "general"
     assert any(words in backend.description for words in reason.split("|"))
+
+
+def test_a_gguf_may_state_which_of_smollm3s_layers_have_rope(tmp_path):
+    folder, pattern = random_model(tmp_path, "smollm3", no_rope_layer_interval=2), [True, False] * 2 + [True]
+    path = convert(folder, tmp_path / "m.gguf", Type.BF16, {"smollm3.attention.rope_pattern": pattern})
+    assert assert_logits_match(folder, backend_of(path, no_speculation=True)).path == "tuned"
+
+
+@pytest.mark.skipif(not shutil.which("llama-server"), reason="llama-server is not on PATH")
+@EVERY_FAMILY
+def test_llama_cpp_agrees_on_the_same_file(family, tmp_path):
+    # llama.cpp ignores Phi 3's sliding window.
+    folder, found = random_model(tmp_path / "m", family, **{"sliding_window": None} if family == "phi3" else {}), []
+    path = convert(folder, tmp_path / "m.gguf", Type.F32)
+    for loader in ("tokenloom", "llama.cpp"):
+        with load_model(path, loader=loader, cpu=True, ctx_size=256, no_speculation=True) as model:
+            only_letters = dict.fromkeys(range(3 + 128, 3 + 256), -100)  # llama-server holds back part of a character
+            reply = generate_reply(model, TOKENS, temperature=0, max_new_tokens=1, logprobs=0, logit_bias=only_letters)
+            found += reply.result().logprobs
+    assert found[0].id == found[1].id
+    assert found[0].logprob == pytest.approx(found[1].logprob, abs=0.02)

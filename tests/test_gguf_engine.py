@@ -227,7 +227,8 @@ def test_with_a_gpu_and_no_llama_server_the_cpu_runs_it_and_the_log_says_why(q4,
     with caplog.at_level(logging.INFO), load_model(q4, gpu_layers=99) as model:
         assert "on the CPU" in model.description
     assert (
-        "Tokenloom's engine runs q4.gguf: llama-server is not installed. It does not use --gpu-layers." in caplog.text
+        "Tokenloom's engine runs q4.gguf: it is the default unless a GPU build of llama-server is on PATH. "
+        "It does not use --gpu-layers." in caplog.text
     )
     assert caplog.text.count(" runs q4.gguf") == 1
     assert "To use the GPU, put a GPU build" in caplog.text

@@ -1,5 +1,6 @@
 import json
 import re
+import shutil
 import threading
 from contextlib import contextmanager
 
@@ -380,9 +381,21 @@ def test_a_draft_is_offered_and_downloaded_with_one_click(page, hub, tiny_draft,
     with serving_flags(tmp_path, "--chat", "--model", "large") as server:
         open_models(page, server, "Download us/small as this model's draft model")
         assert hub.asked == []
+        switches = server.host.switches
         button(page, "Use it as a draft").click()
         shows(page, "with small as its draft")
+        assert server.host.switches == switches, "the model stays loaded"
         expect(button(page, "Use it as a draft")).to_be_hidden()
+
+
+def test_a_draft_that_cannot_be_downloaded_leaves_the_model_running(page, hub, tiny_draft, tmp_path):
+    random_transformer(tmp_path / "models" / "large", **LARGE)
+    shutil.rmtree(tiny_draft)
+    with serving_flags(tmp_path, "--chat", "--model", "large") as server:
+        open_models(page, server, "Download us/small as this model's draft model")
+        button(page, "Use it as a draft").click()
+        expect(page.locator("#models .downloads")).to_contain_text("Cannot download us/small")
+        assert server.host.model and not server.host.error
 
 
 def test_other_programs_models_load_in_place_and_cannot_be_deleted(page, tmp_path, monkeypatch):

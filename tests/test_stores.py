@@ -2,11 +2,13 @@
 import json
 import logging
 import os
+import re
 import sys
 from contextlib import closing
 
 import pytest
 
+from modules.core.load_options import LoadOptions
 from modules.core.memory import Usage
 from modules.errors import InputError, ModelError
 from modules.loader import load_model
@@ -14,10 +16,13 @@ from modules.model_manager.catalogue import Catalogue
 from modules.model_manager.downloads import Downloads
 from modules.models.source import ModelSource
 from modules.models.stores.go_templates import jinja_template
-from modules.models.stores.registry import find_stored
+from modules.models.stores.ollama import ollama_models
+from modules.models.stores.registry import all_models, find_stored
 from modules.storage.database import open_store
+from modules.ui.models.listing import _fit
 from modules.weights.checkpoints import tags
 from modules.weights.download.hub import fetch
+from tests.gguf_files import convert
 from tests.mock_hub import hub  # noqa: F401
 from tests.scripted import eventually
 from tests.small_models import random_transformer
@@ -234,3 +239,33 @@ def test_a_download_by_tag_becomes_that_of_its_file(quants, tmp_path):
         eventually(lambda: sorted(each.state for each in downloads.all()) == ["done", "failed"])
         done, failed = sorted(downloads.all(), key=lambda each: each.state)
         assert (done.model, len(failed.choices)) == (f"{quants}/m-Q4_K_M.gguf", 8)
+
+
+def tiny_gguf(folder, metadata=None):
+    return convert(random_transformer(folder), folder / "m.gguf", metadata=metadata).read_bytes()
+
+
+def test_a_gguf_is_found_in_any_letter_case_by_its_bare_name_and_under_another_suffix(home, tmp_path):
+    weights, folder = tiny_gguf(tmp_path / "source"), tmp_path / "models"
+    for name in ("deep/down/UP.GGUF", "one/x/twice.gguf", "two/x/twice.gguf", "renamed.bin"):
+        put(folder / name, weights)
+    assert "deep/down/UP.GGUF" in [entry.name for entry in all_models(folder)]
+    for name in ("deep/down", "UP.GGUF", "renamed.bin"):
+        with load_model(name, model_dir=folder, loader="tokenloom") as model:
+            assert model.path == "tuned"
+    with pytest.raises(ModelError, match="no such file"):
+        load_model("twice.gguf", model_dir=folder)
+
+
+def test_a_sound_file_that_cannot_run_is_not_called_damaged(home, tmp_path):
+    weights, store = tiny_gguf(tmp_path / "source"), home / ".ollama" / "models"
+    pull(store, "registry.ollama.ai/library/cut/latest", model=weights[:-9999])
+    pull(store, "registry.ollama.ai/library/lora/latest", model=weights, adapter=b"GGUF")
+    pull(
+        store,
+        "registry.ollama.ai/library/new/latest",
+        model=tiny_gguf(tmp_path / "new", {"tokenizer.ggml.model": "novel"}),
+    )
+    cut, *sound = (_fit(entry, LoadOptions(loader="tokenloom"), 10**9) for entry in ollama_models())
+    assert [row["is_unsupported"] for row in (cut, *sound)] == [False, True, True]
+    assert re.match("Ollama's file [0-9a-f]{12} is damaged", cut["damage"])

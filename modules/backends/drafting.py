@@ -10,7 +10,7 @@ def attach_draft(backend: Backend, tokenizer: Tokenizer, draft: Backend, draft_t
     if not draft.speculates:
         raise ModelError(f"it cannot roll back rejected tokens where it runs ({draft.description}).")
     draft.become_draft()
-    backend.draft_model = draft
+    backend.draft_model, backend.self_draft = draft, None
     backend.draft_tokenizers = None if _share_vocabulary(tokenizer, draft_tokenizer) else (tokenizer, draft_tokenizer)
 
 

@@ -11,12 +11,12 @@ from typing import Final, Literal, NamedTuple, Self
 from modules.backends.load_errors import DraftError
 from modules.core.load_options import OPTIONS, LoadOptions
 from modules.core.memory import main_memory
-from modules.errors import ModelError
+from modules.errors import UnsupportedError
 from modules.weights.checkpoints.local import is_gguf
 from modules.weights.checkpoints.sizes import size_on_disk
 from modules.weights.gguf import config
 from modules.weights.gguf.file import GgufFile, can_dequantise
-from modules.weights.gguf.header import shown
+from modules.weights.gguf.header import file_label, shown
 from modules.weights.tokenizers import gguf as tokenizer
 
 logger = logging.getLogger(__name__)
@@ -39,7 +39,7 @@ class GgufRunner(NamedTuple):
     def require(self) -> Self:
         """Raise if nothing can run the file."""
         if self.kind == "none":
-            raise ModelError(f"{self.reason}. {self.advice}".rstrip())
+            raise UnsupportedError(f"{self.reason}. {self.advice}".rstrip())
         return self
 
     def announce(self, path: Path, options: LoadOptions) -> None:
@@ -47,7 +47,7 @@ class GgufRunner(NamedTuple):
         self.require()
         if self.kind == "llama.cpp" and options.draft_model and not options.no_speculation:
             raise DraftError(f"a draft model needs --loader tokenloom. llama-server runs this file: {self.reason}.")
-        line = f"{_NAMES[self.kind]} runs {path.name}: {self.reason}. {self.advice}".rstrip()
+        line = f"{_NAMES[self.kind]} runs {file_label(path)}: {self.reason}. {self.advice}".rstrip()
         unused = _given(options, _LLAMA_SERVER_OPTIONS) if self.kind != "llama.cpp" else []
         unused += _given(options, _TUNED_OPTIONS) if self.kind != "tuned" else []
         if unused:
@@ -80,7 +80,10 @@ def choose_runner(path: Path, options: LoadOptions) -> GgufRunner:
         return GgufRunner("tuned", "--loader asks for it")
     if options.cpu:
         return GgufRunner("tuned", "it is the default on a CPU")
-    return GgufRunner("tuned", "llama-server finds no GPU" if program else "llama-server is not installed")
+    return GgufRunner(
+        "tuned",
+        "llama-server finds no GPU" if program else "it is the default unless a GPU build of llama-server is on PATH",
+    )
 
 
 def llama_server_for(path: Path, options: LoadOptions) -> str | None:

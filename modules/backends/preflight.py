@@ -10,7 +10,7 @@ from modules.core.load_options import LoadOptions
 from modules.core.memory import amount, gpu_memory, main_memory
 from modules.errors import ModelError
 from modules.weights.checkpoints.adapters import adapter_weights
-from modules.weights.checkpoints.local import CHECKPOINTS, WRITERS, checkpoints_in, is_gguf, weight_files
+from modules.weights.checkpoints.local import CHECKPOINTS, WRITERS, checkpoints_in, is_gguf, suffix_of, weight_files
 from modules.weights.checkpoints.signatures import require_weights
 from modules.weights.checkpoints.sizes import estimate
 
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 def require_model(path: Path) -> None:
     """Raise unless these are the files of a whole model."""
-    if path.is_file() and path.suffix not in CHECKPOINTS and not is_gguf(path):
+    if path.is_file() and suffix_of(path) not in CHECKPOINTS and not is_gguf(path):
         raise ModelError("a single file must be an RWKV checkpoint (.pth) or a .gguf. Otherwise, name its folder.")
     if path.is_dir() and not ((path / "config.json").is_file() and weight_files(path)):
         if checkpoints := [checkpoint.name for checkpoint in checkpoints_in(path)]:
@@ -38,7 +38,9 @@ def preflight(options: LoadOptions, path: Path, size: int) -> None:
     """
     if is_gguf(path):
         choose_runner(path, options).require()
-    if (is_gguf(path) or path.suffix == ".gguf") and allowed_llama_server(options):  # it can run a file from the disk
+    if (is_gguf(path) or suffix_of(path) == ".gguf") and allowed_llama_server(
+        options
+    ):  # it can run a file from the disk
         return
     with using_torch():
         try:

@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from collections import abc
+from collections import abc, deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from pathlib import Path
@@ -19,6 +19,7 @@ from modules.errors import InputError, ModelError
 from modules.weights.tokenizers.contract import Tokenizer
 
 Load = Callable[[], tuple[Backend, Tokenizer]]
+BackendChange = Callable[[Backend, Tokenizer], None]
 DiskCacheSpace = tuple[Path, int]  # the disk cache's folder, and its size in bytes
 
 
@@ -40,6 +41,7 @@ class Engine:
     def __init__(self, load: Load, disk_space: DiskCacheSpace | None = None) -> None:
         self._disk_space = disk_space
         self._jobs: list[Job] = []
+        self._changes: deque[tuple[BackendChange, Future[None]]] = deque()
         self._requests = 0
         self._changed = threading.Condition()
         self._closed = False
@@ -63,6 +65,16 @@ class Engine:
                 job.request = self._requests
             self._jobs += jobs
             self._changed.notify()
+
+    def change_backend(self, change: BackendChange) -> None:
+        """Run `change` on the engine's thread between two steps, and wait for it. Running jobs go on afterwards."""
+        done: Future[None] = Future()
+        with self._changed:
+            if self._closed:
+                raise ModelError("The model has been closed.")
+            self._changes.append((change, done))
+            self._changed.notify()
+        done.result()
 
     def cached_tokens(self, tokens: abc.Sequence[int]) -> int:
         prefix_cache = self._prefix_cache()
@@ -105,7 +117,10 @@ class Engine:
         )
         loaded.set_result(info)
         cores = Cores()
-        while jobs := self._wait_for_jobs(cores):
+        while (jobs := self._wait_for_jobs(cores)) or self._changes:
+            if self._changes:
+                self._apply_change(backend, tokenizer)
+                scheduler = Scheduler(backend, prefix_cache)
             try:
                 backend.limit_threads(cores.free())
                 scheduler.step(jobs)
@@ -113,6 +128,16 @@ class Engine:
                 for job in jobs:
                     job.fail(error)
             del jobs
+
+    def _apply_change(self, backend: Backend, tokenizer: Tokenizer) -> None:
+        change, done = self._changes.popleft()
+        try:
+            change(backend, tokenizer)
+        except Exception as error:
+            done.set_exception(error)
+        else:
+            self.info = self.info._replace(description=backend.description)
+            done.set_result(None)
 
     def _wait_for_jobs(self, cores: Cores) -> list[Job]:
         with self._changed:
@@ -123,4 +148,4 @@ class Engine:
             return list(self._jobs)
 
     def _has_work(self) -> bool:
-        return bool(self._jobs) or self._closed
+        return bool(self._jobs or self._changes) or self._closed

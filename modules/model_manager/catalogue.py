@@ -12,7 +12,7 @@ from modules.models.stores.entry import Entry
 from modules.models.stores.hub_cache import snapshots
 from modules.models.stores.registry import all_models
 from modules.weights.checkpoints.adapters import Adapter, adapter_weights
-from modules.weights.checkpoints.local import CHECKPOINTS, files_of
+from modules.weights.checkpoints.local import CHECKPOINTS, files_of, suffix_of
 from modules.weights.checkpoints.tags import repository_of
 from modules.weights.download.hub import cache_folder
 from modules.weights.download.links import delete_from_link, is_from_link
@@ -83,7 +83,7 @@ def _delete_from_cache(entry: Entry) -> None:
     if entry.path.is_file():
         files = [file for file in main.files if file.file_path in files_of(entry.path)]
     else:
-        files = [file for file in main.files if not file.file_name.endswith(CHECKPOINTS)]
+        files = [file for file in main.files if suffix_of(file.file_name) not in CHECKPOINTS]
     cache = replace(cache, repos=frozenset([own]))  # a copy of a repository has the same commits
     plan = cache.delete_revisions(main.commit_hash) if len(files) == len(main.files) else cache.delete_files(*files)
     plan.execute()

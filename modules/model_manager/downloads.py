@@ -16,7 +16,7 @@ from modules.errors import InputError, TokenloomError, describe
 from modules.models.drafts.choice import DraftChoice
 from modules.models.remote.address import is_url, public_name, with_scheme
 from modules.storage.database import StorageError, Store
-from modules.weights.checkpoints.local import CHECKPOINTS
+from modules.weights.checkpoints.local import CHECKPOINTS, suffix_of
 from modules.weights.download.hub import NoModelError, fetch_exactly, hub_name, hub_staging
 from modules.weights.download.links import fetch_link, link_staging, link_target
 from modules.weights.download.progress import Progress, ProgressTracker, Report
@@ -75,7 +75,7 @@ class Downloads:
         if not (source := with_scheme(hub_name(text))):
             raise InputError("Give a Hub id such as HuggingFaceTB/SmolLM2-360M-Instruct, or a link.")
         name = public_name(source)
-        if is_url(name) and not name.endswith(CHECKPOINTS):
+        if is_url(name) and suffix_of(name) not in CHECKPOINTS:
             raise InputError(
                 "A link must lead to the Hugging Face Hub, or to a .gguf or .pth file. "
                 "For a server, choose “Connect to a server”."

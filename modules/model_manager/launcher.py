@@ -53,7 +53,7 @@ class Launcher:
         except DraftError as error:  # a remembered draft model that has gone must not keep the model from loading
             if "draft_model" in changed:
                 raise
-            logger.warning("%s Going on without it.", error)
+            logger.warning("Loading %s: %s Going on without it.", name, error.__cause__)
             own["draft_model"] = None
             model = open_model(name, self._with_server_options(own), report, self._state_dir)
         identity = self.catalogue.identity(name)  # only now, as a tag names a file once that is downloaded

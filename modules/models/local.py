@@ -11,7 +11,7 @@ from modules.core.stopping import StopRules
 from modules.engine.beam_job import BeamJob
 from modules.engine.decode_state import DecodeState
 from modules.engine.detokenizer import Detokenizer
-from modules.engine.engine import DiskCacheSpace, Engine, Load
+from modules.engine.engine import BackendChange, DiskCacheSpace, Engine, Load
 from modules.engine.job import Job, Task, Update
 from modules.engine.logprobs import PromptScorer
 from modules.engine.sampled_job import SampledJob
@@ -76,6 +76,11 @@ class LocalModel(Model):
 
     def submit(self, tasks: abc.Sequence[Task]) -> None:
         self.engine.submit(cast(list[Job], list(tasks)))
+
+    def add_draft(self, name: str, attach: BackendChange) -> None:
+        self.suggested_draft = None
+        self.engine.change_backend(attach)
+        self.draft, self.description = name, self.engine.info.description
 
     def encode(self, text: str) -> list[int]:
         return encode_prompt(self.tokenizer, text, Settings())

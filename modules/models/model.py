@@ -9,6 +9,7 @@ from typing import Final, Literal, NamedTuple, Self
 from modules.core.messages import THINK, Chat, Prompt
 from modules.core.settings import Settings
 from modules.core.stopping import StopRules
+from modules.engine.engine import BackendChange
 from modules.engine.job import Task, Update
 from modules.errors import InputError
 from modules.filters import Filter, Vocabulary
@@ -97,6 +98,10 @@ class Model(ABC):
     @abstractmethod
     def count_text(self, text: str) -> int:
         """Count a text's tokens, or estimate them."""
+
+    def add_draft(self, name: str, attach: BackendChange) -> None:
+        """Let `attach` give its back end a draft model, between two steps. Only one with `suggested_draft` can."""
+        raise NotImplementedError
 
     def count_tokens(self, prompt: Prompt) -> int:
         if isinstance(prompt, Chat):

@@ -7,8 +7,8 @@ from typing import Final, NamedTuple, Self
 from modules.core.load_option_types import ModelKind
 from modules.models.remote.address import is_url, public_name
 from modules.models.stores.entry import Entry
-from modules.models.stores.registry import find_stored
-from modules.weights.checkpoints.local import find_local, is_gguf
+from modules.models.stores.registry import find_by_file_name, find_stored
+from modules.weights.checkpoints.local import find_local, is_gguf, model_folder, suffix_of
 
 _KINDS_BY_SUFFIX: Final[Mapping[str, ModelKind]] = {".gguf": "gguf", ".pth": "rwkv"}
 
@@ -28,9 +28,11 @@ class ModelSource(NamedTuple):
             return cls(name=name, kind="remote", path=None)
         if path := find_local(name, model_dir):
             return cls(name=name, kind=kind_of(path), path=path)
+        if same := find_by_file_name(name, model_folder(model_dir)):
+            return cls.find(same.name, model_dir)
         on_hub = name.removeprefix("hf.co/")
         if not (entry := find_stored(name) or (on_hub != name and find_stored(on_hub))):
-            kind = "gguf" if ":" in name else _KINDS_BY_SUFFIX.get(Path(name).suffix, "transformers")
+            kind = "gguf" if ":" in name else _KINDS_BY_SUFFIX.get(suffix_of(name), "transformers")
             return cls(name=on_hub, kind=kind, path=None)
         if not entry.program:
             return cls(name=entry.name, kind=kind_of(entry.path), path=None)
@@ -47,4 +49,4 @@ class ModelSource(NamedTuple):
 def kind_of(path: Path) -> ModelKind:
     if is_gguf(path):
         return "gguf"
-    return "transformers" if path.is_dir() else _KINDS_BY_SUFFIX.get(path.suffix, "transformers")
+    return "transformers" if path.is_dir() else _KINDS_BY_SUFFIX.get(suffix_of(path), "transformers")

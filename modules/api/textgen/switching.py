@@ -30,7 +30,10 @@ def switching_routes(workspace: Workspace, _tracker: RequestTracker) -> APIRoute
 
     def load(name: str) -> str:
         """Load a model. A model that cannot run leaves the loaded one in place."""
-        _require_listed([name], launcher.catalogue.models, "model_name", "model")
+        catalogue = launcher.catalogue
+        meant = catalogue.identity(name)  # a tag, or its absence, is another way to name a listed model
+        if not any(entry.name == name or catalogue.identity(entry.name) == meant for entry in catalogue.models()):
+            _require_listed([name], catalogue.models, "model_name", "model")
         launcher.check(name)
         if failure := host.switch(name, or_back=True):
             raise ModelError(failure)

@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from modules.errors import ModelError
+
 Origin = Literal["folder", "hub", "Ollama", "LM Studio", "llama.cpp"]
 
 
@@ -15,7 +17,7 @@ class Entry(NamedTuple):
     origin: Origin = "folder"
     go_template: Path | None = None
     """The chat template that Ollama keeps beside the weights."""
-    problem: str | None = None
+    problem: ModelError | None = None
     """Why it cannot be loaded, where its files alone do not tell."""
 
     @property

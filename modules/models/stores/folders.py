@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from modules.models.stores.entry import Entry, Origin
-from modules.weights.checkpoints.local import CHECKPOINTS, WEIGHTS, is_language_model, is_model_file
+from modules.weights.checkpoints.local import CHECKPOINTS, WEIGHTS, is_language_model, is_model_file, suffix_of
 
 
 def children(folder: Path, name: str | None = None) -> list[Path]:
@@ -42,9 +42,9 @@ def own_models(root: Path) -> Iterator[Entry]:
             model_folders.add(folder)
             yield Entry(name, folder)
         if model_folders.intersection([folder, *folder.parents]):  # a .pth there is a trainer's, not RWKV
-            checkpoints = [path for path in checkpoints if path.suffix == ".gguf"]
+            checkpoints = [path for path in checkpoints if suffix_of(path) == ".gguf"]
         is_named_by_folder = is_top and folder / "config.json" not in files
-        if checkpoints and is_named_by_folder and sum(path.suffix in CHECKPOINTS for path in files) == 1:
+        if checkpoints and is_named_by_folder and sum(suffix_of(path) in CHECKPOINTS for path in files) == 1:
             yield Entry(name, checkpoints[0])
         else:
             yield from (Entry(path.relative_to(root).as_posix(), path) for path in checkpoints)
@@ -57,7 +57,7 @@ def _is_model_folder(folder: Path, files: list[Path], is_top: bool) -> bool:
     if not is_top:
         return is_language_model(folder)
     has_weights = any(path.name.startswith(WEIGHTS) for path in files)
-    return has_weights or not any(path.suffix == ".gguf" for path in files)  # GGUF repositories often have a config
+    return has_weights or not any(suffix_of(path) == ".gguf" for path in files)  # GGUF repositories often have a config
 
 
 def _walk(root: Path) -> Iterator[tuple[Path, list[Path]]]:

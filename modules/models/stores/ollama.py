@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Final
 
 from modules.core.files import File, as_list, as_mapping, as_text
-from modules.errors import InputError
+from modules.errors import InputError, ModelError, UnsupportedError
 from modules.models.remote.address import is_url
 from modules.models.stores.entry import Entry
 from modules.models.stores.folders import descendants
@@ -65,7 +65,7 @@ def _read_manifest(store: Path, manifest: Path) -> Entry | None:
         return None
     problem = None
     if not is_gguf(weights[0]):
-        problem = f"its weights are missing from Ollama's store, damaged or unreadable. Run `ollama pull {name}`."
+        problem = ModelError(f"its weights are missing from Ollama's store or unreadable. Run `ollama pull {name}`.")
     elif len(weights) > 1 or blobs("adapter"):
-        problem = "it has an adapter or several files of weights. Connect to Ollama as a server instead."
+        problem = UnsupportedError("it has an adapter or several files of weights. Connect to Ollama as a server.")
     return Entry(name, weights[0], "Ollama", next(iter(blobs("template")), None), problem)

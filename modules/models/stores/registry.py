@@ -13,7 +13,7 @@ from modules.models.stores.hub_cache import cached_models, snapshots
 from modules.models.stores.llama_cpp import llama_cpp_models
 from modules.models.stores.lm_studio import lm_studio_models
 from modules.models.stores.ollama import ollama_models
-from modules.weights.checkpoints.local import files_of
+from modules.weights.checkpoints.local import files_of, is_model_file
 from modules.weights.checkpoints.tags import choose_gguf, repository_of, split_tag
 from modules.weights.download.hub import cache_folder
 
@@ -24,6 +24,14 @@ def all_models(model_dir: Path) -> list[Entry]:
     for entry in chain(own_models(model_dir), _by_repository(None), ollama_models()):
         found.setdefault(entry.name, entry)
     return sorted(found.values(), key=lambda entry: entry.name.casefold())
+
+
+def find_by_file_name(name: str, model_dir: Path) -> Entry | None:
+    """Return the one checkpoint in a subfolder or a store that has this bare file name, as the Model tab shows it."""
+    if "/" in name or not is_model_file(name):
+        return None
+    found = [entry for entry in all_models(model_dir) if entry.path.name == name]
+    return found[0] if len(found) == 1 and found[0].name != name else None
 
 
 def find_stored(name: str) -> Entry | None:

@@ -42,7 +42,7 @@ export function drawCurrentModel({ find }, status) {
   find(".cancel-load").hidden = state !== "downloading";
   find(".own-options").hidden = !["ready", "failed"].includes(state);
   update(find(".unload"), { ready: "Unload", failed: "Dismiss" }[state]);
-  find(".suggestion").hidden = !draft;
+  find(".suggestion").hidden = !draft || status.downloads.some((each) => each.name === draft);
   find(".suggestion span").textContent =
     `Download ${draft} as this model's draft model: the same text, usually sooner.`;
   find(".context b").textContent = state === "ready" ? limit : "–";

@@ -23,8 +23,8 @@ export function loadButton(models, { name, kind, fits_as, options }) {
 }
 
 /** Whether a model fits in memory, as a class name and a label. @param {Model} model */
-function fitOf({ damage, size, fits_as }) {
-  if (damage) return ["large", "Damaged"];
+function fitOf({ damage, is_unsupported, size, fits_as }) {
+  if (damage) return is_unsupported ? ["tight", "Unsupported"] : ["large", "Damaged"];
   if (!size) return ["", ""];
   if (!fits_as) return ["large", "Too large"];
   return fits_as === "exact" ? ["fits", "Fits"] : ["tight", `Fits as ${fits_as}`];
@@ -66,7 +66,7 @@ export function listsDrawer(widget, models, editOptions) {
     const place = model.is_elsewhere ? kind !== "remote" && name : name.slice(0, -title.length - 1);
     const origin = model.from_hub ? "Hugging Face" : model.program;
     const facts = [size && formatBytes(size), KINDS[kind], origin, place, ...model.options];
-    const details = damage ? [origin, damage] : facts;
+    const details = damage ? [origin, place, damage] : facts;
     /** @type {Button} */
     const button = isLoaded(model) ? ["Unload", () => models.switchModel("unload")] : loadButton(models, model);
     drawEntry(row, title, details, button, [

@@ -7,7 +7,7 @@ from typing import Final
 from modules.backends.gguf_runner import llama_server_for
 from modules.core.load_options import LoadOptions
 from modules.core.memory import gpu_is_in_use, room_for_weights
-from modules.errors import ModelError
+from modules.errors import ModelError, UnsupportedError
 from modules.model_manager.catalogue import base_of, is_downloaded
 from modules.models.drafts.choice import NO_DRAFT
 from modules.models.remote.address import is_url
@@ -50,19 +50,20 @@ def list_models(workspace: Workspace) -> Frame:
         {"name": each.name, "base": base_of(each), "from_hub": each.origin == "hub"} for each in catalogue.adapters()
     ]
     folders = {"model_dir": str(catalogue.model_dir), "lora_dir": str(catalogue.lora_dir)}
-    return {"models": [row(*item) for item in entries.items()], "adapters": adapters, **folders}
+    rows = sorted((row(*item) for item in entries.items()), key=lambda row: row["title"].casefold())
+    return {"models": rows, "adapters": adapters, **folders}
 
 
 def _fit(entry: Entry, options: LoadOptions, room: int) -> Frame:
     path = entry.path
-    if entry.problem:
-        return {"damage": entry.problem}
     with suppress(*_UNREADABLE):  # anything else that is wrong with a folder is reported when it is loaded
         try:
+            if entry.problem:
+                raise entry.problem
             require_weights(path)
             return {"size": size_on_disk(path), "fits_as": _footprint(path, options).smallest_loss(room)}
         except ModelError as error:
-            return {"damage": str(error)}
+            return {"damage": str(error), "is_unsupported": isinstance(error, UnsupportedError)}
     return {}
 
 

@@ -24,7 +24,7 @@ export function start(widget, optionFields) {
   onClick(".unload", () => models.switchModel("unload"));
   onClick(".cancel-load", () => models.send("cancel_load"));
   onClick(".own-options", () => models.status && editOptions(models.status.model));
-  onClick(".suggestion button", () => models.switchModel("amend", { changes: { draft_model: models.status?.draft } }));
+  onClick(".suggestion button", () => models.send("start_download", { name: models.status?.draft ?? "" }));
   listen(find(".fetch"), "submit", async (event) => {
     event.preventDefault();
     const source = find(".fetch input");

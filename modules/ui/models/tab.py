@@ -5,6 +5,7 @@ from dataclasses import asdict
 
 from modules.core.memory import gpu_is_in_use, gpu_memory, main_memory
 from modules.errors import InputError
+from modules.loader import add_suggested_draft
 from modules.model_manager.downloads import Download, Downloads
 from modules.model_manager.options import OptionValues, options_for, parse_model_options
 from modules.model_manager.switcher import Switcher
@@ -22,7 +23,13 @@ from modules.workspace.workspace import Workspace
 
 def build_model_tab(workspace: Workspace) -> None:
     host, launcher, catalogue = workspace.host, workspace.launcher, workspace.launcher.catalogue
-    downloads = Downloads(workspace.store, catalogue.model_dir, launcher.server_options, host.dismiss_failure)
+
+    def on_downloaded(name: str) -> None:
+        host.dismiss_failure(name)
+        if (model := host.model) and model.suggested_draft == name:
+            add_suggested_draft(model, launcher.options(host.name))
+
+    downloads = Downloads(workspace.store, catalogue.model_dir, launcher.server_options, on_downloaded)
     switcher = Switcher(host, launcher)
     removals = 0  # tells other tabs that their lists are out of date
 

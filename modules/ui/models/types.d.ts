@@ -50,6 +50,7 @@ export interface Model extends Stored {
   size?: number;
   fits_as?: string | null;
   damage?: string;
+  is_unsupported?: boolean;
 }
 
 export type Listing = { models: Model[]; adapters: Adapter[]; model_dir: string; lora_dir: string };

@@ -7,7 +7,7 @@ import os
 import re
 import time
 from contextlib import suppress
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Final
 
 from modules.storage.content import default_data_dir
@@ -18,6 +18,11 @@ TOKENIZER_FILES: Final = ("tokenizer*", "vocab*", "*.model")
 WRITERS: Final = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")  # how text generators' class names end
 _QUANTISED: Final = r"(?<![a-z0-9])([it]?q\d|mxfp4)"
 _COMPANIONS: Final = r"mmproj|^(mtp|dflash|eagle3|dspark|ggml-vocab)-"  # image encoders, draft heads and test files
+
+
+def suffix_of(name: str | Path) -> str:
+    """Return a file name's suffix in lower case."""
+    return PurePath(name).suffix.lower()
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -32,10 +37,10 @@ def weight_files(folder: Path) -> list[Path]:
 
 def parts_of(name: str) -> list[str]:
     """Return the files that a checkpoint's name stands for. A split GGUF is named by its first."""
-    if not (split := re.fullmatch(r"(.*)-(\d{5})-of-(\d{5})\.gguf", name)):
-        return [name] if name.endswith(CHECKPOINTS) else []
+    if not (split := re.fullmatch(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", name, re.IGNORECASE)):
+        return [name] if suffix_of(name) in CHECKPOINTS else []
     count = int(split[3]) if int(split[2]) == 1 else 0
-    return [f"{split[1]}-{part:05}-of-{split[3]}.gguf" for part in range(1, count + 1)]
+    return [f"{split[1]}-{part:05}-of-{split[3]}{split[4]}" for part in range(1, count + 1)]
 
 
 def is_model_file(name: str) -> bool:
@@ -100,8 +105,8 @@ def is_gguf(path: Path) -> bool:
     """Whether a file is a GGUF: by its suffix, or by its magic, as Ollama's blobs have no suffix."""
     if not os.path.isfile(path):
         return False
-    if path.suffix in CHECKPOINTS:
-        return path.suffix == ".gguf"
+    if suffix_of(path) in CHECKPOINTS:
+        return suffix_of(path) == ".gguf"
     with suppress(OSError), path.open("rb") as file:
         return file.read(4) == b"GGUF"
     return False

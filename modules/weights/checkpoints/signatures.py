@@ -1,11 +1,11 @@
 """Tell a file of weights by its first bytes from what often takes its place: a web page, or a Git LFS pointer."""
 
 import re
-from pathlib import Path, PurePath
+from pathlib import Path
 from typing import Final
 
 from modules.errors import ModelError
-from modules.weights.checkpoints.local import files_of
+from modules.weights.checkpoints.local import files_of, is_gguf, suffix_of
 
 SIGNATURE_BYTES: Final = 32
 _PYTORCH: Final = ("PyTorch", rb"PK\x03\x04|\x80")  # a zip archive, or before version 1.6 a pickle
@@ -18,7 +18,7 @@ _FORMATS: Final = {
 
 
 def require_signature(name: str, head: bytes) -> None:
-    kind, signature = _FORMATS.get(PurePath(name).suffix, ("", b""))
+    kind, signature = _FORMATS.get(suffix_of(name), ("", b""))
     if re.match(signature, head, re.DOTALL):
         return
     if head.startswith(b"version https://git-lfs"):
@@ -36,4 +36,5 @@ def require_weights(path: Path) -> None:
         if not part.is_file():
             raise ModelError(f"it is incomplete: {part.name} is missing.")
         with part.open("rb") as file:
-            require_signature(part.name, file.read(SIGNATURE_BYTES))
+            if suffix_of(part) == ".gguf" or not is_gguf(path):  # under another name, its magic has made it a GGUF
+                require_signature(part.name, file.read(SIGNATURE_BYTES))

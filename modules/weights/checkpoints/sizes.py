@@ -10,7 +10,7 @@ from typing import Final, NamedTuple
 from modules.core.files import as_mapping
 from modules.core.memory import amount, room_for_weights
 from modules.errors import ModelError
-from modules.weights.checkpoints.local import files_of, is_gguf
+from modules.weights.checkpoints.local import files_of, is_gguf, suffix_of
 from modules.weights.gguf.config import unsupported_reason
 from modules.weights.gguf.file import GgufFile
 from modules.weights.gguf.header import TensorInfo
@@ -69,7 +69,7 @@ def _loaded_size(tensor: TensorInfo) -> int:
 
 def estimate(path: Path, size: int, on_cpu: bool) -> Footprint:
     """Estimate a footprint from the size on disk, and a file's suffix or a folder's config. A GGUF's is a minimum."""
-    if is_gguf(path) or path.suffix == ".gguf":
+    if is_gguf(path) or suffix_of(path) == ".gguf":
         return Footprint(size)
     config = {"dtype": "bfloat16"}
     with suppress(OSError, ValueError):

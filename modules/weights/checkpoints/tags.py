@@ -6,6 +6,7 @@ from pathlib import PurePosixPath
 from typing import Final
 
 from modules.core.memory import main_memory
+from modules.weights.checkpoints.local import suffix_of
 
 _FLOATS: Final = r"(?<![a-z0-9])(bf|fp?)(16|32)(?![a-z0-9])"
 _SHARE_OF_MEMORY: Final = 0.75  # the rest is for the KV cache and a draft model
@@ -27,7 +28,7 @@ def choose_gguf(sizes: Mapping[str, int], tag: str, repository: str = "") -> str
 
     The best is the largest that is quantised, as 8 bits are as good as 16, and twice as fast.
     """
-    names = sorted((name for name in sizes if name.endswith(".gguf")), key=len)
+    names = sorted((name for name in sizes if suffix_of(name) == ".gguf"), key=len)
     own = {name: re.sub(f"^{re.escape(repository)}/", "", name, flags=re.IGNORECASE) for name in names}
     if tag:
         return next((name for name in names if re.search(rf"(?i)(^|[-._/]){re.escape(tag)}([-.]|$)", own[name])), None)

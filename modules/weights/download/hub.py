@@ -23,6 +23,7 @@ from modules.weights.checkpoints.local import (
     is_complete,
     is_model_file,
     parts_of,
+    suffix_of,
 )
 from modules.weights.checkpoints.sizes import Preflight
 from modules.weights.checkpoints.tags import choose_gguf, repository_of, split_tag
@@ -33,6 +34,7 @@ from modules.weights.download.staging import Staging
 
 logger = logging.getLogger(__name__)
 
+_FILES_NAMED: Final = 12  # in an error, the smallest first
 _HOSTS: Final = ("huggingface.co", "www.huggingface.co", "hf.co")
 _SMALL_FILES: Final = ("*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja")
 _TEMPLATES: Final = "additional_chat_templates/*.jinja"
@@ -60,15 +62,16 @@ class NoModelError(ModelError):
 
     def __init__(self, name: str, sizes: dict[str, int]) -> None:
         repository, tag = split_tag(name)
-        files = filter(is_model_file, sizes)
-        self.checkpoints = {file: sum(sizes.get(part, 0) for part in parts_of(file)) for file in files}
-        has_rwkv = any(file.endswith(".pth") for file in self.checkpoints)  # those are different models
+        models = filter(is_model_file, sizes)
+        self.checkpoints = {file: sum(sizes.get(part, 0) for part in parts_of(file)) for file in models}
+        has_rwkv = any(suffix_of(file) == ".pth" for file in self.checkpoints)  # those are different models
         file = choose_gguf(self.checkpoints, tag) if tag or not has_rwkv else None
         self.chosen = file and f"{repository}/{file}"
         """The file that the name means, unless the user must choose."""
         self.reason = f"The file for {name}." if tag else "The best that fits. For another, add a tag such as :Q4_K_M."
         lack = f"has no GGUF file with the tag {tag}" if tag else "holds no transformers model"
-        advice = f" Name one of its files, as in {repository}/{max(self.checkpoints)}." if self.checkpoints else ""
+        files = sorted(self.checkpoints, key=lambda file: (self.checkpoints[file], file))[:_FILES_NAMED]
+        advice = f" Name one of its files, as in {repository}/{', '.join(files)}." if files else ""
         super().__init__(f"{repository} {lack}.{advice}")
 
 
@@ -86,7 +89,7 @@ def hub_name(text: str) -> str:
     parts = unquote(re.split("[?#]", link[2])[0]).strip("/").split("/")
     if parts[2:3] in (["tree"], ["blob"], ["resolve"]) and parts[3:4] not in ([], ["main"]):
         raise InputError(f"Only a repository's main branch can be downloaded, not {parts[3]}.")
-    return "/".join(parts[:2] + (parts[4:] if parts[-1].endswith(CHECKPOINTS) else []))
+    return "/".join(parts[:2] + (parts[4:] if suffix_of(parts[-1]) in CHECKPOINTS else []))
 
 
 def fetch(name: str, report: Report, with_code: bool = False, preflight: Preflight | None = None) -> Path:
@@ -103,7 +106,7 @@ def fetch(name: str, report: Report, with_code: bool = False, preflight: Preflig
 def fetch_exactly(name: str, report: Report, with_code: bool = False, preflight: Preflight | None = None) -> Path:
     """Return the path of a repository's model or adapter, or of OWNER/REPOSITORY/FILE, downloading it if need be."""
     untagged, tag = split_tag(name)
-    parts, is_checkpoint = untagged.split("/"), untagged.endswith(CHECKPOINTS)
+    parts, is_checkpoint = untagged.split("/"), suffix_of(untagged) in CHECKPOINTS
     if re.match(r"[\w.-]+:\d+(/|$)", name):
         raise ModelError(f"there is no such file or folder. If it is a server, write http://{name}.")
     if name.startswith(("/", ".", "~")) or "\\" in name or ".." in parts or is_checkpoint != (len(parts) > 2):
@@ -226,7 +229,7 @@ class _Fetch:
 
     def _check(self, preflight: Preflight) -> None:
         size, last = sum(file.size for file in self._files if file.is_weights), self._files[-1].name
-        if last.endswith(CHECKPOINTS):
+        if suffix_of(last) in CHECKPOINTS:
             preflight(Path(last), size)
         elif config := next((file for file in self._files if file.name == "config.json"), None):
             with TemporaryDirectory() as folder:

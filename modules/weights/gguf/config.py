@@ -39,6 +39,7 @@ _NEUTRAL_VALUES: Final = {
 # People who quantise models add notes under prefixes of their own. Only these change what llama.cpp computes.
 _OTHER_PREFIXES: Final = ("prism.", "lilicorr.", "xielu.")
 _ROPE_SCALINGS: Final = ("none", "linear", "yarn")
+_ROPE_PATTERN: Final = "attention.rope_pattern"
 _GEMMA_27B_LAYERS: Final = 62
 _EXPERT_ROWS: Final = 32  # so that each expert is whole panels on any processor
 
@@ -101,9 +102,8 @@ def unsupported_reason(file: GgufFile) -> str | None:
     for key in metadata:
         own = key.removeprefix(f"{name}.")
         is_neutral = own in _NEUTRAL_VALUES and metadata.single(key) == _NEUTRAL_VALUES[own]
-        is_known = (own in _KNOWN_KEYS or own in architecture.keys) and not metadata.length(
-            key
-        )  # a list has a value for each layer
+        is_single = not metadata.length(key) or own == _ROPE_PATTERN  # a list has a value for each layer
+        is_known = (own in _KNOWN_KEYS or own in architecture.keys) and is_single
         if key.startswith((f"{name}.", *_OTHER_PREFIXES)) and not (is_known or is_neutral):
             return f"the tuned forward does not know its {shown(key)}"
     if tensor := unknown_tensor(file, architecture):
@@ -148,9 +148,9 @@ def read_config(file: GgufFile) -> GgufConfig:
         mlp_bias=has_bias(file, MLP),
         tie_word_embeddings=HEAD not in file.tensors,
         sliding_window=window or None,
-        # llama.cpp's code, and not the file, has Gemma 3's and SmolLM3's patterns of layers, and Gemma 3 27B's scale.
+        # llama.cpp's code, and not the file, has Gemma 3's pattern of layers and its 27B's scale.
         layer_types=["sliding_attention" if window and (at + 1) % 6 else "full_attention" for at in range(layers)],
-        no_rope_layers=[(at + 1) % 4 != 0 for at in range(layers)],
+        no_rope_layers=_layers_with_rope(file, layers),
         query_pre_attn_scalar=width // heads if layers == _GEMMA_27B_LAYERS else _head_size(file),
         attention_multiplier=_optional(file, "attention.scale") or None,
         embedding_multiplier=_optional(file, "embedding_scale") or 1,
@@ -196,6 +196,16 @@ def _rope_parameters(file: GgufFile) -> dict[str, Any]:
         "attention_factor": _positive(file, "rope.scaling.attn_factor", 1),
         "yarn_context": _count(file, "rope.scaling.original_context_length", context) if scaling == "yarn" else None,
     }
+
+
+def _layers_with_rope(file: GgufFile, layers: int) -> list[bool]:
+    """Return SmolLM3's pattern. Older files leave it to llama.cpp, where every fourth layer has no RoPE."""
+    key = f"{_architecture(file)}.{_ROPE_PATTERN}"
+    if key not in file.metadata:
+        return [(at + 1) % 4 != 0 for at in range(layers)]
+    if file.metadata.length(key) != layers:
+        raise damaged(file.path, f"its {_ROPE_PATTERN} is not one value for each layer")
+    return list(map(bool, file.metadata[key]))
 
 
 def _ropes_by_layer_type(file: GgufFile) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Read and check the header of one GGUF file. The `gguf` package's reader takes seconds on a large vocabulary."""
 
+import re
 import reprlib
 import struct
 from collections.abc import Iterator, Mapping
@@ -102,7 +103,13 @@ def read_header(path: Path) -> Header:
 
 
 def damaged(path: Path, fault: str) -> ModelError:
-    return ModelError(f"{path.name} is damaged or incomplete: {fault}. Download it again.")
+    return ModelError(f"{file_label(path)} is damaged or incomplete: {fault}. Download it again.")
+
+
+def file_label(path: Path) -> str:
+    """Return a file's name for a message. One of Ollama's is a digest, and is shortened as Ollama shows it."""
+    digest = re.fullmatch("sha256-([0-9a-f]{12})[0-9a-f]{52}", path.name)
+    return f"Ollama's file {digest[1]}" if digest else path.name
 
 
 def shown(value: object) -> str:

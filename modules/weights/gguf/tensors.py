@@ -74,7 +74,7 @@ ARCHITECTURES: Final[Mapping[str, Architecture]] = {
     "qwen3moe": Architecture(
         "qwen3_moe", (*_EXPERT_LAYER, *_QK_NORMS), keys=(*_EXPERT_KEYS, "expert_feed_forward_length")
     ),
-    "smollm3": Architecture("smollm3", interleaves_rope=True),
+    "smollm3": Architecture("smollm3", interleaves_rope=True, keys=("attention.rope_pattern",)),
 }
 """By `general.architecture`. Mistral's and Mixtral's files say "llama"."""
 MIXTRAL: Final = Architecture("mixtral", _EXPERT_LAYER, interleaves_rope=True, keys=_EXPERT_KEYS)
