@@ -183,8 +183,8 @@ BLAS, CUDA = "BLAS: Accelerate (0 MiB, 0 MiB free)", "CUDA0: NVIDIA RTX 4090 (24
 @pytest.mark.parametrize(
     ("devices", "options", "kind", "reason"),
     [
-        (None, {}, "tuned", "not installed"),
-        (None, {"gpu_layers": 9}, "tuned", "not installed"),
+        (None, {}, "tuned", "the default unless"),
+        (None, {"gpu_layers": 9}, "tuned", "the default unless"),
         (None, {"loader": "llama.cpp"}, "none", "on PATH"),
         (["(none)"], {}, "tuned", "no GPU"),
         ([BLAS], {}, "tuned", "no GPU"),
