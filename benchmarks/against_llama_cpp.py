@@ -60,7 +60,7 @@ CASES = {
     "draft": Case("1.7B", "Q4_K_M", {", llama.cpp with the draft too": ()}, peer_drafts=True),
     **{kind: Case("1.7B", kind, {", speculation off": PLAIN}) for kind in ("Q4_0", "Q6_K", "Q8_0")},
     "batch": Case("1.7B", "Q4_K_M", {", 8 requests at once": ()}, requests=8),
-    "long": Case("1.7B", "Q4_K_M", {" at 8,000 tokens": ()}, context=32_000),
+    "long": Case("1.7B", "Q4_K_M", {" at 7,800 tokens": ()}, context=33_000),
     "busy": Case("1.7B", "Q4_K_M", {", a core taken": ()}, is_core_taken=True),
     "small": Case("360M", "Q8_0", {"": ()}),
     "F16": Case("1.7B", "F16", BOTH),
