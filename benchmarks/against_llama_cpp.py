@@ -23,7 +23,10 @@ from modules.weights.download.hub import fetch_model
 from tests.servers import busy_program
 
 TOKENS = 96
-DRAFTING = ("--spec-draft-n-max", 2)  # faster here than 3, 4, or 6 with a threshold
+# The peer's fastest settings of those that were tried.
+DRAFTING_F16 = ("--spec-draft-n-max", 2)
+DRAFTING_Q4 = ("--spec-draft-n-max", 7, "--spec-draft-p-min", 0.75)
+LONG_CONTEXT = ("--flash-attn", "off")
 CHATML = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
 GRANITE = "<|start_of_role|>user<|end_of_role|>{}<|end_of_text|>\n<|start_of_role|>assistant<|end_of_role|>"
 PLAIN = ("--no-speculation",)
@@ -46,6 +49,7 @@ class Case(NamedTuple):
     ours: dict[str, tuple[str, ...]]
     """Our flags, by what the row's name ends in."""
     peer_drafts: bool = False
+    peer_flags: tuple[object, ...] = ()
     requests: int = 1
     context: int = 0
     """In characters."""
@@ -57,14 +61,14 @@ class Case(NamedTuple):
 BOTH = {"": (), ", speculation off": PLAIN}
 CASES = {
     "default": Case("1.7B", "Q4_K_M", {"": (), ", no draft model": ("--draft-model", "none")} | BOTH, rounds=5),
-    "draft": Case("1.7B", "Q4_K_M", {", llama.cpp with the draft too": ()}, peer_drafts=True),
+    "draft": Case("1.7B", "Q4_K_M", {", llama.cpp with the draft too": ()}, peer_drafts=True, peer_flags=DRAFTING_Q4),
     **{kind: Case("1.7B", kind, {", speculation off": PLAIN}) for kind in ("Q4_0", "Q6_K", "Q8_0")},
     "batch": Case("1.7B", "Q4_K_M", {", 8 requests at once": ()}, requests=8),
-    "long": Case("1.7B", "Q4_K_M", {" at 7,800 tokens": ()}, context=33_000),
+    "long": Case("1.7B", "Q4_K_M", {" at 7,800 tokens": ()}, context=33_000, peer_flags=LONG_CONTEXT),
     "busy": Case("1.7B", "Q4_K_M", {", a core taken": ()}, is_core_taken=True),
     "small": Case("360M", "Q8_0", {"": ()}),
     "F16": Case("1.7B", "F16", BOTH),
-    "F16-draft": Case("1.7B", "F16", {", llama.cpp with the draft too": ()}, peer_drafts=True),
+    "F16-draft": Case("1.7B", "F16", {", llama.cpp with the draft too": ()}, peer_drafts=True, peer_flags=DRAFTING_F16),
     "F16-135M": Case("135M", "F16", BOTH),
     "SmolLM3": Case("SmolLM3-3B", "Q4_K_M", {"": ()}, turn=f"{CHATML}<think>\n\n</think>\n"),
     "Granite": Case("Granite-MoE", "Q4_K_M", {"": ()}, turn=GRANITE),
@@ -82,7 +86,7 @@ def compare(peer: Peer, case: Case) -> None:
     count, context = case.requests, f"{prose(20, case.context)}\n\n" if case.context else ""
     flags: list[object] = ["--parallel", count] if count > 1 else []
     if case.peer_drafts:
-        flags += ["--spec-type", "draft-simple", "--model-draft", peer.gguf("135M", "Q8_0"), *DRAFTING]
+        flags += ["--spec-type", "draft-simple", "--model-draft", peer.gguf("135M", "Q8_0")]
 
     def prefill(url: str, turn: int) -> float:
         return prefill_speed(url, [prose(turn * count + index, 1000 if count == 1 else 400) for index in range(count)])
@@ -100,7 +104,7 @@ def compare(peer: Peer, case: Case) -> None:
     with ExitStack() as servers:
         path = str(peer.gguf(case.size, case.kind))
         urls = [servers.enter_context(server(path, {}, "--nowebui", *own)) for own in case.ours.values()]
-        urls.append(servers.enter_context(peer.server(case.size, case.kind, *flags)))
+        urls.append(servers.enter_context(peer.server(case.size, case.kind, *flags, *case.peer_flags)))
         for url in urls:
             complete(url, "Warm up", 4)
         with busy_program() if case.is_core_taken else nullcontext():
