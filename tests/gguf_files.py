@@ -77,9 +77,6 @@ def _describe_network(writer, config, head_size):
         (writer.add_head_count, "num_attention_heads"),
         (writer.add_head_count_kv, "num_key_value_heads"),
         (writer.add_layer_norm_rms_eps, "rms_norm_eps"),
-    ]:
-        add(config[key])
-    for add, key in [
         (writer.add_expert_count, "num_local_experts"),
         (writer.add_expert_count, "num_experts"),
         (writer.add_expert_used_count, "num_experts_per_tok"),

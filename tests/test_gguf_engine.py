@@ -16,7 +16,7 @@ from modules.backends import gguf_runner
 from modules.backends.contract import BatchItem
 from modules.backends.gguf_runner import choose_runner
 from modules.backends.load_errors import DraftError
-from modules.backends.loading import ModelFiles, load_backend
+from modules.backends.loading import ModelFiles, add_draft, load_backend
 from modules.core.load_options import LoadOptions
 from modules.core.memory import Usage
 from modules.errors import ModelError
@@ -67,7 +67,10 @@ def install(tmp_path, monkeypatch):
 
 def backend_of(path, draft=None, **options):
     options = LoadOptions.parse({"cpu": True, "draft_model": draft and draft.path} | options)
-    return load_backend(ModelFiles("gguf", path), draft, options, ())[0]
+    backend, tokenizer = load_backend(ModelFiles("gguf", path), options, ())
+    if draft:
+        add_draft(backend, tokenizer, draft, options)
+    return backend
 
 
 def logits_of(backend):
@@ -127,7 +130,7 @@ def test_a_16_bit_file_is_quantised_and_drafts_for_itself_as_safetensors_do(fold
     path = convert(folder, tmp_path / "m.gguf", Type.BF16)
     assert backend_of(path).self_draft
     for weights in ("exact", "int4"):
-        same, _ = load_backend(ModelFiles("transformers", folder), None, LoadOptions(cpu=True, weights=weights), ())
+        same, _ = load_backend(ModelFiles("transformers", folder), LoadOptions(cpu=True, weights=weights), ())
         np.testing.assert_array_equal(logits_of(backend_of(path, weights=weights)), logits_of(same))
 
 
@@ -145,7 +148,7 @@ def test_a_file_with_no_suffix_loads_and_its_template_can_be_replaced(q4, tmp_pa
     blob = shutil.copy(q4, tmp_path / "sha256-0123")
     with load_model(blob, cpu=True) as model:
         assert generate_reply(model, "a", max_new_tokens=3, ban_eos_token=True).result().completion_tokens == 3
-    _, tokenizer = load_backend(ModelFiles("gguf", blob, "{{ bos_token }}!"), None, LoadOptions(cpu=True), ())
+    _, tokenizer = load_backend(ModelFiles("gguf", blob, "{{ bos_token }}!"), LoadOptions(cpu=True), ())
     assert tokenizer.render_chat([{"role": "user", "content": "a"}]) == "<s>!"
 
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from modules.app.bench import PROSE_TASKS
 from modules.backends.contract import BatchItem
-from modules.backends.loading import ModelFiles, load_backend
+from modules.backends.loading import ModelFiles, add_draft, load_backend
 from modules.backends.transformers_loading import load_transformers
 from modules.core.load_options import LoadOptions
 from modules.engine import scheduler
@@ -368,7 +368,8 @@ def test_a_real_models_self_draft_mostly_agrees_with_it():
 def test_a_draft_model_reads_few_bits_and_still_mostly_agrees_with_itself():
     folder = fetch_model(SMOL, lambda _: None)
     files, options = ModelFiles("transformers", folder), LoadOptions(cpu=True, draft_model=SMOL)
-    backend, tokenizer = load_backend(files, files, options, ())
+    backend, tokenizer = load_backend(files, options, ())
+    add_draft(backend, tokenizer, files, options)
     tokens, draft = tokenizer.encode(" ".join(PROSE_TASKS)), backend.draft_model
     exact, drafted = (each.forward([BatchItem(each.open(), tokens, len(tokens))])[0] for each in (backend, draft))
     assert "int5" in draft.description and isinstance(draft._network._head, ShortlistMatrix)

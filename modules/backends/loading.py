@@ -60,16 +60,12 @@ def draft_options(options: LoadOptions) -> LoadOptions:
     )
 
 
-def load_backend(
-    files: ModelFiles, draft: ModelFiles | None, options: LoadOptions, adapters: Sequence[Adapter]
-) -> tuple[Backend, Tokenizer]:
-    """Load a model with its adapters, and attach its draft model. Call it on the engine's thread."""
+def load_backend(files: ModelFiles, options: LoadOptions, adapters: Sequence[Adapter]) -> tuple[Backend, Tokenizer]:
+    """Load a model with its adapters. Call it on the engine's thread."""
     backend, tokenizer = _load(files, options, adapters)
     tokenizer.chat_template = files.chat_template or tokenizer.chat_template
     if adapters:
         backend.description += f", with the LoRA {' and '.join(Path(each.name).name for each in adapters)}"
-    if draft:
-        add_draft(backend, tokenizer, draft, options)
     return backend, tokenizer
 
 

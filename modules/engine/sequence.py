@@ -75,12 +75,13 @@ class Sequence:
         self.length += 1
         verified = self._verified.popleft().get(token) if self._verified else None
         self.logits = verified.logits if verified else None
-        if not verified or verified.stored_at != self.computed:
+        if not verified or not self._held:
             self._verified.clear()
-        if verified and self._held:
-            if verified.stored_at != self.computed:
-                self._held[0].keep_branch(self._held[1], verified.stored_at, self.computed)
-            self.computed, self.uncommitted = self.computed + 1, self.uncommitted - 1
+            return
+        if verified.stored_at != self.computed:  # a branch, after which nothing was verified
+            self._held[0].keep_branch(self._held[1], verified.stored_at, self.computed)
+            self._verified.clear()
+        self.computed, self.uncommitted = self.computed + 1, self.uncommitted - 1
 
     def replace_tokens(self, tokens: NDArray[np.int64]) -> None:
         """Switch to other tokens. The common prefix stays cached, but the last token is always computed again."""

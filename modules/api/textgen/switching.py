@@ -4,7 +4,6 @@ They take only listed names, so that a client cannot make the server download or
 """
 
 import asyncio
-from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,7 +12,6 @@ from fastapi import APIRouter, Request
 from modules.api.bodies import Body, documented, read_body
 from modules.api.request_tracker import RequestTracker
 from modules.errors import InputError, ModelError, UnavailableError
-from modules.models.stores.entry import Entry
 from modules.workspace.workspace import Workspace
 
 
@@ -31,9 +29,9 @@ def switching_routes(workspace: Workspace, _tracker: RequestTracker) -> APIRoute
     def load(name: str) -> str:
         """Load a model. A model that cannot run leaves the loaded one in place."""
         catalogue = launcher.catalogue
-        meant = catalogue.identity(name)  # a tag, or its absence, is another way to name a listed model
-        if not any(entry.name == name or catalogue.identity(entry.name) == meant for entry in catalogue.models()):
-            _require_listed([name], catalogue.models, "model_name", "model")
+        listed, meant = catalogue.models(), catalogue.identity(name)  # a tag is another way to name a listed model
+        if not any(entry.name == name or catalogue.identity(entry.name) == meant for entry in listed):
+            raise _not_listed(name, "model_name", "model")
         launcher.check(name)
         if failure := host.switch(name, or_back=True):
             raise ModelError(failure)
@@ -41,7 +39,8 @@ def switching_routes(workspace: Workspace, _tracker: RequestTracker) -> APIRoute
 
     def apply(names: list[str]) -> str:
         """Apply LoRA adapters. An adapter that does not fit leaves the model as it was."""
-        _require_listed(names, launcher.catalogue.adapters, "lora_names", "lora")
+        if strangers := set(names) - {entry.name for entry in launcher.catalogue.adapters()}:
+            raise _not_listed(min(strangers), "lora_names", "lora")
         if not (loaded := host.model):
             raise UnavailableError(host.error or "A model is being loaded. Try again when it is ready.")
         name, has_changed = host.name, tuple(names) != loaded.lora
@@ -84,6 +83,5 @@ def switching_routes(workspace: Workspace, _tracker: RequestTracker) -> APIRoute
     return router
 
 
-def _require_listed(names: Sequence[str], listing: Callable[[], list[Entry]], field: str, route: str) -> None:
-    if strangers := set(names) - {entry.name for entry in listing()}:
-        raise InputError(f"{field}: {min(strangers)!r} is not in /v1/internal/{route}/list.")
+def _not_listed(name: str, field: str, route: str) -> InputError:
+    return InputError(f"{field}: {name!r} is not in /v1/internal/{route}/list.")

@@ -17,7 +17,7 @@ from modules.kernels.cpu.panel import TILE, multiply_panel
 from modules.kernels.cpu.steps import step
 from modules.kernels.cpu.tape import EAGER, Stream
 from modules.kernels.cpu.vectors import LANES, PANEL
-from modules.kernels.formats.blocks import Blocks, Part
+from modules.kernels.formats.blocks import Blocks, Part, in_runs
 from modules.kernels.formats.contract import Allocate, Floats, Panels, WeightFormat
 from modules.kernels.formats.floats import FloatFormat
 from modules.kernels.formats.int8 import INT8
@@ -27,7 +27,6 @@ from modules.kernels.formats.registry import BLOCK_FORMATS, exact_format
 _BLOCK_BYTES: Final = 192 * 1024  # inputs that stay in the level-2 cache while the panels stream past
 _TASK_BYTES: Final = 64 * 1024  # of weights at least, so that taking a task costs little beside it
 _MOST_TASKS: Final = 128  # for a block of tokens
-_ROWS_AT_ONCE: Final = 1024  # so that a large table is never whole in float32
 PREFETCH_BYTES: Final = 8192 if LANES == 16 else 4608  # wider vectors consume weights faster, so prefetch further
 
 
@@ -83,9 +82,9 @@ class PanelMatrix(CpuMatrix):
 
     def quantised(self, format: QuantisedFormat, allocate: Allocate = aligned_empty) -> Self:
         if not isinstance(self.format, FloatFormat):
-            runs = np.array_split(np.arange(self.rows), -(-self.rows // _ROWS_AT_ONCE))
-            parts = [torch.from_numpy(self.gather(rows)).bfloat16() for rows in runs]
-            return self.of(parts).quantised(format, allocate)
+            every = np.arange(self.rows)
+            values = in_runs((self.rows, self.columns), torch.bfloat16, lambda rows: self.gather(every[rows]))
+            return self.of([values], None).quantised(format, allocate)
         panels, column_scales = format.repack(self.format, self.panels, allocate)
         return type(self)(format, panels, rows=self.rows, column_scales=column_scales)
 

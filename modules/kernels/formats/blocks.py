@@ -1,5 +1,6 @@
 """A matrix as a GGUF file stores it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Final
 
@@ -29,11 +30,16 @@ class Blocks:
         return len(self.data), self.data.shape[1] // size * columns
 
     def dequantise(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
-        values = torch.empty(self.shape, dtype=dtype)
-        for first in range(0, len(self), _ROWS_AT_ONCE):
-            rows = slice(first, first + _ROWS_AT_ONCE)
-            values[rows] = torch.from_numpy(gguf.dequantize(self.data[rows], self.type))
-        return values
+        return in_runs(self.shape, dtype, lambda rows: gguf.dequantize(self.data[rows], self.type))
+
+
+def in_runs(shape: tuple[int, int], dtype: torch.dtype, read: Callable[[slice], NDArray[np.float32]]) -> torch.Tensor:
+    """Return the matrix whose rows `read` dequantises, a run at a time."""
+    values = torch.empty(shape, dtype=dtype)
+    for first in range(0, len(values), _ROWS_AT_ONCE):
+        rows = slice(first, first + _ROWS_AT_ONCE)
+        values[rows] = torch.from_numpy(read(rows))
+    return values
 
 
 Part = torch.Tensor | Blocks

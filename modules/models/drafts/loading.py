@@ -35,7 +35,7 @@ class DraftedLoad:
     def __call__(self) -> tuple[Backend, Tokenizer]:
         draft, self.draft = self.draft, None
         options = replace(self.options, draft_model=draft.name if draft else None)
-        backend, tokenizer = load_backend(self.files, None, options, self.adapters)
+        backend, tokenizer = load_backend(self.files, options, self.adapters)
         if not draft or (draft.is_default and not backend.speculates):
             return backend, tokenizer
         try:
