@@ -29,26 +29,27 @@ Speeds = tuple[float, float]
 
 class Ours:
     def __init__(self, path: Path, weights: str) -> None:
-        self._model = load_model(path, tuned_gpu=True, no_speculation=True, weights=weights, cache_size=6)
+        self._model = load_model(path, no_speculation=True, weights=weights, cache_size=6)
         if "forward on the GPU" not in self._model.description:
             raise SystemExit(self._model.description)
 
     def speeds(self, prompts: Prompts, tokens: int) -> Speeds:
-        """Return the prefill and decode speeds. The second run's prompts are cache hits."""
-        seconds = []
-        for count in (1, tokens):
-            start = time.perf_counter()
-            for _ in generate_reply(self._model, prompts, max_new_tokens=count, temperature=0.7, ban_eos_token=True):
-                pass
-            seconds.append(time.perf_counter() - start)
-        return sum(map(len, prompts)) / seconds[0], len(prompts) * tokens / seconds[1]
+        """Return the prefill speed, and the decode speed from when every request has its first token."""
+        start = time.perf_counter()
+        counts: dict[int, int] = {}
+        for reply in generate_reply(self._model, prompts, max_new_tokens=tokens, temperature=0.7, ban_eos_token=True):
+            if reply.index not in counts:
+                prefilled, early = time.perf_counter(), sum(counts.values()) + reply.completion_tokens
+            counts[reply.index] = reply.completion_tokens
+        decoded = sum(counts.values()) - early
+        return sum(map(len, prompts)) / (prefilled - start), decoded / (time.perf_counter() - prefilled)
 
 
 class Transformers:
     def __init__(self, path: Path, device: str) -> None:
         from transformers import AutoModelForCausalLM
 
-        self._model = AutoModelForCausalLM.from_pretrained(path, device_map=device)
+        self._model = AutoModelForCausalLM.from_pretrained(path, device_map=device, use_kernels=False)
 
     def speeds(self, prompts: Prompts, tokens: int) -> Speeds:
         seconds, ids = [], torch.tensor(prompts, device=self._model.device)

@@ -12,7 +12,7 @@ from triton.runtime.jit import JITFunction
 from modules.kernels.formats.int4 import INT4
 from modules.kernels.formats.int8 import INT8
 from modules.kernels.gpu.ops import GpuOps
-from modules.kernels.gpu.transfers import upload
+from modules.kernels.gpu.transfers import Staging
 from modules.kernels.plans import RecurrentSlice, RoPE, SequenceSlice, plan_recurrence
 from modules.kernels.sampling_params import DeviceSamplingParams
 
@@ -39,7 +39,7 @@ def launch_all(dtype):
         return torch.zeros(shape, dtype=dtype)
 
     def uploaded(plan):
-        return type(plan)(*(upload(part, ops.device) for part in plan))
+        return type(plan)(*Staging(plan, ops.device).tensors)
 
     ops.rms_norm(rows(1, 4096), torch.ones(4096), 1e-5)
     ops.layer_norm(rows(1, 2560), torch.ones(2, 2560), 1e-5)

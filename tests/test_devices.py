@@ -3,6 +3,9 @@
 import gc
 import weakref
 
+import sys
+from unittest.mock import Mock
+
 import pytest
 import torch
 
@@ -18,13 +21,14 @@ from modules.text_generation import generate_reply
 from tests.small_models import random_transformer
 from tests.test_transformers import assert_logits_match
 
-AMPERE = {"cuda": True, "capability": (8, 6), "triton": True}
+AMPERE = {"cuda": True, "capability": (8, 6), "triton": True, "compiler": True}
 
 
 @pytest.mark.parametrize(
     ("machine", "flags", "reason"),
     [
-        ({}, "", "--tuned-gpu selects"),
+        ({}, "", None),
+        ({"compiler": False}, "", "C compiler"),
         ({}, "--tuned-gpu", None),
         ({}, "--load-in-4bit", None),
         ({}, "--cpu --auto-devices", None),
@@ -44,6 +48,8 @@ def test_the_path_suits_the_gpu_and_the_flags(machine, flags, reason, monkeypatc
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: machine["capability"])
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (machine["free"], 0))
     monkeypatch.setattr(devices, "find_spec", lambda _: machine["triton"])
+    driver = Mock(**{"active.get_current_target.side_effect": None if machine["compiler"] else RuntimeError("no cc")})
+    monkeypatch.setitem(sys.modules, "triton.runtime", Mock(driver=driver))
     options = LoadOptions(**load_options(parser().parse_args(flags.split())))
     found = devices.unsupported_reason(options, 16 * 10**9)
     assert reason in found if reason else found is None
@@ -90,3 +96,8 @@ def test_a_job_that_runs_out_of_memory_fails_alone_and_keeps_nothing(tmp_path, m
         assert held.value.__cause__ and taken[0]() is None
         monkeypatch.undo()
         assert generate_reply(model, "a", max_new_tokens=2, ban_eos_token=True).result().completion_tokens == 2
+
+
+def test_the_general_path_takes_no_kernels_from_the_hub(tmp_path):
+    backend, _ = load_transformers(random_transformer(tmp_path), LoadOptions(cpu=True, general_path=True))
+    assert not backend._network.use_kernels

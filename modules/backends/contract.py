@@ -1,7 +1,7 @@
 """The interface between the engine and a back end."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Final, Generic, Literal, NamedTuple
 
 import numpy as np
@@ -26,8 +26,11 @@ class BatchItem(NamedTuple, Generic[Cache]):
     tokens: Sequence[int]
     logit_rows: int
     """How many of the last tokens need logits."""
-    sampling: Sequence[DeviceSamplingParams] = ()
-    """One for each row of logits, or none. With them, `forward` returns sampled tokens in place of the rows."""
+    sampling: Callable[[], Sequence[DeviceSamplingParams]] = tuple
+    """Gives parameters for each row of logits, or none. With them, `forward` returns sampled tokens for the rows.
+
+    It is called once the pass is queued on the device, so that the host and the device work at the same time.
+    """
     branches: Sequence[int] = ()
     """For each of the last tokens, the index of the earlier one that it is an alternative to, in a token tree."""
 

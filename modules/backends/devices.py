@@ -8,6 +8,7 @@ import torch
 
 from modules.core.load_options import LoadOptions
 from modules.core.memory import free_memory
+from modules.errors import describe
 from modules.kernels.cpu.ops import CpuOps
 from modules.kernels.ops import Ops
 
@@ -31,8 +32,8 @@ def unsupported_reason(options: LoadOptions, weight_bytes: int) -> str | None:
         return "tuned forwards need a CPU, or an NVIDIA GPU from 2020 on"
     if not find_spec("triton"):
         return "tuned forwards need Triton on a GPU, and it is not installed"
-    if not options.tuned_gpu and options.weights == "exact":
-        return "--tuned-gpu selects a tuned forward"
+    if problem := _triton_problem():
+        return f"Triton cannot start, perhaps for want of a C compiler or Python's headers: {problem}"
     return "it does not fit one GPU" if weight_bytes + _SPARE_BYTES > free_on(torch.device("cuda")) else None
 
 
@@ -59,6 +60,17 @@ def free_on(device: torch.device) -> int:
 def cache_budget(options: LoadOptions, device: torch.device) -> int:
     """Return the bytes for the KV cache: by default half of what is free. Call it once the weights are loaded."""
     return int(options.cache_size * 1e9) if options.cache_size else free_on(device) // 2
+
+
+def _triton_problem() -> str | None:
+    """Start Triton's driver, which builds a small C module the first time. Returns what went wrong, if anything."""
+    from triton.runtime import driver
+
+    try:
+        driver.active.get_current_target()
+    except Exception as error:  # a missing compiler, a failed one and a missing libcuda each raise another kind
+        return describe(error)
+    return None
 
 
 def _is_interpreted() -> bool:

@@ -74,7 +74,8 @@ class TunedBackend(Backend[Cache], Generic[_Network, Cache]):
         batch = Batch(tokens=np.array(tokens, np.int64), logit_rows=np.array(rows, np.int64), plan=plan)
         logits = network.ops.run(network.forward, batch, pool)
         if sample := network.ops.sample:
-            logits = sample(logits, [each for item in items for each in item.sampling or repeat(None, item.logit_rows)])
+            params = [each for item in items for each in item.sampling() or repeat(None, item.logit_rows)]
+            logits = sample(logits, params)
         ends = accumulate(item.logit_rows for item in items)
         return [logits[end - item.logit_rows : end] for item, end in zip(items, ends, strict=True)]
 

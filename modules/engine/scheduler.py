@@ -109,7 +109,9 @@ class Scheduler:
 
     def _batch_item(self, scheduled: _Scheduled) -> BatchItem:
         item, width = scheduled.sequence.batch_item(scheduled.tokens), self._backend.device_vocabulary_size
-        return item._replace(sampling=scheduled.job.device_sampling(width)) if width and item.logit_rows else item
+        if not width or not item.logit_rows:
+            return item
+        return item._replace(sampling=partial(scheduled.job.device_sampling, width))
 
     def _advance(self, batch: list[_Scheduled]) -> None:
         """Let each job sample for as long as it accepts its draft tokens, and roll back the rest."""

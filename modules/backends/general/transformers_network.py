@@ -103,7 +103,10 @@ def _factory(config: Any) -> Any:
 
 
 def _load_whole(folder: Path, config: Any, **arguments: Any) -> Any:
-    network, report = _factory(config).from_pretrained(folder, config=config, output_loading_info=True, **arguments)
+    # By default, transformers fetches compiled kernels from the Hub for a GPU, and runs them.
+    network, report = _factory(config).from_pretrained(
+        folder, config=config, output_loading_info=True, use_kernels=False, **arguments
+    )
     if missing := report["missing_keys"]:  # transformers would fill them with random numbers
         raise ModelError(f"it lacks weights that its config calls for, such as {min(missing)}.")
     return network.eval().requires_grad_(False)

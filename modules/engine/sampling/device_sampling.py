@@ -26,7 +26,7 @@ class _Subtractions:
 
     def subtract(self, tokens: ArrayLike, amounts: ArrayLike) -> None:
         self.tokens.append(np.asarray(tokens, np.int64))
-        self.amounts.append(np.broadcast_to(amounts, np.shape(tokens)))
+        self.amounts.append(np.full(len(self.tokens[-1]), amounts))
 
 
 def as_device_params(
@@ -41,12 +41,13 @@ def as_device_params(
         return None
     lowered = _Subtractions()
     lowered.subtract(banned, np.inf)
-    lowered.subtract(list(settings.logit_bias), [-amount for amount in settings.logit_bias.values()])
+    if settings.logit_bias:
+        lowered.subtract(list(settings.logit_bias), [-amount for amount in settings.logit_bias.values()])
     for processor in processors:
         if processor.switch in _SUBTRACTING:
             processor.apply(cast(Candidates, lowered), step)
     greedy = DeviceSamplingParams(
-        repeated_tokens=np.unique(step.recent if penalises else step.tokens[:0]),
+        repeated_tokens=np.unique(step.recent) if penalises else step.tokens[:0],
         repetition_penalty=settings.repetition_penalty,
         lowered_tokens=np.concatenate(lowered.tokens),
         lowered_by=np.concatenate(lowered.amounts),

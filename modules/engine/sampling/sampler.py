@@ -93,7 +93,7 @@ class Sampler:
             if ahead:
                 twin.accept(draft_tokens[ahead - 1])
                 tokens = np.append(tokens, draft_tokens[ahead - 1])
-            banned = np.r_[self._textless_among(vocabulary_size), list(twin.bans(generated + ahead))]
+            banned = np.concatenate([self._textless_among(vocabulary_size), list(twin.bans(generated + ahead))])
             params = as_device_params(self._processors, self._step(tokens, generated + ahead), banned)
             if params is None:
                 return []

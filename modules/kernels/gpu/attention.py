@@ -17,7 +17,7 @@ from modules.kernels.plans import AttentionPlan
 BLOCK: Final = 64
 SPAN: Final = 64
 _SPLITS: Final = 16
-_PROGRAMS: Final = 128  # how many it takes to keep a large GPU busy
+_PROGRAMS: Final = 256  # how many it takes to keep a large GPU busy
 
 
 def attend(
@@ -40,12 +40,13 @@ def attend(
     tile = 16 if most_rows <= 32 or is_large else 64
     tiles = triton.cdiv(most_rows, tile)
     splits = min(_SPLITS, triton.next_power_of_2(triton.cdiv(_PROGRAMS, spans * tiles * kv_heads)))
-    sums = qkv.new_empty(tokens, heads, splits, size + 2, dtype=torch.float32)
+    sums = qkv.new_empty(tokens, heads, splits, size + 2, dtype=torch.float32) if splits > 1 else None
     places = (plan.spans, plan.block_tables, plan.block_tables.shape[1], window, splits)
     _attend[spans * tiles, kv_heads, splits](
-        queries, sums, *cache, *places, tiles, tile, *shape, num_stages=1 if is_large else 2
+        queries, out, sums, *cache, *places, tiles, tile, *shape, num_stages=1 if is_large else 2
     )
-    _merge_splits[tokens * heads,](sums, out, splits, _SPLITS, size, padded)
+    if sums is not None:
+        _merge_splits[tokens * heads,](sums, out, splits, _SPLITS, size, padded)
     return out
 
 
@@ -75,11 +76,11 @@ def _rope_and_store(
 
 @triton.jit(do_not_specialize=["width", "splits", "tiles"])
 def _attend(
-    queries: tensor, sums: tensor, pool: tensor, stride: tensor, spans: tensor, tables: tensor, width: tensor,
-    window: tensor, splits: tensor, tiles: tensor, tile: constexpr, heads: constexpr, kv_heads: constexpr,
-    size: constexpr, padded: constexpr, block: constexpr,
+    queries: tensor, out: tensor, sums: tensor, pool: tensor, stride: tensor, spans: tensor, tables: tensor,
+    width: tensor, window: tensor, splits: tensor, tiles: tensor, tile: constexpr, heads: constexpr,
+    kv_heads: constexpr, size: constexpr, padded: constexpr, block: constexpr,
 ) -> None:  # fmt: skip
-    """Attend over one split by online softmax. `sums` gets the weighted values, peak score and total weight."""
+    """Attend by online softmax. With several splits, `sums` gets the weighted values, peak score and total weight."""
     span, kv_head, split = spans + tl.program_id(0) // tiles * 4, tl.program_id(1), tl.program_id(2)
     first, count, position, table = tl.load(span), tl.load(span + 1), tl.load(span + 2), tl.load(span + 3)
     group: constexpr = heads // kv_heads
@@ -104,10 +105,13 @@ def _attend(
             values = tl.load(cells + block * size, filled, 0.0)
             weighted = weighted * rescale[:, None] + tl.dot(weights.to(values.dtype), values, input_precision="ieee")
             peak, total = higher, total * rescale + tl.sum(weights, 1)
-        target = sums + (which * splits + split) * (size + 2)
-        tl.store(target[:, None] + at[None, :], weighted, mask)
-        tl.store(target + size, peak, rows < count * group)
-        tl.store(target + size + 1, total, rows < count * group)
+        if sums is None:
+            tl.store(out + which[:, None] * size + at[None, :], weighted / total[:, None], mask)
+        else:
+            target = sums + (which * splits + split) * (size + 2)
+            tl.store(target[:, None] + at[None, :], weighted, mask)
+            tl.store(target + size, peak, rows < count * group)
+            tl.store(target + size + 1, total, rows < count * group)
 
 
 @triton.jit(do_not_specialize=["splits"])

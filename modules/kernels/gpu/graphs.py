@@ -5,10 +5,10 @@ from collections.abc import Callable, Hashable
 from typing import Any, Final, NamedTuple
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from modules.errors import describe
-from modules.kernels.gpu.transfers import staged, upload
+from modules.kernels.gpu.transfers import Staging
 from modules.kernels.ops import Batch
 from modules.kernels.plans import HostArray
 
@@ -23,7 +23,7 @@ Record = Callable[[Replay], Replay]
 
 
 class _Graph(NamedTuple):
-    inputs: list[torch.Tensor]
+    inputs: Staging
     replay: Replay
 
 
@@ -35,19 +35,21 @@ class Graphs:
         self._graphs: dict[Hashable, _Graph] = {}  # the least recently used first
 
     def run(self, forward: Forward, batch: Batch[HostArray, Any], pool: torch.Tensor) -> torch.Tensor:
-        arrays = tree_leaves(batch)
+        arrays, structure = tree_flatten(batch)
         key = (forward, *(array.shape for array in arrays))
         if graph := self._graphs.pop(key, None):
             self._graphs[key] = graph
-            for target, array in zip(graph.inputs, arrays, strict=True):
-                target.copy_(staged(array, self._device), non_blocking=True)
+            graph.inputs.fill(arrays)  # its last pass has finished, because that pass's logits were read
             return graph.replay()
-        uploaded = tree_map(lambda array: upload(array, self._device), batch)
+        inputs = Staging(arrays, self._device)
+        uploaded = tree_unflatten(inputs.tensors, structure)
         logits = forward(uploaded, pool)  # this also compiles its kernels, which cannot be done while recording
         if self._record and len(batch.logit_rows) == len(batch.tokens) <= MOST_ROWS:
             try:
                 replay = self._record(lambda: forward(uploaded, pool))
-                self._graphs[key] = _Graph(inputs=tree_leaves(uploaded), replay=replay)
+                self._graphs[key] = _Graph(inputs=inputs, replay=replay)
+            except torch.OutOfMemoryError:
+                pass  # a later pass of this shape may find room
             except RuntimeError as error:
                 logger.warning("CUDA graphs do not work here, so decoding is slower: %s", describe(error))
                 self._record = None
