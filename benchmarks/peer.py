@@ -12,6 +12,7 @@ from pathlib import Path
 import httpx2
 
 from benchmarks.common import MODELS
+from benchmarks.random_models import FAMILY_SHAPES, family_gguf
 from modules.weights.download.hub import fetch_model
 
 
@@ -27,7 +28,9 @@ class Peer:
 
     def gguf(self, size: str, kind: str) -> Path:
         path = self._folder / f"{size}-{kind}.gguf"
-        if not path.exists() and kind == "F16":
+        if not path.exists() and kind == "F16" and size in FAMILY_SHAPES:
+            family_gguf(size, path)
+        elif not path.exists() and kind == "F16":
             converter = self._source / "convert_hf_to_gguf.py"
             weights = fetch_model(MODELS[size], lambda _: None) if size in MODELS else self._folder / size
             command = [sys.executable, converter, weights, "--outtype", "f16", "--outfile", path]

@@ -20,8 +20,8 @@ from modules.backends.architectures.decoder import Decoder
 from modules.backends.architectures.registry import FAMILIES
 from modules.backends.contract import Backend, BatchItem, Logits
 from modules.backends.gguf_loading import load_gguf
-from modules.backends.kv_cache.paged import PagedBackend
 from modules.backends.packer import Packer
+from modules.backends.tuned import TunedBackend
 from modules.core.load_options import LoadOptions
 from modules.engine.logprobs import log_softmax
 from modules.kernels.cpu.ops import CpuOps
@@ -70,7 +70,7 @@ def logprobs(backend: Backend, windows: list[list[int]]) -> Logits:
 def unpacked(path: Path) -> Backend:
     checkpoint = Unpacked(GgufFile(path))
     network = Decoder(FAMILIES[checkpoint.config.model_type], checkpoint, Packer(CpuOps(), "exact", [path]))
-    return PagedBackend(network, checkpoint.count, "float32", LoadOptions(cpu=True, no_speculation=True))
+    return TunedBackend(network, checkpoint.count, "float32", LoadOptions(cpu=True, no_speculation=True))
 
 
 def divergence(true: Logits, near: Logits) -> float:

@@ -19,6 +19,7 @@ from modules.backends.loading import ModelFiles, add_draft, draft_options
 from modules.backends.preflight import preflight, require_model
 from modules.core.load_options import LoadOptions
 from modules.core.memory import give_back
+from modules.engine.disk_cache import DiskSpace
 from modules.errors import InputError, ModelError
 from modules.models.drafts.choice import AUTOMATIC, NO_DRAFT, DraftChoice
 from modules.models.drafts.known import is_known_draft
@@ -47,7 +48,7 @@ def load_model(
 ) -> Model:
     """Load a Hub id, a folder, an RWKV `.pth`, a `.gguf`, a name under `model_dir` or in a store, or a URL.
 
-    `state_dir` is where an RWKV model may keep the states of chats. docs/load-options.md lists the `options`.
+    `state_dir` is where the disk cache may keep what the model has read. docs/load-options.md lists the `options`.
     """
     return open_model(os.fspath(name), LoadOptions.parse(options), report, state_dir)
 
@@ -107,7 +108,8 @@ def _start(name: str, load: DraftedLoad, state_dir: Path | None) -> Model:
         child = LlamaServer(program, files.path, options, files.chat_template)
         return RemoteModel(name, child.address, options, child)
     disk_bytes = int(options.state_cache_size * 1e9)
-    model = LocalModel(name, load, options.ctx_size, (state_dir, disk_bytes) if state_dir and disk_bytes else None)
+    disk = DiskSpace(state_dir, disk_bytes, options.keep_api_prompts) if state_dir and disk_bytes else None
+    model = LocalModel(name, load, options.ctx_size, disk)
     model.draft = load.draft.name if load.draft else None
     return model
 

@@ -64,6 +64,8 @@ def random_transformer(folder, architecture="llama", dtype=torch.bfloat16, **con
     with torch.no_grad():
         for parameter in network.parameters():  # biases start at 0 and norms at 1, which would hide mistakes
             parameter += torch.randn_like(parameter) * 0.1
+        for name, buffer in network.named_buffers():
+            buffer *= 0.8 if name.endswith("layer_scalar") else 1
     network.to(dtype).save_pretrained(folder)
     sentencepiece_tokenizer().save_pretrained(folder)
     return folder

@@ -1,9 +1,8 @@
 """Which path a model takes on which machine, spreading it, and running out of memory."""
 
 import gc
-import weakref
-
 import sys
+import weakref
 from unittest.mock import Mock
 
 import pytest
@@ -100,4 +99,4 @@ def test_a_job_that_runs_out_of_memory_fails_alone_and_keeps_nothing(tmp_path, m
 
 def test_the_general_path_takes_no_kernels_from_the_hub(tmp_path):
     backend, _ = load_transformers(random_transformer(tmp_path), LoadOptions(cpu=True, general_path=True))
-    assert not backend._network.use_kernels
+    assert not backend._network._model.use_kernels

@@ -42,7 +42,7 @@ def test_states_keep_to_their_budget_and_a_damaged_one_is_prefilled_again(tmp_pa
     for _ in range(4):
         prompt += ids(reply_to(path, prompt)) + tokens(5)
     files = list(folder.iterdir())
-    assert len(files) == 4
+    assert len(files) == 6
     expected, size = ids(reply_to(path, prompt, keep=False)), files[0].stat().st_size
     for file in files:
         file.write_bytes(file.read_bytes()[:-9])

@@ -247,7 +247,7 @@ def test_every_kv_block_is_freed(tmp_path):
         list(generate_reply(model, [tokens(70), tokens(130)], num_beams=3, max_new_tokens=5))
         model.backend.budget = 0
         write(model, tokens(3), max_new_tokens=0)
-        eventually(lambda: not any(model.backend.kv_cache.ref_counts))
+        eventually(lambda: not any(model.backend.cache.kv[0].ref_counts))
 
 
 def test_only_so_many_conversations_stay_cached(tmp_path):

@@ -13,44 +13,15 @@ from modules.backends.transformers_loading import load_transformers
 from modules.core.load_options import LoadOptions
 from modules.loader import load_model
 from modules.text_generation import generate_reply
+from tests.families import FAMILIES, random_model
 from tests.gguf_files import convert
-from tests.small_models import random_transformer
 from tests.test_engine import cold, run_random_mix
 from tests.test_gguf_engine import backend_of, logits_of
 from tests.test_quantising import error
 from tests.test_speculation import machine, speculating  # noqa: F401
 from tests.test_transformers import TOKENS, assert_logits_match
 
-WHOLE_PANELS = {"hidden_size": 64, "intermediate_size": 96}
-MULTIPLIERS = {
-    "attention_multiplier": 0.1,
-    "embedding_multiplier": 3.0,
-    "residual_multiplier": 0.3,
-    "logits_scaling": 2.0,
-}
-GEMMA_ROPES = {
-    "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
-    "sliding_attention": {"rope_type": "default", "rope_theta": 500.0},
-}
-FAMILIES = {
-    "smollm3": {"num_hidden_layers": 5},
-    "phi3": {"sliding_window": 70},
-    "granite": MULTIPLIERS | {"attention_bias": True, "mlp_bias": True},
-    "gemma3_text": {
-        "num_hidden_layers": 7,
-        "head_dim": 32,
-        "query_pre_attn_scalar": 32,
-        "rope_parameters": GEMMA_ROPES,
-    },
-    "mixtral": {"num_local_experts": 5},
-    "granitemoe": MULTIPLIERS | {"num_local_experts": 32, "num_experts_per_tok": 8},
-    "qwen3_moe": {"num_experts": 40, "num_experts_per_tok": 3, "head_dim": 16, "norm_topk_prob": True},
-}
 EVERY_FAMILY = pytest.mark.parametrize("family", FAMILIES)
-
-
-def random_model(folder, family, **config):
-    return random_transformer(folder, family, **WHOLE_PANELS | FAMILIES[family] | config)
 
 
 def tuned(folder, **options):
@@ -65,6 +36,12 @@ def tuned(folder, **options):
         *((family, {}) for family in FAMILIES),
         ("smollm3", {"use_sliding_window": True, "sliding_window": 9, "no_rope_layer_interval": 2}),
         ("gemma3_text", {"query_pre_attn_scalar": 7, "attention_bias": True}),
+        ("gemma3_text", {"final_logit_softcapping": 3.0}),
+        ("phi3", {"partial_rotary_factor": 0.5}),
+        ("gpt_oss", {"swiglu_limit": 0.5}),
+        ("qwen3_5_text", {"linear_key_head_dim": 20, "linear_value_head_dim": 64, "attention_bias": True}),
+        ("lfm2", {"block_auto_adjust_ff_dim": False, "conv_L_cache": 20}),
+        ("lfm3", {"use_sandwich_norm": False, "use_attention_gate": False}),
         ("mixtral", {"sliding_window": 9, "num_experts_per_tok": 5}),
         ("qwen3_moe", {"norm_topk_prob": False, "mlp_only_layers": [0]}),
         ("qwen3_moe", {"decoder_sparse_step": 2, "use_sliding_window": True, "sliding_window": 9}),
@@ -92,7 +69,11 @@ def test_experts_keep_their_block_types_even_where_those_differ(tmp_path):
     folder = random_model(tmp_path, "granitemoe", initializer_range=0.05)
     path = convert(folder, tmp_path / "m.gguf", lambda name: Type.Q5_1 if "up_exps" in name else Type.Q8_0)
     backend = backend_of(path)
-    assert [matrix.format.name for matrix in backend._network._layers[0].mlp.experts[:3]] == ["Q8_0", "Q5_1", "Q8_0"]
+    assert [matrix.format.name for matrix in backend._network._layers[0].rest[0].block.experts[:3]] == [
+        "Q8_0",
+        "Q5_1",
+        "Q8_0",
+    ]
     assert 0 < error(logits_of(backend), logits_of(tuned(folder))) < 0.1
 
 
@@ -107,7 +88,7 @@ def test_a_tokens_experts_do_not_depend_on_its_batch(weights, tmp_path):
 def test_experts_that_were_not_chosen_are_never_read(tmp_path):
     backend = tuned(random_model(tmp_path, "qwen3_moe", dtype=torch.float32))
     [expected], needed = backend.forward([BatchItem(backend.open(), [7], 1)]), 0
-    for panels in backend._network._layers[0].mlp.experts.down.panels.reshape(40, -1):
+    for panels in backend._network._layers[0].rest[0].block.experts.down.panels.reshape(40, -1):
         kept, panels[:] = panels.copy(), np.nan
         if not np.array_equal(backend.forward([BatchItem(backend.open(), [7], 1)])[0], expected):
             panels[:], needed = kept, needed + 1
@@ -116,8 +97,8 @@ def test_experts_that_were_not_chosen_are_never_read(tmp_path):
 
 @EVERY_FAMILY
 def test_batched_warm_and_speculating_it_writes_what_cold_runs_do(family, tmp_path, machine):  # noqa: F811
-    random_model(tmp_path / family, family)
-    with speculating(tmp_path, family, "self-draft") as model, cold(tmp_path, family) as fresh:
+    random_model(tmp_path / "model", family)
+    with speculating(tmp_path, "model", "self-draft") as model, cold(tmp_path, "model") as fresh:
         run_random_mix(model, fresh, seed=len(family), rounds=12)
         assert model.backend.path == "tuned" and model.drafted
 
@@ -126,9 +107,10 @@ def test_batched_warm_and_speculating_it_writes_what_cold_runs_do(family, tmp_pa
     ("family", "config", "reason"),
     [
         ("mixtral", {"intermediate_size": 72}, "multiples of 32"),
-        ("gemma3_text", {"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
+        ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("lfm2", {"conv_bias": True}, "conv_bias"),
+        ("qwen3_5_text", {"linear_value_head_dim": 20}, "multiples of 32"),
         ("gemma3_text", {"hidden_activation": "gelu"}, "gelu"),
-        ("phi3", {"partial_rotary_factor": 0.5}, "rotary|RoPE"),
     ],
 )
 def test_what_a_family_does_not_know_takes_the_general_path(family, config, reason, tmp_path):

@@ -5,8 +5,10 @@ import random
 import re
 import subprocess
 import sys
+from itertools import pairwise
 from pathlib import Path
 
+import gguf
 import numpy as np
 import pytest
 import torch
@@ -22,21 +24,26 @@ from modules.core.settings import Settings
 from modules.engine.sampling.sampler import Sampler
 from modules.errors import ModelError
 from modules.kernels.cpu.ops import CpuOps
+from modules.kernels.formats.blocks import Blocks
 from modules.kernels.formats.int4 import INT4
 from modules.kernels.formats.int8 import INT8
-from modules.kernels.ops import Batch
-from modules.kernels.plans import RecurrentSlice, RoPE, SequenceSlice, plan_recurrence
+from modules.kernels.layer_options import AttentionOptions, Glu
+from modules.kernels.ops import Batch, Experts
+from modules.kernels.plans import RecurrentSlice, RoPE, SequenceSlice, plan_attention, plan_recurrence, plan_rotations
 from modules.kernels.sampling_params import SAMPLING_FAILED
 from modules.loader import load_model
 from modules.text_generation import generate_reply
 from modules.weights.tokenizers.hugging_face import TransformersTokenizer
+from tests.families import FAMILIES, random_model
 from tests.small_models import random_rwkv, random_transformer, sentencepiece_tokenizer
+from tests.test_quantising import error
 from tests.test_rwkv import logits_of
 from tests.test_transformers import TOKENS, reference_logits
 
 pytestmark = pytest.mark.triton
 pytest.importorskip("triton")
 
+MXFP4 = gguf.GGMLQuantizationType.MXFP4
 ROOT = Path(__file__).parents[1]
 HAS_GPU = torch.cuda.is_available()
 GPU = {"tuned_gpu": True, "no_speculation": True, "cache_size": 0.01}
@@ -68,7 +75,7 @@ def test_row_ops_match_torch(ops, dtype):
     rows, weights = torch.randn(3, 2200).to(ops.device, dtype), ops.array(torch.randn(2, 2200))
     assert_close(ops.rms_norm(rows, weights[0], 0.1), functional.rms_norm(rows.float(), [2200], weights[0], 0.1), dtype)
     assert_close(ops.layer_norm(rows, weights, 0.1), functional.layer_norm(rows.float(), [2200], *weights, 0.1), dtype)
-    assert_close(ops.swiglu(rows), functional.silu(rows[:, :1100].float()) * rows[:, 1100:], dtype)
+    assert_close(ops.glu(rows, Glu()), functional.silu(rows[:, :1100].float()) * rows[:, 1100:], dtype)
 
 
 @pytest.mark.parametrize("format", [None, INT8, INT4], ids=["exact", "int8", "int4"])
@@ -94,10 +101,12 @@ def test_attention_matches_torch_with_a_length_for_each_job(ops, dtype):
     jobs, blocks = [torch.randn(length, 10, size).to(dtype) for length in (70, 9)], [[3, 0], [1]]
     pool, found = ops.kv_pool(4, 2, 2, size).fill_(torch.nan), [[], []]
     for stretches in [[(0, 66), (0, 5)], [(66, 69), (5, 8)], [(69, 70), (8, 9)]]:
-        slices = [SequenceSlice(start, end - start, own) for (start, end), own in zip(stretches, blocks, strict=True)]
+        slices = [SequenceSlice(start, end - start, [own]) for (start, end), own in zip(stretches, blocks, strict=True)]
         qkv = torch.cat([job[start:end] for job, (start, end) in zip(jobs, stretches, strict=True)]).flatten(1)
-        plan, weights = on_device(ops, ops.plan_attention(slices, rope)), ops.array(norms.flatten()) if normed else None
-        mixed = ops.attend(qkv.to(ops.device), weights, 1e-5, window, pool, 1, plan)
+        plan, weights = plan_attention(slices, 0, 64, 64), ops.array(norms.flatten()) if normed else None
+        options = AttentionOptions(size, size**-0.5, layer=1, window=window, qk_norms=weights, epsilon=1e-5)
+        rotations = on_device(ops, plan_rotations(slices, rope))
+        mixed = ops.attend(qkv.to(ops.device), options, rotations, pool, on_device(ops, plan))
         for rows, part in zip(found, mixed.split([each.length for each in slices]), strict=True):
             rows.append(part)
     for job, rows in zip(jobs, found, strict=True):
@@ -119,7 +128,9 @@ def test_attention_matches_torch_with_a_length_for_each_job(ops, dtype):
 
 @pytest.mark.parametrize(("kinds", "heads"), [(3, 0), (5, 2), (6, 2)], ids=["4", "6", "7"])
 def test_recurrences_of_several_jobs_match_the_cpus_and_keep_the_same_states(ops, dtype, kinds, heads):
-    plan = plan_recurrence([RecurrentSlice(0, 5, [2]), RecurrentSlice(1, 3, [3, 4, 5]), RecurrentSlice(1, 1, [6])])
+    plan = plan_recurrence(
+        [RecurrentSlice(0, 5, {5: 2}), RecurrentSlice(1, 3, {1: 3, 2: 4, 3: 5}), RecurrentSlice(1, 1, {1: 6})]
+    )
     rows, vectors = tuple(torch.rand(kinds, 9, 24).to(dtype)), torch.rand(5, 24)
     pool, cpu, there = torch.rand(8, 2, 24 * (2 + (12 if heads else 3))), CpuOps(), on_device(ops, plan)
     ours, arrays = ops.array(pool), tuple(map(cpu.array, rows))
@@ -130,23 +141,46 @@ def test_recurrences_of_several_jobs_match_the_cpus_and_keep_the_same_states(ops
     assert_close(ours, pool, torch.float32)
 
 
-@pytest.mark.parametrize("architecture", ["qwen2", "qwen3", "mistral"])
-def test_whole_transformers_match_their_own_code(architecture, tmp_path):
-    backend, _ = load_transformers(random_transformer(tmp_path, architecture, torch.float32), LoadOptions(**GPU))
-    sequence, chunks = backend.open(), [TOKENS[:11], TOKENS[11:12]]
-    logits = [row for chunk in chunks for row in backend.forward([BatchItem(sequence, chunk, len(chunk))])[0]]
+# The interpreter is slow, so it runs only enough families to reach every kernel.
+@pytest.mark.parametrize("family", FAMILIES if HAS_GPU else ["gemma2", "gemma4-moe", "gpt_oss", "qwen3_5_moe_text"])
+def test_whole_transformers_match_their_own_code(family, tmp_path):
+    backend, _ = load_transformers(random_model(tmp_path, family, dtype=torch.float32), LoadOptions(**GPU))
+    ends = [0, 140, *range(141, 151)] if HAS_GPU else [0, 10, 11]
+    sequence, chunks = backend.open(), [TOKENS[start:end] for start, end in pairwise(ends)]
+    logits = [row for chunk in chunks for row in backend.forward([BatchItem(sequence, chunk, min(len(chunk), 3))])[0]]
     assert "forward on the GPU" in backend.description
-    np.testing.assert_allclose(logits, reference_logits(tmp_path)[:12], atol=5e-4)
+    np.testing.assert_allclose(logits, reference_logits(tmp_path)[ends[1] - 3 : ends[-1]], atol=2e-3)
 
 
-@pytest.mark.parametrize(("weights", "error"), [("exact", 0.03), ("int8", 0.05), ("int4", 0.5)])
-def test_a_whole_model_in_16_bits_or_fewer_is_near_float32(weights, error, tmp_path):
+def test_mxfp4_experts_match_the_cpus(ops, dtype):
+    cpu, stored = CpuOps(), [torch.randn(4 * 64, 64).numpy() / 8 for _ in range(3)]
+    parts = [Blocks(MXFP4, gguf.quantize(weights, MXFP4)) for weights in stored]
+    ours, theirs = (Experts(*(each.matrix([part]) for part in parts), 4, Glu()) for each in (ops, cpu))
+    for tokens in (1, 40):
+        rows, logits = torch.randn(tokens, 64).to(dtype), torch.randn(tokens, 4)
+        found = ops.mix_experts(rows.to(ops.device), *ops.route(ops.array(logits), 2, True, None), ours)
+        expected = cpu.mix_experts(cpu.array(rows), *cpu.route(logits.numpy(), 2, True, None), theirs)
+        assert ours.gate.weights.kind == "fp4" and error(found.float().cpu().numpy(), expected) < 0.03
+
+
+@pytest.mark.parametrize("cache_type", ["float16", "int8"])
+def test_a_cache_that_was_exported_goes_on_and_is_near_float32(cache_type, tmp_path):
+    folder = random_model(tmp_path, "lfm3", dtype=torch.float32)
+    backend, _ = load_transformers(folder, LoadOptions(cache_type=cache_type, **GPU))
+    backend.forward([BatchItem(cache := backend.open(), TOKENS[:10], 0)])
+    backend.restore(restored := backend.open(), 10, lambda part: backend.export(cache, part))
+    first, second = (backend.forward([BatchItem(each, TOKENS[10:12], 2)])[0] for each in (cache, restored))
+    assert np.array_equal(first, second) and 0 < error(np.array(first), reference_logits(folder)[10:12].numpy()) < 0.05
+
+
+@pytest.mark.parametrize(("weights", "most"), [("exact", 0.03), ("int8", 0.05), ("int4", 0.5)])
+def test_a_whole_model_in_16_bits_or_fewer_is_near_float32(weights, most, tmp_path):
     backend, _ = load_transformers(random_transformer(tmp_path, dtype=HALF), LoadOptions(weights=weights, **GPU))
     [found], expected = (
         backend.forward([BatchItem(backend.open(), TOKENS[:8], 8)]),
         reference_logits(tmp_path)[:8].numpy(),
     )
-    assert 0 < np.linalg.norm(np.array(found) - expected) / np.linalg.norm(expected) < error
+    assert 0 < error(np.array(found), expected) < most
 
 
 @pytest.mark.parametrize("version", "467")

@@ -62,7 +62,7 @@ MISTAKES = [
     ("ctx_size", True, "ctx_size must be a whole number of at least 0, not True."),
     ("cache_size", float("nan"), "cache_size must be a number of at least 0, not nan."),
     ("state_cache_size", "inf", "state_cache_size must be a number of at least 0, not 'inf'."),
-    ("cache_type", "int8", "cache_type must be one of: float32, float16, not 'int8'."),
+    ("cache_type", "int4", "cache_type must be one of: float32, float16, int8, not 'int4'."),
     ("lora", [None], "lora must be a list, not [None]."),
     ("gpu_memory", [8, "lots"], "gpu_memory: 'lots' is not an amount of memory, such as 10 (GiB) or 3500MiB."),
     ("model_dir", "~nobody-here/x", "model_dir: the home folder in ~nobody-here/x cannot be found."),

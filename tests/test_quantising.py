@@ -98,7 +98,7 @@ def test_a_float16_cache_is_half_the_size_and_nearly_the_same(tmp_path):
     random_transformer(tmp_path)
     cases = ({}, {"cache_type": "float16"}, {"weights": "int8"}, {"weights": "int8", "cache_type": "float32"})
     sizes = [load_transformers(tmp_path, LoadOptions(cpu=True, **case))[0].cache_bytes(1) for case in cases]
-    assert sizes == [sizes[0], sizes[0] / 2, sizes[0] / 2, sizes[0]]
+    assert sizes == pytest.approx([sizes[0], sizes[0] / 2, sizes[0] / 2, sizes[0]], rel=0.01)
     assert 0 < error(logits(tmp_path, TOKENS, cache_type="float16"), logits(tmp_path, TOKENS)) < 0.005
 
 

@@ -80,10 +80,10 @@ def test_tuned_logits_match_the_packages_on_trained_checkpoints(shared_data):
 
 def test_every_slot_is_freed(tmp_path):
     backend, _ = load_rwkv(random_rwkv(tmp_path / "model.pth", "7"), LoadOptions(cpu=True, cache_size=1e-9))
-    free = len(backend._free)
+    free = len(backend.cache._states._free)
     for _ in range(9):
         logits_of(backend)
-    assert len(backend._free) == free < 40
+    assert len(backend.cache._states._free) == free < 40
 
 
 @pytest.mark.parametrize("version", ["6", "7"])
@@ -109,7 +109,7 @@ def test_a_state_file_equals_the_package_with_that_state_merged(tmp_path):
 
     seven, _ = load_rwkv(random_rwkv(tmp_path / "7.pth", "7"), replace(options, general_path=True))
     np.testing.assert_allclose(logits_of(load_rwkv(tmp_path / "7.pth", options)[0]), logits_of(seven), atol=1e-3)
-    assert torch.equal(seven.open().recent[0][4], states["blocks.1.att.time_state"])  # not transposed
+    assert torch.equal(seven.open().initial[4], states["blocks.1.att.time_state"])  # not transposed
     with pytest.raises(ModelError, match="not a state for this model, which has 3 layers of 2 heads"):
         load_rwkv(random_rwkv(tmp_path / "other.pth", "7", layers=3), options)
 

@@ -333,7 +333,7 @@ def test_draft_tokens_stay_within_a_small_cache_and_free_every_block(tmp_path, m
         assert [reply.text for reply in replies] == expected
         model.backend.budget = 0
         write(model, tokens(3), max_new_tokens=0)
-        eventually(lambda: not any(model.backend.kv_cache.ref_counts))
+        eventually(lambda: not any(model.backend.cache.kv[0].ref_counts))
 
 
 def test_a_real_model_writes_the_same_with_and_without_speculation(machine):

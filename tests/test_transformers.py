@@ -28,11 +28,17 @@ LLAMA_3 = {
 
 def reference_logits(folder):
     with torch.inference_mode():
-        return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)(torch.tensor([TOKENS])).logits[0]
+        # Only the eager attention applies Gemma 2's soft cap.
+        network = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+        return network(torch.tensor([TOKENS])).logits[0]
 
 
 def general(folder):
     return load_transformers(folder, LoadOptions(cpu=True, general_path=True))[0]
+
+
+def model_of(backend):
+    return backend._network._model if backend.batches else backend._network
 
 
 def assert_logits_match(folder, backend=None):
@@ -62,7 +68,9 @@ def test_greedy_text_equals_transformers_in_float32(name):
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_every_architecture_is_exact_with_packed_weights(architecture, tmp_path):
-    network = assert_logits_match(random_transformer(tmp_path, architecture))._network
+    backend = assert_logits_match(random_transformer(tmp_path, architecture))
+    assert backend.batches == (architecture not in ("bloom", "lfm2", "mamba", "rwkv"))
+    network = model_of(backend)
     assert isinstance(network.get_output_embeddings(), PackedLinear)
     assert not any(type(module) is torch.nn.Linear for module in network.modules())
 
@@ -117,7 +125,7 @@ def test_tuned_logits_do_not_depend_on_chunks_or_the_batch(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("config", "reason"), [({"attention_twist": 2}, "attention_twist"), ({"hidden_act": "gelu"}, "gelu")]
+    ("config", "reason"), [({"attention_chunk_size": 2}, "attention_chunk_size"), ({"hidden_act": "gelu"}, "gelu")]
 )
 def test_a_config_that_the_tuned_forward_does_not_know_takes_the_general_path(config, reason, tmp_path):
     with load_model(random_transformer(tmp_path, **config), cpu=True) as model:
@@ -126,7 +134,7 @@ def test_a_config_that_the_tuned_forward_does_not_know_takes_the_general_path(co
 
 
 def test_experts_stay_in_16_bits(tmp_path):
-    network = general(random_transformer(tmp_path, "mixtral"))._network
+    network = model_of(general(random_transformer(tmp_path, "mixtral")))
     assert isinstance(network.model.layers[0].mlp.experts.down_proj[1], PackedWeight)
 
 

@@ -1,7 +1,7 @@
 """The interface between the engine and a back end."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Final, Generic, Literal, NamedTuple
 
 import numpy as np
@@ -17,6 +17,7 @@ Cache = TypeVar("Cache", default=Any)
 
 MAX_DRAFT_TOKENS: Final = 7  # that a pass verifies for one sequence, where each length needs a snapshot or a CUDA graph
 _LONG_DRAFT_TOKENS: Final = 47  # elsewhere
+STATE_PART: Final = "state"
 
 
 class BatchItem(NamedTuple, Generic[Cache]):
@@ -33,6 +34,17 @@ class BatchItem(NamedTuple, Generic[Cache]):
     """
     branches: Sequence[int] = ()
     """For each of the last tokens, the index of the earlier one that it is an alternative to, in a token tree."""
+    snapshots: Sequence[int] = ()
+    """The lengths, from before its tokens to after them, that the cache should be able to rewind to later."""
+    long_rope: bool = False
+    """Whether the whole sequence is longer than the back end's `rope_switch`."""
+
+
+class CachePart(NamedTuple):
+    """A piece of a sequence's cache, which depends only on its tokens up to `end`."""
+
+    end: int
+    name: str
 
 
 class Backend(ABC, Generic[Cache]):
@@ -48,7 +60,9 @@ class Backend(ABC, Generic[Cache]):
     batches: bool = False
     """Whether several items are faster in one pass. If so, a `forward` that fails leaves its caches as they were."""
     recurrent: bool = False
-    """Whether `rewind` can only go back to where some `forward` began."""
+    """Whether it keeps a state for each of the latest tokens, and can otherwise only rewind to a snapshot."""
+    rope_switch: int = 0
+    """The length past which LongRoPE turns every position differently, so that all are computed again. Or 0."""
     speculates: bool = False
     """Whether it can verify draft tokens, and roll rejected ones back at no cost."""
     verifies_branches: bool = False
@@ -56,7 +70,7 @@ class Backend(ABC, Generic[Cache]):
     device_vocabulary_size: int = 0
     """The vocabulary size if it samples on its device, and else 0."""
     self_draft: "Backend[Cache] | None" = None
-    """A quantised copy of the model that shares its caches. What it adds to them must be rolled back."""
+    """A quantised copy of the model, or its MTP layer, which shares its caches. What it adds must be rolled back."""
     draft_model: "Backend | None" = None
     """A smaller model, with caches of its own."""
     draft_tokenizers: tuple[Tokenizer, Tokenizer] | None = None
@@ -74,6 +88,10 @@ class Backend(ABC, Generic[Cache]):
     @abstractmethod
     def cache_bytes(self, length: int) -> int:
         """Return the most memory that a sequence of this length takes."""
+
+    def held_bytes(self, cache: Cache, length: int) -> int:
+        """Return the memory that a sequence takes while it does not grow."""
+        return self.cache_bytes(length)
 
     @abstractmethod
     def open(self, source: Sequence[int] = ()) -> Cache:
@@ -106,11 +124,16 @@ class Backend(ABC, Generic[Cache]):
     def free(self, cache: Cache) -> None:
         """Release the cache's memory."""
 
-    def export(self, cache: Cache, length: int) -> bytes:
-        """Serialise the cache as it was at a rewind point."""
+    def parts(self, length: int) -> Iterator[CachePart]:
+        """Yield the parts that restore a cache at a rewind point. Thread-safe."""
         raise NotImplementedError
 
-    def restore(self, exported: bytes, length: int) -> Cache:
+    def export(self, cache: Cache, part: CachePart) -> list[NDArray[Any]]:
+        """Return a part as arrays. Thread-safe, while the cache does not change."""
+        raise NotImplementedError
+
+    def restore(self, cache: Cache, length: int, read: Callable[[CachePart], list[NDArray[Any]]]) -> None:
+        """Fill an empty cache from its parts."""
         raise NotImplementedError
 
     def become_draft(self) -> None:

@@ -10,6 +10,7 @@ from modules.core.load_options import LoadOptions
 from modules.core.memory import free_memory
 from modules.errors import describe
 from modules.kernels.cpu.ops import CpuOps
+from modules.kernels.cpu.replays import Replays
 from modules.kernels.ops import Ops
 
 CPU: Final = torch.device("cpu")
@@ -40,13 +41,16 @@ def unsupported_reason(options: LoadOptions, weight_bytes: int) -> str | None:
 def tuned_ops(options: LoadOptions, dtype: torch.dtype | None) -> Ops[Any]:
     """Return the op set of the chosen device. `dtype` is what a GPU computes in."""
     if is_on_cpu(options):
-        half_cache = options.cache_type == "float16" if options.cache_type else options.weights != "exact"
-        return CpuOps(half_cache)
+        return cpu_ops(options)
     from modules.kernels.gpu.ops import GpuOps  # it imports Triton
 
     dtype = dtype or torch.float32
     cache_type = getattr(torch, options.cache_type) if options.cache_type else dtype
     return GpuOps(CPU if _is_interpreted() else torch.device("cuda"), dtype, cache_type)
+
+
+def cpu_ops(options: LoadOptions, replays: Replays | None = None) -> CpuOps:
+    return CpuOps(options.cache_type or ("float32" if options.weights == "exact" else "float16"), replays)
 
 
 def free_on(device: torch.device) -> int:

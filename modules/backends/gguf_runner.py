@@ -14,7 +14,7 @@ from modules.core.memory import main_memory
 from modules.errors import UnsupportedError
 from modules.weights.checkpoints.local import is_gguf
 from modules.weights.checkpoints.sizes import size_on_disk
-from modules.weights.gguf import config
+from modules.weights.gguf import support
 from modules.weights.gguf.file import GgufFile, can_dequantise
 from modules.weights.gguf.header import file_label, shown
 from modules.weights.tokenizers import gguf as tokenizer
@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 
 _NAMES: Final = {"tuned": "Tokenloom's engine", "general": "transformers", "llama.cpp": "llama-server"}
 _LLAMA_SERVER_OPTIONS: Final = ("gpu_layers", "extra_flags")
-_TUNED_OPTIONS: Final = ("weights", "cache_type")
+_TUNED_OPTIONS: Final = ("weights",)
 _GPU_LINE: Final = re.compile(r"\([1-9]\d* MiB, \d+ MiB free\)$", re.MULTILINE)  # a BLAS library is listed with 0 MiB
 _LISTING_SECONDS: Final = 60  # Metal may compile its shaders first
 
@@ -50,6 +50,7 @@ class GgufRunner(NamedTuple):
         line = f"{_NAMES[self.kind]} runs {file_label(path)}: {self.reason}. {self.advice}".rstrip()
         unused = _given(options, _LLAMA_SERVER_OPTIONS) if self.kind != "llama.cpp" else []
         unused += _given(options, _TUNED_OPTIONS) if self.kind != "tuned" else []
+        unused += _given(options, ("cache_type",)) if self.kind == "llama.cpp" else []
         if unused:
             logger.warning("%s It does not use %s.", line, " or ".join(unused))
         else:
@@ -59,9 +60,7 @@ class GgufRunner(NamedTuple):
 def choose_runner(path: Path, options: LoadOptions) -> GgufRunner:
     """Return what runs a file. Raises a ModelError only if the file is damaged, or is not a model."""
     file = GgufFile(path)
-    unreadable, untuned = _unreadable_reason(file), config.unsupported_reason(file)
-    if not untuned:
-        config.read_config(file)
+    unreadable, untuned = _unreadable_reason(file), support.unsupported_reason(file)
     if program := allowed_llama_server(options):
         if reason := _asked_reason(options) or untuned or unreadable or _machine_reason(program, path, options):
             return GgufRunner("llama.cpp", reason)
@@ -74,7 +73,8 @@ def choose_runner(path: Path, options: LoadOptions) -> GgufRunner:
     if options.general_path:
         return GgufRunner("general", "--general-path asks for it")
     if untuned:
-        advice = f"That unpacks its weights, which llama.cpp's llama-server would not: {_how_to_get_it(options)}."
+        gain = "may run it faster" if support.stays_packed(file) else "would not unpack its weights"
+        advice = f"llama.cpp's llama-server {gain}: {_how_to_get_it(options)}."
         return GgufRunner("general", untuned, advice)
     if options.loader:
         return GgufRunner("tuned", "--loader asks for it")

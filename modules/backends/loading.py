@@ -92,21 +92,21 @@ def _load(
             from modules.backends.gguf_loading import load_gguf
 
             return load_gguf(files.path, options, is_draft)
-        if not is_offloaded(options):
-            _require_room(files, options)
         if files.kind == "rwkv":
             from modules.backends.rwkv_loading import load_rwkv
 
+            require_room(files.path, options)
             return load_rwkv(files.path, options)
         from modules.backends.transformers_loading import load_transformers
 
         return load_transformers(files.path, options, adapters)
 
 
-def _require_room(files: ModelFiles, options: LoadOptions) -> None:
+def require_room(path: Path, options: LoadOptions) -> None:
     from modules.backends.devices import is_on_cpu
 
-    footprint(files.path, is_on_cpu(options)).require_room(options.weights, options.cpu)
+    if not is_offloaded(options):
+        footprint(path, is_on_cpu(options)).require_room(options.weights, options.cpu)
 
 
 def _use_threads(count: int | None) -> None:

@@ -13,6 +13,7 @@ from modules.weights.checkpoints.adapters import adapter_weights
 from modules.weights.checkpoints.local import CHECKPOINTS, WRITERS, checkpoints_in, is_gguf, suffix_of, weight_files
 from modules.weights.checkpoints.signatures import require_weights
 from modules.weights.checkpoints.sizes import estimate
+from modules.weights.text_part import text_config
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
@@ -77,6 +78,8 @@ def _generates_text(config: "PreTrainedConfig") -> bool:
     kind = type(config)
     if config.is_encoder_decoder:
         return kind in auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
+    if text_config(config) is not config and kind in auto.MODEL_FOR_MULTIMODAL_LM_MAPPING:
+        return True
     has_head = any(name.endswith(WRITERS) for name in config.architectures or ())
     is_encoder = kind in auto.MODEL_FOR_MASKED_LM_MAPPING and not has_head  # BERT and its like
     return kind in auto.MODEL_FOR_CAUSAL_LM_MAPPING and not is_encoder

@@ -11,8 +11,8 @@ from modules.backends.architectures.registry import RWKV_VERSIONS
 from modules.backends.architectures.rwkv import Rwkv
 from modules.backends.contract import Backend
 from modules.backends.general.rwkv_package import PackageBackend
-from modules.backends.kv_cache.slotted import SlottedBackend
 from modules.backends.packer import Packer, fingerprint
+from modules.backends.tuned import TunedBackend
 from modules.core.load_options import LoadOptions
 from modules.errors import ModelError
 from modules.weights.checkpoint import type_name
@@ -44,7 +44,7 @@ def _backend(config: RwkvConfig, options: LoadOptions) -> Backend:
         ops = devices.tuned_ops(options, torch.bfloat16 if config.dtype == torch.bfloat16 else torch.float32)
         packer = Packer(ops, options.weights, [config.path])
         network = Rwkv(RWKV_VERSIONS[config.version], RwkvCheckpoint(config), packer)
-        return SlottedBackend(network, config.count, type_name(config.dtype), options)
+        return TunedBackend(network, config.count, type_name(config.dtype), options)
     if options.weights != "exact":
         raise ModelError(f"--weights {options.weights} needs the tuned forward ({reason}).")
     default = "cuda fp16" if torch.cuda.is_available() and not options.cpu else _ON_CPU

@@ -1,59 +1,131 @@
-"""The base of the tuned back ends, which run a whole batch in one pass and may have a self-draft."""
+"""The back end of a network on our kernels. It runs a whole batch in one pass, and may have a self-draft."""
 
 import copy
 import logging
-from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate, repeat
-from typing import Any, Final, Generic, TypeVar
+from typing import Any, Final, Literal
 
 import numpy as np
 import torch
 
 from modules.backends.architectures.network import Network
-from modules.backends.contract import Backend, BatchItem, Cache, Logits
+from modules.backends.contract import Backend, BatchItem, CachePart, Logits
 from modules.backends.devices import cache_budget, free_on
+from modules.backends.kv_cache.paged import PagedCache, SequenceCache, recurrent_slice
 from modules.core.load_options import LoadOptions
 from modules.kernels.cpu.compiling import use_threads
 from modules.kernels.ops import Batch
-from modules.kernels.plans import DeviceArray
+from modules.kernels.plans import HostArray, plan_recurrence
 
 logger = logging.getLogger(__name__)
 
-CACHE_FULL: Final = "The cache is full. Use fewer beams or a shorter text, or raise --cache-size."
 _SELF_DRAFT_BYTES: Final = 0.5625  # for each weight
 _SPARE_BYTES: Final = 1e9
 
-_Network = TypeVar("_Network", bound=Network[Any])
 
-
-class TunedBackend(Backend[Cache], Generic[_Network, Cache]):
-    """Runs a tuned forward. A subclass in `kv_cache/` manages its pool."""
-
-    path, batches = "tuned", True
+class TunedBackend(Backend[SequenceCache]):
+    path: Literal["tuned", "general"] = "tuned"
+    batches = True
 
     def __init__(
-        self, network: _Network, weight_count: int, weight_type: str, options: LoadOptions, is_quantised: bool = False
+        self,
+        network: Network[Any],
+        weight_count: int,
+        weight_type: str,
+        options: LoadOptions,
+        is_quantised: bool = False,
     ) -> None:
-        self._network, self.speculates = network, not options.no_speculation
-        device, place = network.ops.device, "GPU" if network.ops.sample else "CPU"
+        self._network, self.speculates, ops = network, not options.no_speculation, network.ops
         shown = weight_type if options.weights == "exact" else options.weights
-        self.description = f"tuned {network.name} forward on the {place}, {shown} weights"
+        self.description = f"tuned {network.name} forward on the {'GPU' if ops.sample else 'CPU'}, {shown} weights"
         self._threads = self._most_threads = torch.get_num_threads()
-        self.prefill_chunk = network.ops.prefill_chunk(weight_count - network.idle_weights)
-        self.device_vocabulary_size = network.vocabulary_size if network.ops.sample else 0
-        wants_self_draft = not is_quantised and _wants_self_draft(weight_count, options, free_on(device))
-        quantised = network.self_draft() if wants_self_draft else None
-        self.budget = cache_budget(options, device)
-        self._allocate_cache()
+        self.prefill_chunk = ops.prefill_chunk(max(weight_count - network.idle_weights, 1))
+        self.device_vocabulary_size, self.rope_switch = (
+            network.vocabulary_size if ops.sample else 0,
+            network.rope_switch,
+        )
+        has_draft = network.has_mtp or (
+            not is_quantised and _wants_self_draft(weight_count, options, free_on(ops.device))
+        )
+        draft = network.self_draft() if has_draft else None
+        self.budget = cache_budget(options, ops.device)
+        self.cache = PagedCache(network, self.budget, self.prefill_chunk)
+        self.context_size, self.recurrent = self.cache.context_size, self.cache.has_state
+        self.verifies_branches = ops.move_token is not None and not self.recurrent
         self.warm_up()
-        if quantised:
+        if draft:
             self.self_draft = twin = copy.copy(self)
-            twin._network = quantised
+            twin._network, twin.cache = draft, self.cache.for_drafting()
             twin.warm_up()
+            if network.has_mtp:
+                twin.prefill_chunk = 1  # each token needs the hidden state that the one before it gave
+                self.description += ", drafting with its MTP layer"
+
+    def name_caches(self, files: str) -> None:
+        """Let the disk cache keep its caches, under the fingerprint of all files that they depend on."""
+        ops, self.identity = self._network.ops, f"{files} {self.description}"
+        if self.cache.kv:
+            self.identity += f" {ops.cache_type} {ops.saved_layout}"
+
+    def cache_bytes(self, length: int) -> int:
+        return self.cache.most_bytes(length)
+
+    def held_bytes(self, cache: SequenceCache, length: int) -> int:
+        return self.cache.held_bytes(cache)
+
+    def open(self, source: Sequence[int] = ()) -> SequenceCache:
+        return self.cache.open()
+
+    def forward(self, items: Sequence[BatchItem[SequenceCache]]) -> list[Logits]:
+        network, (slices, states) = self._network, zip(*map(self.cache.reserve, items), strict=True)
+        tokens, counts = (
+            np.array([token for item in items for token in item.tokens], np.int64),
+            [item.logit_rows for item in items],
+        )
+        ends = accumulate(len(item.tokens) for item in items)
+        rows = [row for count, end in zip(counts, ends, strict=True) for row in range(end - count, end)]
+        plan = network.plan(slices, tokens, counts)
+        if self.recurrent:
+            plan = plan._replace(recurrence=plan_recurrence(list(map(recurrent_slice, states))))
+        logits = network.ops.run(network.forward, Batch(tokens, np.array(rows, np.int64), plan), self.cache.pools)
+        if sample := network.ops.sample:
+            logits = sample(
+                logits, [each for item in items for each in item.sampling() or repeat(None, item.logit_rows)]
+            )
+        for item, own in zip(items, states, strict=True):
+            self.cache.commit(item, own)
+        return [logits[end - count : end] for count, end in zip(counts, accumulate(counts), strict=True)]
+
+    def fork(self, cache: SequenceCache) -> SequenceCache:
+        return self.cache.fork(cache)
+
+    def rewind(self, cache: SequenceCache, length: int) -> int:
+        return self.cache.rewind(cache, length)
+
+    def rewind_point(self, cache: SequenceCache, length: int) -> int:
+        return self.cache.rewind_point(cache, length)
+
+    def keep_branch(self, cache: SequenceCache, stored_at: int, position: int) -> None:
+        self.cache.keep_branch(cache, stored_at, position)
+
+    def compact(self, cache: SequenceCache) -> None:
+        cache.snapshots.compact()
+
+    def free(self, cache: SequenceCache) -> None:
+        self.cache.rewind(cache, 0)
+
+    def parts(self, length: int) -> Iterator[CachePart]:
+        return self.cache.parts(length)
+
+    def export(self, cache: SequenceCache, part: CachePart) -> list[HostArray]:
+        return self.cache.export(cache, part)
+
+    def restore(self, cache: SequenceCache, length: int, read: Callable[[CachePart], list[HostArray]]) -> None:
+        self.cache.restore(cache, length, read)
 
     def become_draft(self) -> None:
-        self._network = self._network.with_draft_head()
+        self._network, self.cache, self.self_draft = self._network.with_draft_head(), self.cache.for_drafting(), None
         self.warm_up()
 
     def limit_threads(self, free_cores: int) -> None:
@@ -61,23 +133,6 @@ class TunedBackend(Backend[Cache], Generic[_Network, Cache]):
         threads = min(max(free_cores, -(-self._most_threads // 2)), self._most_threads)
         if threads != self._threads:
             self._threads = use_threads(threads)
-
-    @abstractmethod
-    def _allocate_cache(self) -> None: ...
-
-    def _run(self, items: Sequence[BatchItem[Any]], plan: object, pool: DeviceArray) -> list[Logits]:
-        """Run one pass, and return each item's rows of logits, or its sampled tokens."""
-        ends = accumulate(len(item.tokens) for item in items)
-        rows = [row for item, end in zip(items, ends, strict=True) for row in range(end - item.logit_rows, end)]
-        tokens = [token for item in items for token in item.tokens]
-        network = self._network
-        batch = Batch(tokens=np.array(tokens, np.int64), logit_rows=np.array(rows, np.int64), plan=plan)
-        logits = network.ops.run(network.forward, batch, pool)
-        if sample := network.ops.sample:
-            params = [each for item in items for each in item.sampling() or repeat(None, item.logit_rows)]
-            logits = sample(logits, params)
-        ends = accumulate(item.logit_rows for item in items)
-        return [logits[end - item.logit_rows : end] for item, end in zip(items, ends, strict=True)]
 
 
 def _wants_self_draft(weight_count: int, options: LoadOptions, free: int) -> bool:
@@ -87,3 +142,7 @@ def _wants_self_draft(weight_count: int, options: LoadOptions, free: int) -> boo
         logger.info("Memory is too short for a 4-bit self-draft, so speculation uses only prompt lookup.")
         return False
     return True
+
+
+def wants_mtp(options: LoadOptions) -> bool:
+    return not options.no_speculation and not options.draft_model

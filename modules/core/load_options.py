@@ -64,7 +64,7 @@ class LoadOptions:
     ] = None
     """Limit the context to this many tokens."""
     cache_type: Annotated[
-        Literal["float32", "float16"] | None,
+        Literal["float32", "float16", "int8"] | None,
         Option(
             group=MEMORY,
             kinds=("transformers", "gguf"),
@@ -74,11 +74,15 @@ class LoadOptions:
             label="KV cache type",
         ),
     ] = None
-    """The KV cache's type on the tuned path. float16 halves its memory."""
+    """The KV cache's type on the tuned path. float16 halves its memory, and int8 halves it again."""
     cache_size: Annotated[
         Gigabytes | None, Option(group=MEMORY, kinds=_LOCAL, unset="half of what the model leaves free", metavar="GB")
     ] = None
     """Memory for the KV cache and the prefix cache, in GB."""
+    state_cache_size: Annotated[Gigabytes, Option(group=MEMORY, kinds=_LOCAL, metavar="GB")] = 8
+    """Disk space for what the model has read of the page's chats, in GB. 0 keeps none."""
+    keep_api_prompts: Annotated[bool, Option(group=MEMORY, kinds=_LOCAL)] = False
+    """Keep every prompt in that disk cache, also those of the APIs."""
     cpu: Annotated[bool, Option(group=MEMORY, kinds=_LOCAL)] = False
     """Use the CPU even if there is a GPU."""
     auto_devices: Annotated[bool, Option(group=MEMORY, kinds=("transformers",), aliases=("--disk",))] = False
@@ -154,8 +158,6 @@ class LoadOptions:
         Option(group=RWKV, kinds=("rwkv",), refused_for=("transformers", "gguf"), scope="first", metavar="FILE"),
     ] = None
     """A state-tuning file for the model."""
-    state_cache_size: Annotated[Gigabytes, Option(group=RWKV, kinds=("rwkv",), metavar="GB")] = 2
-    """Disk space for the recurrent states of chats, in GB. 0 keeps none."""
 
     loader: Annotated[
         Literal["tokenloom", "llama.cpp"] | None,

@@ -5,12 +5,11 @@ import weakref
 from collections import abc, deque
 from collections.abc import Callable
 from concurrent.futures import Future
-from pathlib import Path
 from typing import Literal, NamedTuple
 
 from modules.backends.contract import Backend
 from modules.engine.cores import WATCH_SECONDS, Cores
-from modules.engine.disk_cache import DiskCache
+from modules.engine.disk_cache import DiskCache, DiskSpace
 from modules.engine.job import Job
 from modules.engine.prefix_cache import PrefixCache
 from modules.engine.scheduler import Scheduler
@@ -20,7 +19,6 @@ from modules.weights.tokenizers.contract import Tokenizer
 
 Load = Callable[[], tuple[Backend, Tokenizer]]
 BackendChange = Callable[[Backend, Tokenizer], None]
-DiskCacheSpace = tuple[Path, int]  # the disk cache's folder, and its size in bytes
 
 
 class ModelInfo(NamedTuple):
@@ -38,7 +36,7 @@ class ModelInfo(NamedTuple):
 class Engine:
     """Loads a model on a thread of its own, and runs the scheduler there. Its public methods are thread-safe."""
 
-    def __init__(self, load: Load, disk_space: DiskCacheSpace | None = None) -> None:
+    def __init__(self, load: Load, disk_space: DiskSpace | None = None) -> None:
         self._disk_space = disk_space
         self._jobs: list[Job] = []
         self._changes: deque[tuple[BackendChange, Future[None]]] = deque()
@@ -99,7 +97,7 @@ class Engine:
         # the cores. So loading happens here too.
         try:
             backend, tokenizer = load()
-            disk = DiskCache(backend, *self._disk_space) if self._disk_space and backend.identity else None
+            disk = DiskCache(backend, self._disk_space) if self._disk_space and backend.identity else None
             prefix_cache = PrefixCache(backend, disk)
             scheduler = Scheduler(backend, prefix_cache)
         except BaseException as error:
@@ -118,16 +116,18 @@ class Engine:
         loaded.set_result(info)
         cores = Cores()
         while (jobs := self._wait_for_jobs(cores)) or self._changes:
-            if self._changes:
-                self._apply_change(backend, tokenizer)
-                scheduler = Scheduler(backend, prefix_cache)
             try:
+                if self._changes:
+                    self._apply_change(backend, tokenizer)
+                    scheduler = Scheduler(backend, prefix_cache)
                 backend.limit_threads(cores.free())
                 scheduler.step(jobs)
             except BaseException as error:  # not one job's fault, but nobody may be left waiting
                 for job in jobs:
                     job.fail(error)
             del jobs
+        if disk:
+            disk.close()
 
     def _apply_change(self, backend: Backend, tokenizer: Tokenizer) -> None:
         change, done = self._changes.popleft()

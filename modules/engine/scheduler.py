@@ -57,6 +57,7 @@ class Scheduler:
         for job in running:
             with self._isolated(job):
                 for sequence in job.sequences:
+                    sequence.choose_rope(self._backend.rope_switch)
                     if not sequence.is_open and not _should_wait(sequence, earlier):
                         self._prefix_cache.open(sequence, earlier)
                         job.note_cache_hit(sequence.computed)
@@ -86,10 +87,14 @@ class Scheduler:
         if not batch:
             return
         forward, advance = partial(self._forward, batch), partial(self._advance, batch)
-        if self._speculator and all(sequence.length - sequence.computed == 1 for _, sequence, _ in batch):
+        if self._speculator and all(self._may_draft(each.sequence) for each in batch):
             self._speculator.run([(job, sequence) for job, sequence, _ in batch], forward, advance)
         elif forward():
             advance()
+
+    def _may_draft(self, sequence: Sequence) -> bool:
+        nears_switch = 0 <= self._backend.rope_switch - sequence.length < self._backend.max_draft_tokens
+        return sequence.length - sequence.computed == 1 and not nears_switch
 
     def _forward(self, batch: list[_Scheduled]) -> bool:
         """Run one pass, and return whether it worked. If not, retry each sequence alone, so that only one job fails."""

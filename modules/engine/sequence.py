@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from modules.backends.contract import Backend, BatchItem, Logits
+from modules.backends.contract import Backend, BatchItem, CachePart, Logits
 from modules.engine.logprobs import PromptScorer
 
 _Tokens = abc.Sequence[int] | NDArray[np.int64]
@@ -35,10 +35,14 @@ class Sequence:
         tokens: _Tokens,
         source: tuple[int, ...] = (),
         scorer: PromptScorer | None = None,
+        turns: abc.Iterable[int] = (),
     ) -> None:
         self._buffer = np.array(tokens, np.int64)
         self.length = self.prompt_length = len(tokens)
         self.source, self.scorer = source, scorer
+        self.snapshots = {*turns, self.length - 1}
+        """The lengths that a later prompt is likely to go back to. A regenerate needs the last."""
+        self.long_rope = False
         self.computed = 0
         """How many of its tokens are in the cache."""
         self.logits: Logits | int | None = None
@@ -96,7 +100,11 @@ class Sequence:
 
     def common_prefix(self, other: "Sequence") -> int:
         """Return how many tokens both begin with."""
-        return common_length(self.tokens, other.tokens) if self.source == other.source else 0
+        return (
+            common_length(self.tokens, other.tokens)
+            if (self.source, self.long_rope) == (other.source, other.long_rope)
+            else 0
+        )
 
     def cache_hit_for(self, other: "Sequence") -> int:
         """Return how many of the other's tokens this one's cache could supply."""
@@ -107,9 +115,28 @@ class Sequence:
         held = self._held
         return held[0].rewind_point(held[1], min(length, self.computed)) if held else 0
 
-    def export(self, length: int) -> bytes:
+    @property
+    def held_bytes(self) -> int:
+        return self._held[0].held_bytes(self._held[1], self.length) if self._held else 0
+
+    def choose_rope(self, switch: int) -> None:
+        """Follow its length across LongRoPE's switch. That closes it, because every position then turns differently."""
+        if switch and self.long_rope != (self.length > switch):
+            self.close()
+            self.long_rope = not self.long_rope
+
+    def export(self, part: CachePart) -> list[NDArray[Any]]:
         assert self._held
-        return self._held[0].export(self._held[1], length)
+        return self._held[0].export(self._held[1], part)
+
+    def restore(self, backend: Backend, length: int, read: abc.Callable[[CachePart], list[NDArray[Any]]]) -> None:
+        """Open with the parts of a cache of its first `length` tokens. If that fails, it stays closed."""
+        self.attach(backend, cache := backend.open(), length)
+        try:
+            backend.restore(cache, length, read)
+        except BaseException:
+            self.close()
+            raise
 
     def open(self, backend: Backend) -> None:
         """Open with an empty cache."""
@@ -128,7 +155,7 @@ class Sequence:
 
     def fork(self) -> "Sequence":
         twin = Sequence(self.tokens, self.source)
-        twin.prompt_length = self.prompt_length
+        twin.prompt_length, twin.snapshots, twin.long_rope = self.prompt_length, self.snapshots, self.long_rope
         twin.open_from(self, self.computed)
         return twin
 
@@ -155,27 +182,26 @@ class Sequence:
         self.length, self.logits = self.computed, None
         self._held[0].compact(self._held[1])
 
-    def self_draft_item(self) -> BatchItem:
+    def self_draft_item(self, max_tokens: int) -> BatchItem:
         """Return the self-draft's next batch item. Its tokens enter the shared cache as uncommitted."""
         assert self._held
-        tokens = self.tokens_with_draft[self.computed + self.uncommitted :].tolist()
+        tokens = self.tokens_with_draft[self.computed + self.uncommitted :][:max_tokens].tolist()
         self.uncommitted += len(tokens)
-        return BatchItem(cache=self._held[1], tokens=tokens, logit_rows=1)
+        return BatchItem(cache=self._held[1], tokens=tokens, logit_rows=1, long_rope=self.long_rope)
 
     def batch_item(self, max_tokens: int) -> BatchItem:
         """Return its part of the next pass: up to `max_tokens` that are not computed yet, and its draft tokens."""
         assert self._held
-        backend, cache = self._held
         end = min(self.length, self.computed + max_tokens)
-        if backend.recurrent and self.computed < self.prompt_length - 1:  # a regenerate needs a snapshot here
-            end = min(end, self.prompt_length - 1)
         rows = end - self.computed if self.reusable < self.length - 1 else int(end == self.length)
         tokens, guesses = self._buffer[self.computed : end].tolist(), self._guesses()
         return BatchItem(
-            cache=cache,
+            cache=self._held[1],
             tokens=tokens + [token for _, token in guesses],
             logit_rows=rows + len(guesses),
             branches=[len(tokens) + branch.depth for branch in self.branches],
+            snapshots=[at for at in self.snapshots if self.computed <= at <= end],
+            long_rope=self.long_rope,
         )
 
     def record(self, item: BatchItem, logits: Logits) -> None:

@@ -2,27 +2,35 @@
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from modules.kernels.formats.blocks import Part
 from modules.kernels.formats.quantised import QuantisedFormat
-from modules.kernels.plans import Array, AttentionPlan, HostArray, RecurrencePlan, RoPE, SequenceSlice
+from modules.kernels.layer_options import AttentionOptions, DeltaRule, Glu
+from modules.kernels.plans import Array, AttentionPlan, HostArray, Plan, RecurrencePlan, Rotations
 from modules.kernels.sampling_params import DeviceSamplingParams
 
-Plan = TypeVar("Plan")
 
-
-class Batch(NamedTuple, Generic[Array, Plan]):
+class Batch(NamedTuple, Generic[Array]):
     """The inputs of one forward pass. All are arrays, so that a recorded pass can be replayed on another batch."""
 
     tokens: Array
     logit_rows: Array
     """The indices of the tokens whose logits are computed."""
-    plan: Plan
+    plan: Plan[Array]
+
+
+class Pools(NamedTuple, Generic[Array]):
+    """The arrays that hold every sequence's cache."""
+
+    kv: tuple[Array, ...]
+    states: Array
+    """[slot, layer, values], in float32."""
+
+
+Forward = Callable[[Batch[Array], Pools[Array]], Array]
 
 
 class Matmul(Protocol[Array]):
@@ -46,23 +54,26 @@ class SavableMatrix(Matrix[Array], Protocol[Array]):
 
 
 class Experts(NamedTuple, Generic[Array]):
-    """SwiGLU MLPs. Each matrix has all experts' rows, one expert below the other."""
+    """Gated MLPs. Each matrix has all experts' rows, one expert below the other, and each bias a row for each."""
 
     gate: Matmul[Array]
     up: Matmul[Array]
     down: Matmul[Array]
-    used: int
-    """How many a token goes to."""
-    renormalises: bool
-    """Whether the softmax is over only those."""
+    number: int
+    activation: Glu
+    gate_up_bias: Array | None = None
+    down_bias: Array | None = None
 
 
 class Ops(Protocol[Array]):
-    """One device's ops. Activations are [tokens, width], and a pool is one array that holds every sequence's cache."""
+    """One device's ops. Activations are [tokens, width]."""
 
     device: torch.device
     block_size: int
     """The tokens in a block of the paged KV cache."""
+    span_size: int
+    """The tokens whose queries share one pass over the KV cache."""
+    cache_type: str
     saved_layout: str
     """Names the layout in which matrices are saved. It changes whenever that does."""
 
@@ -74,17 +85,11 @@ class Ops(Protocol[Array]):
     def move_token(self) -> Callable[[Array, int, int, int], None] | None:
         """Copies a token in a KV pool from a slot to a slot, given the head size. Without it, there are no branches."""
 
-    @property
-    def mix_experts(self) -> Callable[[Array, Array, Experts[Array]], Array] | None:
-        """Given rows and their router logits, returns the weighted sums of their experts' outputs, if it can."""
-
     def prefill_chunk(self, weights: int) -> int:
         """Return how many tokens a model with this many weights should prefill in one pass."""
 
-    def run(
-        self, forward: Callable[[Batch[Array, Any], Array], Array], batch: Batch[HostArray, Any], pool: Array
-    ) -> Array:
-        """Move the batch to the device, and return `forward(batch, pool)`. The result is valid until the next run."""
+    def run(self, forward: Forward[Array], batch: Batch[HostArray], pools: Pools[Array]) -> Array:
+        """Move the batch to the device, and return `forward(batch, pools)`. The result is valid until the next run."""
 
     # Weights
 
@@ -100,7 +105,7 @@ class Ops(Protocol[Array]):
     def restore(self, path: Path, format: QuantisedFormat) -> Matrix[Array]:
         """Load a matrix that was saved. Raises if the file has changed since."""
 
-    def sparse_matrix(self, weight: torch.Tensor) -> Matmul[Array]:
+    def sparse_matrix(self, weight: Part) -> Matmul[Array]:
         """Return weights that are only for `squared_relu_linear`."""
 
     def self_draft(self, part: object) -> object:
@@ -123,10 +128,17 @@ class Ops(Protocol[Array]):
 
     def layer_norm(self, rows: Array, weight_and_bias: Array, epsilon: float, /) -> Array: ...
 
-    def swiglu(self, rows: Array, /) -> Array: ...
+    def glu(self, rows: Array, activation: Glu, /) -> Array:
+        """Return `activation(gates) * values`, where each row is its gates and then its values."""
 
-    def geglu(self, rows: Array, /) -> Array:
-        """As `swiglu`, with GELU's tanh approximation."""
+    def gelu(self, rows: Array, /) -> Array:
+        """Its tanh approximation."""
+
+    def sigmoid_gate(self, rows: Array, logits: Array, /) -> Array:
+        """Return `rows * sigmoid(logits)`. A row with fewer logits than columns uses each for a run of them."""
+
+    def softcap(self, rows: Array, cap: float, /) -> Array:
+        """Return `cap * tanh(rows / cap)`."""
 
     def scale(self, rows: Array, factor: float, /) -> Array: ...
 
@@ -140,42 +152,67 @@ class Ops(Protocol[Array]):
 
     def lerp(self, start: Array, end: Array, weight: Array, /) -> Array: ...
 
+    def join(self, left: Array, right: Array, /) -> Array:
+        """Return the rows side by side."""
+
     def take(self, rows: Array, indices: Array) -> Array: ...
 
-    def to_host(self, array: Array) -> NDArray[np.float32]: ...
+    # Experts
+
+    def route(self, logits: Array, used: int, renormalises: bool, scales: Array | None, /) -> tuple[Array, Array]:
+        """Return each token's `used` experts, and their weights: a softmax over all or only those, times `scales`."""
+
+    def mix_experts(self, rows: Array, chosen: Array, weights: Array, experts: Experts[Array], /) -> Array:
+        """Return the weighted sum of each row's experts' outputs. No other expert is read."""
 
     # Attention
-
-    def kv_block_bytes(self, layers: int, kv_heads: int, head_size: int) -> int: ...
 
     def kv_pool(self, blocks: int, layers: int, kv_heads: int, head_size: int) -> Array:
         """Allocate the blocks of a paged KV cache. `pool[a] = pool[b]` copies one."""
 
-    def plan_attention(self, slices: Sequence[SequenceSlice], rope: RoPE) -> AttentionPlan[HostArray]: ...
+    def export_block(self, block: Array, tokens: int, head_size: int, /) -> HostArray:
+        """Return a block's bytes on the host. All after its first tokens is zero, as that may be another text's."""
 
     def attend(
         self,
         qkv: Array,
-        qk_norms: Array | None,
-        epsilon: float,
-        window: int,
+        options: AttentionOptions[Array],
+        rotations: Rotations[Array],
         pool: Array,
-        layer: int,
         plan: AttentionPlan[Array],
+        /,
     ) -> Array:
-        """Apply the QK norms, if any, and RoPE, store the keys and values in the pool, and attend."""
+        """Apply the norms, if any, and RoPE, store the keys and values in the pool, and attend."""
 
     # Recurrence
 
     def state_pool(self, slots: int, layers: int, size: int) -> Array:
-        """Allocate float32 states. A layer's is the last input of its time mix and channel mix, then its WKV state."""
+        """Allocate float32 states."""
+
+    def short_conv(
+        self, rows: Array, weights: Array, silu: bool, pool: Array, layer: int, plan: RecurrencePlan[Array], /
+    ) -> Array:
+        """Convolve the first columns of `rows` over time, each by itself. `weights` is [tap, column], the oldest first.
+
+        The layer's state begins with the inputs before the current one.
+        """
+
+    def delta_rule(
+        self, qkv: Array, gates: Array, rule: DeltaRule[Array], pool: Array, layer: int, plan: RecurrencePlan[Array], /
+    ) -> Array:
+        """Run the gated delta rule, with the norm and the gate that follow it.
+
+        The rows of `gates` end with the output gate, and then each head's write strength and time step. The layer's
+        state ends with a matrix for each value head.
+        """
 
     def token_shift(
         self, rows: Array, mixes: Array, pool: Array, layer: int, which: int, plan: RecurrencePlan[Array]
     ) -> Array:
         """Interpolate each token towards the one before it, once for each row of `mixes`.
 
-        The result is [mix, token, width]. `which` is 0 in the time mix, and 1 in the channel mix.
+        The result is [mix, token, width]. `which` is 0 in the time mix, and 1 in the channel mix. A layer's state is
+        the last input of each, and then its WKV state.
         """
 
     def wkv(

@@ -11,13 +11,15 @@ from modules.core.stopping import StopRules
 from modules.engine.beam_job import BeamJob
 from modules.engine.decode_state import DecodeState
 from modules.engine.detokenizer import Detokenizer
-from modules.engine.engine import BackendChange, DiskCacheSpace, Engine, Load
+from modules.engine.disk_cache import DiskSpace
+from modules.engine.engine import BackendChange, Engine, Load
 from modules.engine.job import Job, Task, Update
 from modules.engine.logprobs import PromptScorer
 from modules.engine.sampled_job import SampledJob
 from modules.engine.sampling.sampler import Sampler
 from modules.engine.sequence import Sequence
 from modules.engine.token_healing import HealedDecodeState, HealedDetokenizer, HealingFilter, healable_tail
+from modules.engine.turns import turn_boundaries
 from modules.errors import InputError
 from modules.filters import Filter, Vocabulary
 from modules.filters.constraints import start_filters
@@ -43,9 +45,7 @@ _LONGEST_COUNT_KEPT: Final = 20_000  # characters
 class LocalModel(Model):
     vocabulary: Vocabulary
 
-    def __init__(
-        self, name: str, load: Load, ctx_size: int | None = None, disk_cache: DiskCacheSpace | None = None
-    ) -> None:
+    def __init__(self, name: str, load: Load, ctx_size: int | None = None, disk_cache: DiskSpace | None = None) -> None:
         self.engine = Engine(load, disk_cache)
         super().__init__(name, self.engine.close)
         info = self.engine.info
@@ -141,7 +141,9 @@ class LocalModel(Model):
                 tokenizer, sampler, Detokenizer(tokenizer, rules, leading_space), filter_states, prompt.budget
             )
         kind = BeamJob if settings.num_beams > 1 else SampledJob
-        return kind(index, Sequence(tokens, source, scorer), state, settings, send)
+        return kind(
+            index, Sequence(tokens, source, scorer, turn_boundaries(tokens, tokenizer.specials)), state, settings, send
+        )
 
 
 def _counter(tokenizer: Tokenizer) -> Callable[[str], int]:

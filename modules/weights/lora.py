@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 from modules.errors import ModelError
-from modules.weights.checkpoint import EMBEDDING, HEAD, Checkpoint
+from modules.weights.checkpoint import EMBEDDING, HEAD, Checkpoint, Rename, RowReader
 from modules.weights.checkpoints.adapters import Adapter
 
 _KEY: Final = re.compile(
@@ -32,12 +32,13 @@ class _Change:
 class Merger:
     """Adds adapters to tensors by name. `transposed` are the layers that store their inputs as rows, as GPT-2's do."""
 
-    def __init__(self, adapters: Sequence[Adapter], transposed: Container[str] = ()) -> None:
+    def __init__(self, adapters: Sequence[Adapter], transposed: Container[str] = (), rename: Rename = str) -> None:
         self._changes: dict[str, list[_Change]] = defaultdict(list)
         for adapter in adapters:
             for module, parts in _read_modules(adapter).items():
                 for name, change in _changes_to(module, parts, adapter, module in transposed):
-                    self._changes[name].append(change)
+                    if own := rename(name):
+                        self._changes[own].append(change)
 
     def __contains__(self, name: str) -> bool:
         return name in self._changes
@@ -63,8 +64,9 @@ class Merger:
 class AdaptedCheckpoint(Checkpoint):
     """A checkpoint with LoRA adapters added to its tensors, for a tuned forward."""
 
-    def __init__(self, stored: Checkpoint, adapters: Sequence[Adapter]) -> None:
-        self._stored, self._lora, self.config, self.dtype = stored, Merger(adapters), stored.config, stored.dtype
+    def __init__(self, stored: Checkpoint, adapters: Sequence[Adapter], rename: Rename = str) -> None:
+        self._stored, self.config, self.dtype = stored, stored.config, stored.dtype
+        self._lora = Merger(adapters, rename=rename)
         # An adapter changes the embedding and the head separately, even where they are stored as one.
         unties = self.config.tie_word_embeddings and (HEAD in self._lora or EMBEDDING in self._lora)
         self.shapes = {HEAD: stored.shapes[EMBEDDING], **stored.shapes} if unties else stored.shapes
@@ -72,6 +74,9 @@ class AdaptedCheckpoint(Checkpoint):
 
     def _read(self, name: str) -> torch.Tensor:
         return self._lora.merged(name, self._stored.read_dense(name if name in self._stored else EMBEDDING))
+
+    def _row_reader(self, name: str) -> RowReader:
+        return super()._row_reader(name) if name in self._lora else self._stored.row_reader(name, self.shapes[name])
 
 
 def merge_lora(network: Any, adapters: Sequence[Adapter]) -> Any:

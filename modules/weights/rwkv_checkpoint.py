@@ -57,6 +57,8 @@ class RwkvConfig:
     dtype: torch.dtype
     initial_states: dict[int, torch.Tensor]
     """By layer, from state tuning: merged into the checkpoint, or in a file of its own."""
+    halves_every: int = 0
+    """After how many layers the residual stream is halved, because a converter has scaled the weights for that."""
 
 
 class RwkvCheckpoint(Checkpoint):

@@ -1,86 +1,23 @@
-"""The forward of a decoder-only transformer. A family says how its layers are built."""
+"""The forward of a decoder-only transformer or hybrid. A family says how its layers are built."""
 
-import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
-from pathlib import Path
-from typing import Any, Final, Generic, NamedTuple
+from typing import Self
 
-from modules.backends.architectures.layers import rope
-from modules.backends.architectures.layers.attention import Attention, head_size
-from modules.backends.architectures.layers.experts import MixtureOfExperts
-from modules.backends.architectures.layers.linear import LayerReader
-from modules.backends.architectures.layers.mlp import GatedMlp
+from modules.backends.architectures.family import Family
+from modules.backends.architectures.layers.layer_inputs import LayerEmbeddings
+from modules.backends.architectures.layers.mtp import MTP_WEIGHT, load_mtp
+from modules.backends.architectures.layers.reader import LayerReader
+from modules.backends.architectures.layers.rope import stretched_context
+from modules.backends.architectures.layers.sublayer import DecoderLayer, Pass
 from modules.backends.architectures.network import Network
 from modules.backends.packer import EMBEDDING_BITS, Packer
 from modules.kernels.formats.blocks import dense
-from modules.kernels.ops import Batch
-from modules.kernels.plans import Array, AttentionPlan, HostArray, RoPE, SequenceSlice
+from modules.kernels.ops import Batch, Pools
+from modules.kernels.plans import Array, HostArray, Plan, SequenceSlice, plan_rotations
 from modules.weights.checkpoint import EMBEDDING, HEAD, Checkpoint
-from modules.weights.gguf.config import expert_sizes_reason
-
-# The config keys that the shared layers honour, and then those that cannot change the result.
-_KNOWN_KEYS: Final = frozenset(
-    """attention_bias head_dim hidden_act hidden_size intermediate_size layer_types max_position_embeddings
-    max_window_layers mlp_bias model_type num_attention_heads num_hidden_layers num_key_value_heads rms_norm_eps
-    rope_parameters rope_scaling rope_theta sliding_window tie_word_embeddings use_sliding_window vocab_size
-    original_max_position_embeddings
-
-    _attn_implementation_autoset _from_model_config _name_or_path architectures attention_dropout bos_token_id
-    cache_implementation dtype eos_token_id gradient_checkpointing initializer_range is_llama_config max_length
-    model_name pad_token_id pretraining_tp torch_dtype transformers.js_config transformers_version unsloth_fixed
-    unsloth_version use_cache""".split()  # noqa: SIM905
-)
-_KNOWN_WHEN_FALSE: Final = (
-    "attn_logit_softcapping",
-    "final_logit_softcapping",
-    "rope_interleaved",
-    "use_bidirectional_attention",
-    "use_mrope",
-)
-_EXPERT_KEYS: Final = ("num_experts_per_tok", "num_local_experts", "output_router_logits", "router_aux_loss_coef")
-
-
-class DecoderLayer(NamedTuple, Generic[Array]):
-    attention: Attention[Array]
-    mlp: GatedMlp[Array] | MixtureOfExperts[Array]
-
-
-class Scales(NamedTuple):
-    """What a family multiplies its embeddings and its logits by."""
-
-    embedding: float = 1
-    logits: float = 1
-
-
-class Family(NamedTuple):
-    """A family of decoders with a tuned forward."""
-
-    name: str
-    load_layer: Callable[[LayerReader[Any]], DecoderLayer[Any]]
-    config_keys: tuple[str, ...] = ()
-    """The keys that it honours beside the common ones. A config with any other takes the general path."""
-    load_ropes: Callable[[Any], Sequence[RoPE]] = lambda config: [rope.load_rope(config)]
-    scales: Callable[[Any], Scales] = lambda config: Scales()
-    norm_offset: float = 0
-    """What is added to the stored weights of its norms."""
-    activation: tuple[str, str] = ("hidden_act", "silu")
-    """The config key that names it, and the value for which its layers are built."""
-    has_experts: bool = False
-
-    def unsupported_reason(self, folder: Path, config: Any) -> str | None:
-        """Return why the tuned forward might not compute what transformers does, or None if it does."""
-        stated = json.loads((folder / "config.json").read_bytes())
-        known = {*_KNOWN_KEYS, *self.config_keys, *(key for key in _KNOWN_WHEN_FALSE if not stated.get(key))}
-        known.update(_EXPERT_KEYS if self.has_experts else ())
-        if unknown := stated.keys() - known:
-            return f"the tuned forward does not know the config key {min(unknown)}"
-        if reason := rope.unsupported_reason(config):
-            return reason
-        if self.has_experts and (reason := expert_sizes_reason(config)):
-            return reason
-        activation = getattr(config, self.activation[0])
-        return None if activation == self.activation[1] else f"the tuned forward does not know {activation}"
+from modules.weights.layer_sizes import active_weights
 
 
 class Decoder(Network[Array]):
@@ -88,37 +25,91 @@ class Decoder(Network[Array]):
 
     _layers: list[DecoderLayer[Array]]
 
-    def __init__(self, family: Family, checkpoint: Checkpoint, packer: Packer[Array]) -> None:
+    def __init__(self, family: Family, checkpoint: Checkpoint, packer: Packer[Array], with_mtp: bool = False) -> None:
         self.name, self.ops, config = family.name, packer.ops, checkpoint.config
+        model = LayerReader(checkpoint, packer, config, family.norm_offset)
+        self.cache, self._ropes, self._scales = model.cache, model.ropes, family.scales(config)
         self.vocabulary_size = config.vocab_size
-        self.context_size: int = config.max_position_embeddings
-        self.kv_shape = (config.num_hidden_layers, config.num_key_value_heads, head_size(config))
-        self._epsilon = float(config.rms_norm_eps)
-        self._ropes, self._scales = rope.stacked(family.load_ropes(config)), family.scales(config)
-        table = (config.vocab_size, config.hidden_size)
-        embedding, head = (partial(checkpoint.read, name, table) for name in (EMBEDDING, HEAD))
+        self.context_size = stretched_context(config, config.max_position_embeddings)
+        self._load_tables(checkpoint, packer)
+        self._norm, self._epsilon = model.norm("norm", scale=self._scales.logits), model.epsilon
+        self._layers, self._last_cached = [], 0
+        for index in range(config.num_hidden_layers):
+            own, cached = config.per_layer_config[index] if config.is_heterogeneous else config, self.cache.layers
+            self._layers.append(
+                family.load_layer(replace(model, config=own, prefix=f"model.layers.{index}", index=index))
+            )
+            self._last_cached = index if self.cache.layers > cached else self._last_cached
+        self.has_mtp = with_mtp and family.has_mtp and MTP_WEIGHT in checkpoint
+        self._mtp, self._drafts = load_mtp(model, family.load_layer) if self.has_mtp else None, False
+        self.rope_switch = max(
+            (rope.original_context for rope in self._ropes if rope.long_frequencies is not None), default=0
+        )
+        self.idle_weights = checkpoint.count - active_weights(config, checkpoint.count)
+
+    def plan(self, slices: Sequence[SequenceSlice], tokens: HostArray, logit_rows: Sequence[int]) -> Plan[HostArray]:
+        plan = self._plan_layers(slices, tokens)
+        if self._last_cached == len(self._layers) - 1 or not 0 < sum(logit_rows) < len(tokens):
+            return plan
+        is_kept = [
+            at >= each.length - rows for each, rows in zip(slices, logit_rows, strict=True) for at in range(each.length)
+        ]
+        tails = [each.last(rows) for each, rows in zip(slices, logit_rows, strict=True) if rows]
+        return plan._replace(tail=self._plan_layers(tails, tokens[is_kept]))
+
+    def forward(self, batch: Batch[Array], pools: Pools[Array]) -> Array:
+        ops, (tokens, logit_rows, plan) = self.ops, batch
+        x = self._embed(tokens)
+        context = Pass(ops, pools, plan, self._embed(tokens) if self._layer_embeddings else None)
+        if self._mtp and self._drafts:
+            return self._logits(self._mtp.draft(context, x))
+        for index, layer in enumerate(self._layers):
+            x = layer.mixer.forward(context, x)
+            if index == self._last_cached and not self._mtp and len(logit_rows) < len(tokens):
+                # All is cached now, so only the rows that need logits go on.
+                x = ops.take(x, logit_rows)
+                if not len(x):
+                    return self._logits(x)
+                if plan.tail:
+                    embedded = None if context.embedded is None else ops.take(context.embedded, logit_rows)
+                    context = Pass(ops, pools, plan.tail, embedded)
+            x = layer.finish(context, x)
+        hidden = ops.rms_norm(x, self._norm, self._epsilon)
+        if self._mtp:
+            self._mtp.follow(context, self._embed(tokens), hidden)
+            hidden = ops.take(hidden, logit_rows)
+        return self._logits(hidden)
+
+    def self_draft(self) -> Self:
+        if not self._mtp:
+            return super().self_draft()
+        twin = self.with_draft_head()
+        twin._drafts = True
+        return twin
+
+    def _load_tables(self, checkpoint: Checkpoint, packer: Packer[Array]) -> None:
+        config = checkpoint.config
+        embedding, head = (
+            partial(checkpoint.read, name, (config.vocab_size, config.hidden_size)) for name in (EMBEDDING, HEAD)
+        )
         self._embedding = self._head = packer.matrix("embedding", lambda: [embedding()], min_bits=EMBEDDING_BITS)
         # Like transformers, keep a stored head that differs, although the config says that it is tied.
         if not config.tie_word_embeddings or (HEAD in checkpoint and not dense(head()).equal(dense(embedding()))):
             self._head = packer.matrix("head", lambda: [head()], min_bits=EMBEDDING_BITS)
-        readers = (
-            LayerReader(checkpoint, packer, index, family.norm_offset) for index in range(config.num_hidden_layers)
+        has_layer_inputs = getattr(config, "hidden_size_per_layer_input", 0)
+        self._layer_embeddings = LayerEmbeddings(checkpoint) if has_layer_inputs else None
+
+    def _plan_layers(self, slices: Sequence[SequenceSlice], tokens: HostArray) -> Plan[HostArray]:
+        return Plan(
+            attention=self._plan_attention(slices),
+            rotations=tuple(plan_rotations(slices, rope) for rope in self._ropes),
+            layer_inputs=self._layer_embeddings(tokens) if self._layer_embeddings else None,
         )
-        self._layers = list(map(family.load_layer, readers))
-        self.idle_weights = sum(mlp.idle_weights for _, mlp in self._layers if isinstance(mlp, MixtureOfExperts))
-        norm = checkpoint.read_dense("model.norm.weight", table[1:]).float() + family.norm_offset
-        self._norm = self.ops.array(norm * self._scales.logits)
 
-    def plan(self, slices: Sequence[SequenceSlice]) -> AttentionPlan[HostArray]:
-        return self.ops.plan_attention(slices, self._ropes)
+    def _embed(self, tokens: Array) -> Array:
+        x = self.ops.embed(self._embedding, tokens)
+        return x if self._scales.embedding == 1 else self.ops.scale(x, self._scales.embedding)
 
-    def forward(self, batch: Batch[Array, AttentionPlan[Array]], pool: Array) -> Array:
-        ops, last, (tokens, logit_rows, plan) = self.ops, len(self._layers) - 1, batch
-        x = ops.embed(self._embedding, tokens)
-        if self._scales.embedding != 1:
-            x = ops.scale(x, self._scales.embedding)
-        for index, (attention, mlp) in enumerate(self._layers):
-            # Once the last layer has cached its keys and values, only the rows that need logits go on.
-            x = attention.forward(ops, x, pool, index, plan, logit_rows if index == last else None)
-            x = mlp.forward(ops, x)
-        return ops.linear(ops.rms_norm(x, self._norm, self._epsilon), self._head)
+    def _logits(self, hidden: Array) -> Array:
+        logits = self.ops.linear(hidden, self._head)
+        return self.ops.softcap(logits, self._scales.softcap) if self._scales.softcap else logits

@@ -4,7 +4,7 @@ from typing import Final, Generic, NamedTuple
 
 import torch
 
-from modules.backends.architectures.layers.linear import Linear
+from modules.backends.architectures.layers.reader import Linear
 from modules.backends.architectures.layers.rwkv_mixes import RwkvLayer, RwkvReader
 from modules.backends.architectures.rwkv import RwkvVersion
 from modules.kernels.ops import Matmul, Ops

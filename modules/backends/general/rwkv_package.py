@@ -4,7 +4,7 @@ import os
 import re
 import threading
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from importlib.resources import files
 from importlib.util import module_from_spec, spec_from_file_location
@@ -13,11 +13,12 @@ from typing import Any, Final
 import numpy as np
 import torch
 
-from modules.backends.contract import BatchItem, Logits
+from modules.backends.contract import STATE_PART, Backend, BatchItem, CachePart, Logits
 from modules.backends.devices import cache_budget
-from modules.backends.kv_cache.recurrent import RecurrentBackend
+from modules.backends.kv_cache.snapshots import SnapshotLimits, Snapshots, split_at_snapshots
 from modules.core.load_options import LoadOptions
 from modules.errors import ModelError
+from modules.kernels.plans import HostArray
 from modules.weights.rwkv_checkpoint import RwkvConfig
 
 _DEVICE_AND_TYPE: Final = r"(cuda(:\d+)?|cpu|mps) (fp32|fp16|bf16)"
@@ -27,10 +28,10 @@ _ENVIRONMENT: Final = threading.Lock()
 _State = list[torch.Tensor]
 
 
-class PackageBackend(RecurrentBackend[_State]):
+class PackageBackend(Backend[Snapshots[_State]]):
     """The back end that runs the `rwkv` package."""
 
-    prefill_chunk = 128
+    prefill_chunk, recurrent = 128, True
 
     def __init__(self, config: RwkvConfig, strategy: str, options: LoadOptions) -> None:
         _check_strategy(strategy, config.version)
@@ -39,29 +40,67 @@ class PackageBackend(RecurrentBackend[_State]):
         self._writes_in_place = "cuda" in strategy
         _, example = self._model.forward([0], None)
         self._state_bytes = sum(part.nbytes for part in example)
-        self._devices = [part.device for part in example]
-        self.budget = cache_budget(options, self._devices[0])
-        self._initial = []
+        self._example: _State = example
+        self.budget = cache_budget(options, example[0].device)
+        self._limits = SnapshotLimits.within(self.budget, self._state_bytes)
+        self._initial: _State = []
         if tuned := config.initial_states:
             self._initial = [torch.zeros_like(part) for part in example]
             for layer, state in tuned.items():
                 self._initial[3 * layer + 1].copy_(state if config.version.startswith("7") else state.mT)
 
-    def _as_tensors(self, state: _State) -> list[torch.Tensor]:
-        return state
+    def cache_bytes(self, length: int) -> int:
+        return int(self._limits.most_states * self._state_bytes)
 
-    def _from_tensors(self, parts: list[torch.Tensor]) -> _State:
-        return [part.to(device) for part, device in zip(parts, self._devices, strict=True)]
+    def open(self, source: Sequence[int] = ()) -> Snapshots[_State]:
+        return Snapshots(self._initial)
 
-    def _advance(self, items: Sequence[BatchItem], states: list[_State]) -> list[tuple[Logits, list[_State]]]:
-        pairs = zip(items, states, strict=True)
-        return [self._advance_one(state, item.tokens, item.logit_rows) for item, state in pairs]
+    def forward(self, items: Sequence[BatchItem[Snapshots[_State]]]) -> list[Logits]:
+        return list(map(self._forward, items))
 
-    def _advance_one(self, before: _State, tokens: Sequence[int], count: int) -> tuple[Logits, list[_State]]:
+    def fork(self, cache: Snapshots[_State]) -> Snapshots[_State]:
+        return cache.fork()
+
+    def rewind(self, cache: Snapshots[_State], length: int) -> int:
+        cache.rewind(length)
+        return cache.rewind_point(length)
+
+    def rewind_point(self, cache: Snapshots[_State], length: int) -> int:
+        return cache.rewind_point(length)
+
+    def compact(self, cache: Snapshots[_State]) -> None:
+        cache.compact()
+
+    def free(self, cache: Snapshots[_State]) -> None:
+        cache.rewind(0)
+
+    def parts(self, length: int) -> Iterator[CachePart]:
+        yield CachePart(length, STATE_PART)
+
+    def export(self, cache: Snapshots[_State], part: CachePart) -> list[HostArray]:
+        return [tensor.float().contiguous().cpu().numpy() for tensor in cache.all[part.end]]
+
+    def restore(self, cache: Snapshots[_State], length: int, read: Callable[[CachePart], list[HostArray]]) -> None:
+        arrays = read(CachePart(length, STATE_PART))
+        state = [torch.from_numpy(array).to(like) for array, like in zip(arrays, self._example, strict=True)]
+        cache.record({length: state}, [length], self._limits)
+
+    def _forward(self, item: BatchItem[Snapshots[_State]]) -> Logits:
+        length, rows = max(item.cache.all), []
+        item.cache.forget_before(length - self._limits.recent)
+        states = {length: item.cache.all[length]}
+        for part in split_at_snapshots(item, length):
+            logits, states[length + len(part.tokens)] = self._advance(states[length], part.tokens, part.logit_rows)
+            length += len(part.tokens)
+            rows.append(logits)
+        item.cache.record(states, item.snapshots, self._limits)
+        return np.concatenate(rows)
+
+    def _advance(self, before: _State, tokens: Sequence[int], count: int) -> tuple[Logits, _State]:
         state = [part.clone() if self._writes_in_place else part for part in before]
         logits, after = self._model.forward(list(tokens), state or None, count > 1)
         rows = np.atleast_2d(logits.float().cpu().numpy())
-        return rows[len(rows) - count :], [after]
+        return rows[len(rows) - count :], after
 
 
 def _check_strategy(strategy: str, version: str) -> None:

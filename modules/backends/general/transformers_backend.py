@@ -1,28 +1,25 @@
-"""The general path: any architecture through transformers' own modelling code, with one cache a sequence."""
+"""Any architecture through transformers' own modelling code and its own cache. Sequences take turns."""
 
 import copy
 import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any, Final
 
 import numpy as np
 import torch
+from torch.utils._pytree import tree_leaves
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from modules.backends.contract import Backend, BatchItem, Logits
 from modules.backends.devices import CPU, cache_budget
-from modules.backends.general.transformers_network import load_network
-from modules.backends.packer import Packer
+from modules.backends.general.checks import PROBE, is_near
+from modules.backends.general.transformers_network import context_size
+from modules.backends.kv_cache.snapshots import SnapshotLimits, Snapshots, split_at_snapshots
 from modules.core.load_options import LoadOptions
-from modules.kernels.plans import HostArray
-from modules.weights.safetensors_reader import Weights
 
 _CACHE_NAMES: Final = ("cache", "past_key_values", "cache_params", "state")
 _ATTENTION_LAYERS: Final = (DynamicLayer, DynamicSlidingWindowLayer)
-_PROBE: Final = range(10, 18)
-_CONTEXT_NAMES: Final = ("max_position_embeddings", "max_seq_len", "seq_length")
 
 
 @dataclass
@@ -33,79 +30,112 @@ class _SequenceCache:
     """transformers' own cache object."""
     tokens: list[int] = field(default_factory=list)
     cached: int = 0
+    snapshots: Snapshots[Any] = field(default_factory=lambda: Snapshots(None))
+    """Copies of `past`, without the keys and values of full attention, which can be cropped."""
 
 
 class TransformersBackend(Backend[_SequenceCache]):
-    """The back end that runs a transformers model."""
+    """The back end that runs a transformers model with its own cache."""
 
-    def __init__(self, network: Any, description: str, options: LoadOptions) -> None:
+    def __init__(self, network: Any, description: str, options: LoadOptions, is_rounded: bool = False) -> None:
         self._network, self._device = network, CPU if network.device.type == "meta" else network.device  # if offloaded
         self.description, self.budget = description, cache_budget(options, self._device)
         self.prefill_chunk = 256 if self._device.type == "cpu" else 2048
         self._parameters = inspect.signature(network.forward).parameters
         self._cache_name = next((name for name in _CACHE_NAMES if name in self._parameters), None)
         config = network.config.get_text_config()
-        sizes = (getattr(config, name, None) for name in _CONTEXT_NAMES)
-        self.context_size = None if self._cache_name == "state" else next((n for n in sizes if n and n > 0), None)
-        self._token_bytes = 0 if self._cache_name in ("state", "cache_params") else _token_bytes(config, network.dtype)
+        self.context_size = None if self._cache_name == "state" else context_size(config)
         if network.config.is_encoder_decoder:
             starts = (network.generation_config.decoder_start_token_id, network.generation_config.forced_bos_token_id)
             self.decoder_start = tuple(token for token in starts if token is not None)
         rope = getattr(config, "rope_parameters", None) or {}
-        # Past this length LongRoPE rotates every position differently, the cached ones too.
-        self._rope_switch = rope.get("rope_type") == "longrope" and rope["original_max_position_embeddings"]
+        self.rope_switch = rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else 0
         self._prefills_in_chunks = True
-        probe = self.open([10])
-        self.forward([BatchItem(probe, _PROBE[:4], logit_rows=1)])
+        self._limits: SnapshotLimits | None = None
+        self.forward([BatchItem(probe := self.open([10]), PROBE[:4], logit_rows=1)])
         kinds = {type(layer) for layer in _layers(probe.past)}
-        self._prefills_in_chunks = (bool(kinds) and kinds <= set(_ATTENTION_LAYERS)) or self._chunked_prefill_matches(
-            probe
-        )
+        self._measure(probe.past)
+        is_attention = bool(kinds) and kinds <= set(_ATTENTION_LAYERS)
+        self._prefills_in_chunks = is_attention or self._chunked_prefill_matches(probe, is_rounded)
+        if self._prefills_in_chunks and probe.past is not None and kinds != {DynamicLayer}:
+            self._limits = SnapshotLimits.within(self.budget, self._snapshot_bytes)
         # In 16 bits, tokens that are verified in one pass round differently enough to change a seeded reply.
-        exact = kinds == {DynamicLayer} and network.dtype == torch.float32 and not self._rope_switch
+        exact = kinds == {DynamicLayer} and network.dtype == torch.float32 and not self.rope_switch
         self.speculates = exact and not options.no_speculation
 
     def cache_bytes(self, length: int) -> int:
-        return length * self._token_bytes
+        snapshots = min(self._limits.boundaries, length // 32) if self._limits else 0
+        return length * self._token_bytes + (1 + snapshots) * self._snapshot_bytes
 
     def open(self, source: Sequence[int] = ()) -> _SequenceCache:
         return _SequenceCache(source)
 
     def forward(self, items: Sequence[BatchItem[_SequenceCache]]) -> list[Logits]:
         with torch.inference_mode():
-            return [self._forward(item.cache, item.tokens, item.logit_rows) for item in items]
+            return list(map(self._run, items))
 
     def fork(self, cache: _SequenceCache) -> _SequenceCache:
-        # Attention layers replace their tensors and never write in them, so a fork shares those.
-        layers = [layer for layer in _layers(cache.past) if type(layer) in _ATTENTION_LAYERS]
-        shared = {id(tensor): tensor for layer in layers for tensor in (layer.keys, layer.values)}
-        with torch.inference_mode():
-            return replace(cache, past=copy.deepcopy(cache.past, shared), tokens=list(cache.tokens))
+        return replace(cache, past=_copy(cache.past), tokens=list(cache.tokens), snapshots=cache.snapshots.fork())
 
     def rewind(self, cache: _SequenceCache, length: int) -> int:
         length = self.rewind_point(cache, length)
         if length < cache.cached:
-            if length:
+            if length and self._crops(cache, length):
                 cache.past.crop(length - cache.cached)
             else:
-                cache.past = None
+                cache.past = _with_keys(cache.snapshots.all[length], cache.past, length)
             cache.cached = length
+        cache.snapshots.rewind(length)
         del cache.tokens[length:]
         return length
 
     def rewind_point(self, cache: _SequenceCache, length: int) -> int:
-        layers = _layers(cache.past)
-        crops = layers and all(map(_holds_everything, layers)) and not length <= self._rope_switch < cache.cached
-        return length if crops or length >= cache.cached else 0
+        return length if length >= cache.cached or self._crops(cache, length) else cache.snapshots.rewind_point(length)
 
     def free(self, cache: _SequenceCache) -> None:
         cache.past = cache.encoded = None
+        cache.snapshots.rewind(0)
 
-    def _forward(self, cache: _SequenceCache, tokens: Sequence[int], count: int) -> Logits:
-        cache.tokens += tokens
-        if not count and not self._prefills_in_chunks:
+    def _crops(self, cache: _SequenceCache, length: int) -> bool:
+        layers = _layers(cache.past)
+        return bool(layers) and all(map(_holds_everything, layers)) and not length <= self.rope_switch < cache.cached
+
+    def _measure(self, past: Any) -> None:
+        """Find a sequence's bytes for each token, and those that do not grow, from the cache of a few tokens."""
+        self._token_bytes = self._snapshot_bytes = 0
+        for layer in _layers(past) or [past]:
+            held = [each for each in tree_leaves(getattr(layer, "__dict__", layer)) if isinstance(each, torch.Tensor)]
+            grows = [
+                each for each in held if each is getattr(layer, "keys", None) or each is getattr(layer, "values", None)
+            ]
+            token_bytes = sum(each.nbytes // each.shape[-2] for each in grows if each.ndim > 1)
+            window = getattr(layer, "sliding_window", None) or 0
+            self._token_bytes += 0 if window else token_bytes
+            self._snapshot_bytes += (
+                window * token_bytes + sum(each.nbytes for each in held) - sum(each.nbytes for each in grows)
+            )
+
+    def _run(self, item: BatchItem[_SequenceCache]) -> Logits:
+        cache = item.cache
+        if not self._limits or self.rope_switch:
+            return self._forward(item)
+        rows = []
+        for part in split_at_snapshots(item, cache.cached):
+            if cache.cached in item.snapshots or cache.snapshots.is_due(cache.cached):
+                cache.snapshots.record({cache.cached: _copy(cache.past, with_keys=False)}, item.snapshots, self._limits)
+                cache.snapshots.forget_before(cache.cached + 1)
+            rows.append(self._forward(part))
+        return np.concatenate(rows)
+
+    def _forward(self, item: BatchItem[_SequenceCache]) -> Logits:
+        cache, count = item.cache, item.logit_rows
+        cache.tokens += item.tokens
+        is_short_of_switch = (
+            item.long_rope and len(cache.tokens) <= self.rope_switch
+        )  # it would turn them as a short one's
+        if not count and (is_short_of_switch or not self._prefills_in_chunks):
             return np.empty((0, 0), np.float32)
-        crosses_switch = cache.cached <= self._rope_switch < len(cache.tokens)
+        crosses_switch = cache.cached <= self.rope_switch < len(cache.tokens)
         if crosses_switch or (not self._prefills_in_chunks and len(cache.tokens) > cache.cached + 1):
             cache.past, cache.cached = None, 0
         output = self._network(**self._arguments(cache, count))
@@ -127,17 +157,32 @@ class TransformersBackend(Backend[_SequenceCache]):
             arguments["logits_to_keep"] = max(count, 1)  # 0 would mean all
         return arguments
 
-    def _chunked_prefill_matches(self, half_cached: _SequenceCache) -> bool:
+    def _chunked_prefill_matches(self, half_cached: _SequenceCache, is_rounded: bool) -> bool:
         """Whether two chunks give the logits of one. Mamba's layers forget their state when they get several tokens."""
-        whole, parts = self.forward([BatchItem(self.open([10]), _PROBE, 4), BatchItem(half_cached, _PROBE[4:], 4)])
-        return bool(np.allclose(whole, parts, atol=1e-3))
+        whole, parts = self.forward([BatchItem(self.open([10]), PROBE[:6], 2), BatchItem(half_cached, PROBE[4:6], 2)])
+        return is_near(parts, whole, self._network.dtype, is_rounded)
 
 
-def load_general(
-    folder: Path, config: Any, weights: Weights, packer: Packer[HostArray], options: LoadOptions, why: str
-) -> Backend:
-    network, how = load_network(folder, config, weights, packer, options)
-    return TransformersBackend(network, f"general path: transformers {how} ({why})", options)
+def _copy(past: Any, with_keys: bool = True) -> Any:
+    """Copy a cache. Attention layers replace their tensors and never write in them, so the copy shares those."""
+    shared = {
+        id(tensor): tensor if with_keys or type(layer) is not DynamicLayer else torch.empty(0)
+        for layer in _layers(past)
+        if type(layer) in _ATTENTION_LAYERS
+        for tensor in (layer.keys, layer.values)
+        if tensor is not None
+    }
+    with torch.inference_mode():
+        return copy.deepcopy(past, shared)
+
+
+def _with_keys(snapshot: Any, later: Any, length: int) -> Any:
+    """Return the cache of a snapshot, with the keys and values of full attention from a later one."""
+    past = _copy(snapshot)
+    for layer, source in zip(_layers(past), _layers(later), strict=False):
+        if type(layer) is DynamicLayer and source.keys is not None:
+            layer.keys, layer.values = source.keys[..., :length, :], source.values[..., :length, :]
+    return past
 
 
 def _layers(cache: Any) -> list[Any]:
@@ -148,12 +193,3 @@ def _holds_everything(layer: Any) -> bool:
     if type(layer) is DynamicSlidingWindowLayer:
         return bool(layer.get_seq_length() < layer.sliding_window)
     return type(layer) is DynamicLayer
-
-
-def _token_bytes(config: Any, dtype: torch.dtype) -> int:
-    """Estimate the KV cache's bytes for a token, from the keys that most configs share."""
-    heads, width = getattr(config, "num_attention_heads", None) or 1, getattr(config, "hidden_size", 0)
-    kv_width = (getattr(config, "num_key_value_heads", None) or heads) * (
-        getattr(config, "head_dim", 0) or width // heads
-    )
-    return int(2 * getattr(config, "num_hidden_layers", 1) * kv_width * dtype.itemsize)

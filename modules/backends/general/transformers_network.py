@@ -4,14 +4,22 @@ import weakref
 from collections.abc import Callable
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, Final
 
 import torch
 from accelerate import init_empty_weights
 from accelerate.utils import get_max_memory
 from platformdirs import user_cache_path
-from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, GgufConfig
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoModelForCausalLM,
+    AutoModelForMultimodalLM,
+    AutoModelForSeq2SeqLM,
+    GgufConfig,
+    PreTrainedModel,
+)
 
+from modules.backends.architectures.layers.rope import stretched_context
 from modules.backends.devices import is_on_cpu
 from modules.backends.general.packed import pack_model
 from modules.backends.packer import Packer
@@ -23,6 +31,9 @@ from modules.kernels.plans import HostArray
 from modules.weights.checkpoint import type_name
 from modules.weights.lora import merge_lora
 from modules.weights.safetensors_reader import Weights
+from modules.weights.text_part import text_config
+
+_CONTEXT_NAMES: Final = ("max_position_embeddings", "max_seq_len", "seq_length")
 
 
 def load_network(
@@ -59,7 +70,7 @@ def load_network(
             buffer.data = exact.get_buffer(name)
 
     pack_model(merge_lora(network, weights.adapters), packer)
-    network.config.dtype = torch.float32
+    network.config.dtype = network.config.get_text_config().dtype = torch.float32
     return network, f"with the tuned CPU kernel, {options.weights if packer.format else type_name(dtype)} weights"
 
 
@@ -69,6 +80,11 @@ def load_gguf_network(path: Path, config: Any, on_cpu: bool) -> tuple[Any, str]:
     dtype, place = (torch.float32, "cpu") if on_cpu else (torch.bfloat16, "auto")
     network = _load_whole(path.parent, config, dtype=dtype, device_map=place, **unpacked)
     return network, f"on {'the CPU' if on_cpu else network.device.type}, {type_name(dtype)}"
+
+
+def context_size(config: Any) -> int | None:
+    sizes = (getattr(config, name, None) for name in _CONTEXT_NAMES)
+    return next((stretched_context(config, size) for size in sizes if size and size > 0), None)
 
 
 def _spread(load: Callable[..., Any], options: LoadOptions) -> tuple[Any, str]:
@@ -99,7 +115,19 @@ def _offload_folder() -> TemporaryDirectory[str]:
 
 
 def _factory(config: Any) -> Any:
-    return AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+    if config.is_encoder_decoder:
+        return AutoModelForSeq2SeqLM
+    is_wrapped = text_config(config) is not config and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING
+    return AutoModelForMultimodalLM if is_wrapped and not hasattr(config, "auto_map") else AutoModelForCausalLM
+
+
+def _drop_towers(network: Any) -> None:
+    """Free a wrapper's vision and audio encoders, which text never reaches."""
+    if text_config(network.config) is not network.config:
+        decoder = network.get_decoder()
+        for name, child in list(network.base_model.named_children()):
+            if isinstance(child, PreTrainedModel) and all(each is not decoder for each in child.modules()):
+                setattr(network.base_model, name, None)
 
 
 def _load_whole(folder: Path, config: Any, **arguments: Any) -> Any:
@@ -109,4 +137,5 @@ def _load_whole(folder: Path, config: Any, **arguments: Any) -> Any:
     )
     if missing := report["missing_keys"]:  # transformers would fill them with random numbers
         raise ModelError(f"it lacks weights that its config calls for, such as {min(missing)}.")
+    _drop_towers(network)
     return network.eval().requires_grad_(False)

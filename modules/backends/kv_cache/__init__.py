@@ -1,1 +1,1 @@
-"""What a sequence remembers of its tokens: a paged KV cache for attention, and states for recurrent models."""
+"""What a sequence remembers of its tokens: a paged KV cache, recurrent states, and snapshots of both."""

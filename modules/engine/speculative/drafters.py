@@ -42,7 +42,7 @@ class Drafter(Protocol):
 
 
 class SelfDrafter:
-    """Drafts with a 4-bit copy of the model. That shares the target's KV cache, so it needs no prefill."""
+    """Drafts with a 4-bit copy of the model, or its MTP layer. That shares its cache, so it needs no prefill."""
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
@@ -57,8 +57,11 @@ class SelfDrafter:
         return sequences
 
     def candidates(self, sequences: list[Sequence]) -> list[Candidates | None]:
-        results = self._backend.forward([sequence.self_draft_item() for sequence in sequences])
-        return [Candidates(rows[0]) for rows in results]
+        results: dict[Sequence, Logits] = {}
+        while behind := list(filter(self.rows_needed, sequences)):
+            items = [sequence.self_draft_item(self._backend.prefill_chunk) for sequence in behind]
+            results |= zip(behind, self._backend.forward(items), strict=True)
+        return [Candidates(results[sequence][0]) for sequence in sequences]
 
     def joined(self, first: int, second: int) -> int | None:
         return None

@@ -3,7 +3,8 @@
 The pool is [block, layer, KV head, keys or values, BLOCK * padded head size]. Both are laid out as panels: keys in
 panels of positions, and values in panels of dimensions. So both matmuls are `multiply_panel`. A sequence's blocks go
 round-robin to a fixed number of splits, which threads can share, and each split visits its blocks in order. So a result
-does not depend on the threads, on how the prefill was chunked, or on what else is in the batch.
+does not depend on the threads, on how the prefill was chunked, or on what else is in the batch. In an int8 pool, the
+keys and the values are each followed by a float32 scale for each position.
 """
 
 from typing import Any, Final
@@ -11,14 +12,15 @@ from typing import Any, Final
 import numpy as np
 
 from modules.kernels.cpu.compiling import VECTOR_MATH, compiled
-from modules.kernels.cpu.maths import exp, normalise
+from modules.kernels.cpu.maths import exp, inverse_rms, normalise, softcapped
 from modules.kernels.cpu.panel import multiply_panel
 from modules.kernels.cpu.steps import step
 from modules.kernels.cpu.tape import Stream
 from modules.kernels.cpu.vectors import PANEL, largest
 from modules.kernels.formats.contract import Floats
 from modules.kernels.formats.floats import FloatFormat, narrowed
-from modules.kernels.plans import AttentionPlan, HostArray
+from modules.kernels.layer_options import AttentionOptions
+from modules.kernels.plans import AttentionPlan, HostArray, Rotations
 
 BLOCK: Final = 64
 SPAN: Final = 24  # tokens whose queries share one pass over the cache
@@ -26,35 +28,50 @@ _SPLITS: Final = 4
 _F: Final = np.float32
 _U: Final = np.uint64  # as an index, it saves the check for a negative one
 _MASKED, _EMPTY_PEAK = _F(-1e30), _F(-1e29)
+_NONE: Final = np.empty(0, _F)
 
 
-def block_shape(layers: int, kv_heads: int, head_size: int) -> tuple[int, ...]:
+def block_shape(layers: int, kv_heads: int, head_size: int, format: FloatFormat) -> tuple[int, ...]:
     """Return the shape of one block of the pool."""
-    return layers, kv_heads, 2, BLOCK * (head_size + -head_size % PANEL)
+    scale_bytes = 4 if format.bits == 8 else 0
+    return layers, kv_heads, 2, BLOCK * (head_size + -head_size % PANEL + scale_bytes)
+
+
+def export_block(block: HostArray, tokens: int, head_size: int) -> HostArray:
+    """Compute `Ops.export_block`."""
+    if tokens == BLOCK:
+        return block
+    is_kept, is_filled = np.zeros(block.shape[2:], bool), np.arange(BLOCK) < tokens
+    is_kept[0, : BLOCK * head_size].reshape(-1, head_size, PANEL)[:] = is_filled.reshape(-1, 1, PANEL)
+    is_kept[1, : BLOCK * (head_size + -head_size % PANEL)].reshape(-1, BLOCK, PANEL)[:] = is_filled[:, None]
+    if block.itemsize == 1:
+        is_kept[:, -4 * BLOCK :] = is_filled.repeat(4)
+    return np.where(is_kept, block, 0)
 
 
 def attend(
     stream: Stream,
     qkv: Floats,
-    qk_norms: Floats,
-    epsilon: float,
-    window: int,
+    options: AttentionOptions[Floats],
+    rotations: Rotations[Floats],
     format: FloatFormat,
     pool: HostArray,
-    layer: int,
     plan: AttentionPlan[HostArray],
 ) -> Floats:
-    """Compute `Ops.attend`. `qk_norms` may be empty, and `format` is the pool's."""
-    tokens, size, kv_heads = len(qkv), 2 * plan.cos.shape[1], pool.shape[2]
-    heads, spans = qkv.reshape(tokens, -1, size), plan.spans
-    group = heads.shape[1] // kv_heads - 2
+    """Compute `Ops.attend`. `format` is the pool's."""
+    tokens, size, kv_heads, layer = len(qkv), options.head_size, pool.shape[2], options.layer
+    heads, spans = qkv.reshape(tokens, qkv.shape[1] // size, size), plan.spans
+    group = heads.shape[1] // kv_heads - (0 if options.shares_cache else 2)
     shape = (kv_heads, _SPLITS, tokens * group)
-    sums = (stream.empty((*shape, pool.shape[4] // BLOCK)), stream.empty(shape), stream.empty(shape))
+    sums = (stream.empty((*shape, size + -size % PANEL)), stream.empty(shape), stream.empty(shape))
     out, tasks = stream.empty((tokens, kv_heads, group, size)), kv_heads * len(spans)
-    stream.launch(_store_span, tasks, heads, qk_norms, epsilon, pool, layer, *plan[:3], spans, format=format)
-    stream.launch(_attend_span, tasks * _SPLITS, heads, pool, layer, window, *plan[2:], sums, format=format)
-    stream.launch(_merge_splits, tasks, spans, *sums, out)
-    return out.reshape(tokens, -1)
+    qk_norms, sinks = (_NONE if each is None else each for each in (options.qk_norms, options.sinks))
+    inputs = (heads, group, _F(options.scale), (qk_norms, options.normalises_values, float(options.epsilon)))
+    stream.launch(_store_span, tasks, *inputs, tuple(rotations), pool, layer, plan.slots, spans, format=format)
+    scoring = (options.window, _F(options.softcap))
+    stream.launch(_attend_span, tasks * _SPLITS, heads, pool, layer, scoring, *plan, sums, format=format)
+    stream.launch(_merge_splits, tasks, spans, *sums, sinks, out)
+    return out.reshape(tokens, kv_heads * group * size)
 
 
 @step()
@@ -62,54 +79,71 @@ def _store_span(
     task: int,
     format: Any,
     heads: Any,
-    qk_norms: Any,
-    epsilon: float,
+    group: int,
+    scale: Any,
+    norms: Any,
+    rotations: Any,
     pool: Any,
     layer: int,
-    cos: Any,
-    sin: Any,
     slots: Any,
     spans: Any,
 ) -> None:
-    kv_head, index = divmod(task, len(spans))
+    """Normalise and rotate one KV head of a span, and its queries, and cache it. `heads` is [token, head, size]."""
+    (kv_head, index), kv_heads, size = divmod(task, len(spans)), pool.shape[2], heads.shape[2]
+    (qk_norms, normalises_values, epsilon), (cos, sin, query_scales) = norms, rotations
     for token in range(spans[index, 0], spans[index, 0] + spans[index, 1]):
-        _rope_and_store(
-            heads[token], kv_head, qk_norms, epsilon, cos[token], sin[token], format, pool, layer, slots[token]
-        )
+        for head in range(kv_head * group, (kv_head + 1) * group):
+            _rotate(heads[token, head], qk_norms[:size], epsilon, cos[token], sin[token])
+            _scale(heads[token, head], scale * query_scales[token])
+        if heads.shape[1] > group * kv_heads:
+            key, value = heads[token, group * kv_heads + kv_head], heads[token, (group + 1) * kv_heads + kv_head]
+            _rotate(key, qk_norms[size:], epsilon, cos[token], sin[token])
+            if normalises_values:
+                _scale(value, inverse_rms(value, epsilon))
+            _store(format, key, value, pool[slots[token] // BLOCK, layer, kv_head], slots[token] % BLOCK)
 
 
 @compiled()
-def _rope_and_store(
-    heads: Any,
-    kv_head: int,
-    qk_norms: Any,
-    epsilon: float,
-    cos: Any,
-    sin: Any,
-    format: Any,
-    pool: Any,
-    layer: int,
-    slot: int,
-) -> None:
-    """Apply RoPE to one KV head of one token and to its queries, and cache it. `heads` is [Q, K and V heads, size]."""
-    kv_heads, size, half = pool.shape[2], heads.shape[1], len(cos)
-    group = len(heads) // kv_heads - 2
-    key, value = heads[group * kv_heads + kv_head], heads[(group + 1) * kv_heads + kv_head]
-    for index in range(group + 1):
-        head, scale = (heads[kv_head * group + index], _F(1 / np.sqrt(size))) if index < group else (key, _F(1))
-        if len(qk_norms):
-            normalise(head, qk_norms[:size] if index < group else qk_norms[size:], epsilon, head)
-        low, high = head[:half], head[half:]
-        for d in range(half):
-            low[d], high[d] = (low[d] * cos[d] - high[d] * sin[d]) * scale, (high[d] * cos[d] + low[d] * sin[d]) * scale
-    block, offset = divmod(slot, BLOCK)
-    keys, values = pool[block, layer, kv_head, 0], pool[block, layer, kv_head, 1]
+def _rotate(head: Any, norm: Any, epsilon: float, cos: Any, sin: Any) -> None:
+    if len(norm):
+        normalise(head, norm, epsilon, head)
+    low, high = head[: len(cos)], head[len(cos) :]
+    for d in range(len(cos)):
+        low[d], high[d] = low[d] * cos[d] - high[d] * sin[d], high[d] * cos[d] + low[d] * sin[d]
+
+
+@compiled()
+def _scale(values: Any, factor: Any) -> None:
+    for at in range(len(values)):
+        values[at] *= factor
+
+
+@compiled()
+def _store(format: Any, key: Any, value: Any, block: Any, offset: int) -> None:
+    keys, values, size = block[0], block[1], len(key)
+    if block.itemsize == 1:
+        _scales(keys)[offset], _scales(values)[offset] = _to_levels(key), _to_levels(value)
     for d in range(size):
         keys[_key_place(offset, d, size)] = narrowed(format, key[d])
     for first in range(0, size, PANEL):
         source, target = value[first : first + PANEL], values[_value_place(offset, first) :]
         for d in range(len(source)):
             target[d] = narrowed(format, source[d])
+
+
+@compiled()
+def _to_levels(head: Any) -> Any:
+    """Stretch a head to the range of int8, and return the scale that undoes it."""
+    peak = _F(1e-30)
+    for value in head:
+        peak = max(peak, abs(value))
+    _scale(head, _F(127) / peak)
+    return peak / _F(127)
+
+
+@compiled()
+def _scales(keys_or_values: Any) -> Any:
+    return keys_or_values[-4 * BLOCK :].view(np.float32)
 
 
 @compiled()
@@ -128,6 +162,9 @@ def _copy_token(source: Any, offset: int, target: Any, target_offset: int, size:
     for d in range(size):
         target[0, _key_place(target_offset, d, size)] = source[0, _key_place(offset, d, size)]
         target[1, _value_place(target_offset, d)] = source[1, _value_place(offset, d)]
+    if source.itemsize == 1:
+        for part in range(2):
+            _scales(target[part])[target_offset] = _scales(source[part])[offset]
 
 
 @step()
@@ -145,7 +182,7 @@ def _attend_span(
     heads: Any,
     pool: Any,
     layer: int,
-    window: int,
+    scoring: Any,
     slots: Any,
     positions: Any,
     spans: Any,
@@ -159,7 +196,7 @@ def _attend_span(
     if split >= _splits_in_use(position + count):
         return
     table = tables[sequence]
-    size, padded, group = heads.shape[2], half_block // BLOCK, heads.shape[1] // kv_heads - 2
+    size, padded, group, window = heads.shape[2], sums[0].shape[3], sums[0].shape[2] // len(heads), scoring[0]
     rows, own = count * group, slice(first * group, (first + count) * group)
     weighted, peaks, totals = sums[0][kv_head, split, own], sums[1][kv_head, split, own], sums[2][kv_head, split, own]
     work = np.empty(rows * (size + BLOCK), _F)
@@ -180,23 +217,23 @@ def _attend_span(
         shared = 0  # the tokens that read the block as it is
         while shared < count and (places[shared] == position + shared or places[shared] >= start + BLOCK):
             shared += 1
-        _attend_block(format, cached, next_keys, state, places, 0, shared, start, window)
+        _attend_block(format, cached, next_keys, state, places, 0, shared, start, scoring)
         for token in range(shared, count):  # a branch reads a copy, with itself in its position
             copy, (block, offset) = cached, divmod(slots[first + token], BLOCK)
             if start <= places[token] < start + BLOCK:
                 copy = cached.copy()
                 _copy_token(pool[block, layer, kv_head], offset, copy, places[token] - start, size)
-            _attend_block(format, copy, 0, state, places, token, token + 1, start, window)
+            _attend_block(format, copy, 0, state, places, token, token + 1, start, scoring)
 
 
 @compiled()
 def _attend_block(
-    format: Any, block: Any, next_keys: int, state: Any, positions: Any, first: int, end: int, start: int, window: int
+    format: Any, block: Any, next_keys: int, state: Any, positions: Any, first: int, end: int, start: int, scoring: Any
 ) -> None:
     """Add one KV head's part of a block, which begins at the position `start`, to the sums of some tokens."""
     if first == end:
         return
-    queries, scores, weighted, peaks, totals = state
+    (queries, scores, weighted, peaks, totals), (window, softcap) = state, scoring
     size, padded, half_block, group = (
         queries.shape[1],
         weighted.shape[1],
@@ -212,10 +249,23 @@ def _attend_block(
     for token in range(first, end):
         seen = positions[token] + 1 - start
         for row in range(token * group, (token + 1) * group):
+            if block.itemsize == 1:
+                _multiply(scores[row], _scales(block[0]))
+            if softcap:
+                for key in range(BLOCK):
+                    scores[row, key] = softcapped(scores[row, key], softcap)
             _online_softmax(scores, weighted, peaks, totals, row, seen - window, seen)
+            if block.itemsize == 1:
+                _multiply(scores[row], _scales(block[1]))
     for at in range(0, padded, PANEL):
         values, sums = (block, half_block + at * BLOCK, next_keys), (weighted, low * padded + at, padded)
         multiply_panel(format, values, (scores, low * BLOCK, BLOCK), sums, rows, filled, True)
+
+
+@compiled()
+def _multiply(scores: Any, scales: Any) -> None:
+    for key in range(BLOCK):
+        scores[key] *= scales[key]
 
 
 @compiled(math=VECTOR_MATH)
@@ -244,15 +294,16 @@ def _splits_in_use(length: int) -> int:
 
 
 @step()
-def _merge_splits(task: int, spans: Any, weighted: Any, peaks: Any, totals: Any, out: Any) -> None:
+def _merge_splits(task: int, spans: Any, weighted: Any, peaks: Any, totals: Any, sinks: Any, out: Any) -> None:
     """Combine the splits' partial softmaxes for one span and KV head. `out` is [token, KV head, its queries, size]."""
     (head, index), (group, size) = divmod(task, len(spans)), out.shape[2:]
     first, count, position, _ = spans[index]
     splits = _splits_in_use(position + count)
     for row in range(first * group, (first + count) * group):
-        peak, total, result = _EMPTY_PEAK, _F(0), out[row // group, head, row % group]
+        peak = sink = sinks[head * group + row % group] if len(sinks) else _MASKED
         for split in range(splits):
             peak = max(peak, peaks[head, split, row])
+        total, result = exp(sink - peak), out[row // group, head, row % group]
         for split in range(splits):
             peaks[head, split, row] = exp(peaks[head, split, row] - peak)
             total += peaks[head, split, row] * totals[head, split, row]

@@ -59,6 +59,6 @@ def use_threads(count: int) -> int:
 
 @cache
 def _sources_digest() -> str:
-    """Return a digest of all source files under `kernels/`."""
-    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
+    """Return a digest of the source files that Numba compiles."""
+    sources = sorted(path for name in ("cpu", "formats") for path in (Path(__file__).parents[1] / name).glob("*.py"))
     return sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:8]

@@ -19,23 +19,40 @@ from modules.kernels.ops import Experts
 from modules.kernels.plans import HostArray
 
 
-def mix_experts(stream: Stream, rows: Floats, router_logits: Floats, experts: Experts[HostArray]) -> Floats:
+def route(
+    stream: Stream, logits: Floats, used: int, renormalises: bool, scales: Floats | None
+) -> tuple[NDArray[np.int64], Floats]:
+    """Compute `Ops.route`."""
+    chosen, weights = stream.empty((len(logits), used), np.int64), stream.empty((len(logits), used))
+    scales = np.ones(logits.shape[1], np.float32) if scales is None else scales
+    stream.launch(_route, len(logits), logits, renormalises, scales, chosen, weights)
+    return chosen, weights
+
+
+def mix_experts(
+    stream: Stream, rows: Floats, chosen: NDArray[np.int64], weights: Floats, experts: Experts[HostArray]
+) -> Floats:
     """Compute `Ops.mix_experts`."""
-    (tokens, count), used = router_logits.shape, experts.used
-    chosen, places = (stream.empty((tokens, used), np.int64) for _ in range(2))
-    weights, sources = stream.empty((tokens, used)), stream.empty((tokens * used,), np.int64)
-    groups = stream.empty((min(count, tokens * used), 3), np.int64)
-    stream.launch(_route, tokens, router_logits, experts.renormalises, chosen, weights)
+    tokens, count = len(rows), experts.number
+    places, sources = stream.empty(chosen.shape, np.int64), stream.empty((chosen.size,), np.int64)
+    groups = stream.empty((min(count, chosen.size), 3), np.int64)
     stream.launch(_sort_by_expert, min(tokens, 1), chosen, count, groups, sources, places)
     gate, up, down = cast(tuple[PanelMatrix, ...], experts[:3])
-    projected = _project(stream, row_ops.take(stream, rows, sources), (gate, up), groups, count)
-    outputs = _project(stream, row_ops.gate(stream, row_ops.swiglu, projected), (down,), groups, count)
+    projected = _project(stream, row_ops.take(stream, rows, sources), (gate, up), experts.gate_up_bias, groups, count)
+    outputs = _project(
+        stream, row_ops.glu(stream, projected, experts.activation), (down,), experts.down_bias, groups, count
+    )
     stream.launch(_combine, tokens, outputs, places, weights, mixed := stream.empty(rows.shape))
     return mixed
 
 
 def _project(
-    stream: Stream, rows: Floats, matrices: tuple[PanelMatrix, ...], groups: NDArray[np.int64], count: int
+    stream: Stream,
+    rows: Floats,
+    matrices: tuple[PanelMatrix, ...],
+    bias: Floats | None,
+    groups: NDArray[np.int64],
+    count: int,
 ) -> Floats:
     """Multiply each group of rows by its expert's part of each matrix, and return the results side by side."""
     width, inputs = matrices[0].rows // count, {}
@@ -47,11 +64,13 @@ def _project(
         panels = matrix.panels.reshape(count, width // PANEL, *matrix.panels.shape[1:])
         arguments = (panels, run, inputs[format, id(scales)], groups, outputs, index * width)
         stream.launch(_grouped_matmul, len(groups) * -(-panels.shape[1] // run), *arguments, format=format)
+    if bias is not None:
+        stream.launch(_add_bias, len(groups), bias, groups, outputs)
     return outputs
 
 
 @step()
-def _route(token: int, logits: Any, renormalises: bool, chosen: Any, weights: Any) -> None:
+def _route(token: int, logits: Any, renormalises: bool, scales: Any, chosen: Any, weights: Any) -> None:
     """Choose a token's experts, the likeliest first."""
     left, total = logits[token].copy(), np.float32(0)
     peak = left.max()
@@ -62,7 +81,7 @@ def _route(token: int, logits: Any, renormalises: bool, chosen: Any, weights: An
     for expert in range(0 if renormalises else len(left)):
         total += exp(left[expert] - peak)
     for choice in range(chosen.shape[1]):
-        weights[token, choice] /= total
+        weights[token, choice] = weights[token, choice] / total * scales[chosen[token, choice]]
 
 
 @step()
@@ -92,6 +111,14 @@ def _grouped_matmul(
     if rows.stop:
         own = panels[expert][start : start + run]
         multiply_panels(format, own, inputs[rows], outputs[rows], first + start * PANEL, False)
+
+
+@step()
+def _add_bias(group: int, bias: Any, groups: Any, outputs: Any) -> None:
+    own = bias[groups[group, 0]]
+    for row in range(groups[group, 1], groups[group, 2]):
+        for at in range(len(own)):
+            outputs[row, at] += own[at]
 
 
 @step()

@@ -39,13 +39,29 @@ def sigmoid(value: Any) -> Any:
     return _F(1) / (_F(1) + exp(-value))
 
 
+@compiled(math=frozenset({"contract"}))
+def softcapped(value: Any, cap: Any) -> Any:
+    """Return `cap * tanh(value / cap)`."""
+    return cap * (_F(2) * sigmoid(_F(2) / cap * value) - _F(1))
+
+
+@compiled(math=VECTOR_MATH)
+def dot(left: Any, right: Any) -> Any:
+    total = _F(0)
+    for index in range(len(left)):
+        total += left[index] * right[index]
+    return total
+
+
+@compiled(math=VECTOR_MATH)
+def inverse_rms(row: Any, epsilon: float) -> Any:
+    return _F(1 / np.sqrt(dot(row, row) / len(row) + epsilon))
+
+
 @compiled(math=VECTOR_MATH)
 def normalise(row: Any, weight: Any, epsilon: float, out: Any) -> None:
     """Write the RMS norm of one row."""
-    squares = _F(0)
-    for index in range(len(row)):
-        squares += row[index] * row[index]
-    scale = _F(1 / np.sqrt(squares / len(row) + epsilon))
+    scale = inverse_rms(row, epsilon)
     for index in range(len(row)):
         out[index] = row[index] * scale * weight[index]
 
@@ -62,3 +78,10 @@ def standardise(row: Any, weight: Any, bias: Any, epsilon: float, out: Any) -> N
     scale = _F(1 / np.sqrt(squares / len(row) + epsilon))
     for index in range(len(row)):
         out[index] = (row[index] - mean) * scale * weight[index] + bias[index]
+
+
+@compiled()
+def copy(source: Any, target: Any) -> None:
+    """Copy in a loop, because Numba's slice assignment does not vectorise."""
+    for at in range(len(source)):
+        target[at] = source[at]

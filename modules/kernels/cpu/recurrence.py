@@ -9,7 +9,7 @@ from typing import Any, Final
 import numpy as np
 
 from modules.kernels.cpu.compiling import VECTOR_MATH, compiled
-from modules.kernels.cpu.maths import exp, sigmoid, standardise
+from modules.kernels.cpu.maths import copy, exp, sigmoid, standardise
 from modules.kernels.cpu.steps import step
 
 _F: Final = np.float32
@@ -30,7 +30,7 @@ def token_shift(
             for at in range(width):
                 out[index, token, at] = row[at] + (before[at] - row[at]) * mixes[index, at]
         if target_slots[token] >= 0:
-            _copy(row, pool[target_slots[token], layer, place])
+            copy(row, pool[target_slots[token], layer, place])
 
 
 @step()
@@ -54,7 +54,7 @@ def wkv_4(
             old, new = exp(peak - top), exp(key - top)
             sums[at], totals[at], peaks[at] = old * sums[at] + new * value, old * totals[at] + new, top
         if target_slots[token] >= 0:
-            _copy(state, pool[target_slots[token], layer, 2 * width :])
+            copy(state, pool[target_slots[token], layer, 2 * width :])
 
 
 @step()
@@ -66,14 +66,14 @@ def wkv_in_heads(
     (first, count, slot), start = slices[sequence], 2 * out.shape[1] + head * size * size
     place, part = slice(start, start + size * size), slice(head * size, (head + 1) * size)
     state, work = np.empty((size, size), _F), np.empty((5, size), _F)
-    _copy(pool[slot, layer, place], state.ravel())
+    copy(pool[slot, layer, place], state.ravel())
     for token in range(first, first + count):
         if len(rows) == 5:
             _step_6(rows, token, part, vectors, state, work, out[token, part])
         else:
             _step_7(rows, token, part, vectors, state, work, out[token, part])
         if target_slots[token] >= 0:
-            _copy(state.ravel(), pool[target_slots[token], layer, place])
+            copy(state.ravel(), pool[target_slots[token], layer, place])
 
 
 @compiled(math=VECTOR_MATH)
@@ -125,10 +125,3 @@ def _step_7(rows: Any, token: int, part: Any, vectors: Any, state: Any, work: An
     standardise(read, vectors[0, part], vectors[1, part], HEAD_EPSILON, out)
     for at in range(len(out)):
         out[at] = (out[at] + current * value[at]) * gate[at]
-
-
-@compiled()
-def _copy(source: Any, target: Any) -> None:
-    """Copy in a loop, because Numba's slice assignment does not vectorise."""
-    for at in range(len(source)):
-        target[at] = source[at]

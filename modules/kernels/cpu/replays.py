@@ -1,19 +1,17 @@
 """A model's recorded passes, one for each shape of batch."""
 
-from collections.abc import Callable, Hashable
-from typing import Any, Final, NamedTuple
+from collections.abc import Hashable
+from typing import Final, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from modules.kernels.cpu.tape import EAGER, Scratch, Stream, Tape
-from modules.kernels.ops import Batch
-from modules.kernels.plans import HostArray
+from modules.kernels.ops import Batch, Forward, Pools
+from modules.kernels.plans import HostArray, arrays_in, with_arrays
 
 MOST_TAPES: Final = 96
 MOST_LOGIT_ROWS: Final = 64  # a pass with more is not kept, because it would hold much memory
-
-Forward = Callable[[Batch[HostArray, Any], HostArray], NDArray[np.float32]]
 
 
 class _Recorded(NamedTuple):
@@ -31,14 +29,14 @@ class Replays:
         self._scratch = Scratch()
         self._recorded: dict[Hashable, _Recorded] = {}  # the least recently used first
 
-    def run(self, forward: Forward, batch: Batch[HostArray, Any], pool: HostArray) -> NDArray[np.float32]:
-        arrays = [batch.tokens, batch.logit_rows, *batch.plan]
-        key = (forward, id(pool), *(array.shape for array in arrays))
+    def run(self, forward: Forward[HostArray], batch: Batch[HostArray], pools: Pools[HostArray]) -> NDArray[np.float32]:
+        arrays = arrays_in(batch)
+        key = (forward, id(pools), *(array.shape for array in arrays))
         if recorded := self._recorded.pop(key, None):
             for target, array in zip(recorded.inputs, arrays, strict=True):
                 target[...] = array
         else:
-            recorded = self._record(forward, type(batch.plan), [array.copy() for array in arrays], pool)
+            recorded = self._record(forward, with_arrays(batch, (array.copy() for array in arrays)), pools)
         if len(batch.logit_rows) <= MOST_LOGIT_ROWS:
             self._recorded[key] = recorded
             if len(self._recorded) > MOST_TAPES:
@@ -46,12 +44,11 @@ class Replays:
         recorded.tape.replay()
         return recorded.logits.copy()
 
-    def _record(self, forward: Forward, plan_type: type[Any], inputs: list[HostArray], pool: HostArray) -> _Recorded:
-        tokens, logit_rows, *plan = inputs
+    def _record(self, forward: Forward[HostArray], batch: Batch[HostArray], pools: Pools[HostArray]) -> _Recorded:
         self.stream = tape = Tape(self._scratch)
         try:
-            logits = forward(Batch(tokens=tokens, logit_rows=logit_rows, plan=plan_type(*plan)), pool)
+            logits = forward(batch, pools)
         finally:
             self.stream = EAGER
         tape.finish()
-        return _Recorded(inputs=inputs, tape=tape, logits=logits)
+        return _Recorded(inputs=arrays_in(batch), tape=tape, logits=logits)

@@ -6,12 +6,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from modules.kernels.cpu.compiling import compiled
-from modules.kernels.cpu.maths import normalise, sigmoid, standardise
+from modules.kernels.cpu.maths import normalise, sigmoid, softcapped, standardise
 from modules.kernels.cpu.steps import Step, step
 from modules.kernels.cpu.tape import Stream
+from modules.kernels.layer_options import Glu
 
 CHUNK: Final = 2048  # columns in a task
-_GELU_SLOPE, _GELU_CUBIC = np.float32(2 * (2 / np.pi) ** 0.5), np.float32(0.044715)  # its tanh, as a sigmoid
+GELU_SLOPE, GELU_CUBIC = np.float32(2 * (2 / np.pi) ** 0.5), np.float32(0.044715)  # its tanh, as a sigmoid
 _Floats = NDArray[np.float32]
 
 
@@ -46,10 +47,12 @@ def place(stream: Stream, rows: _Floats, out: _Floats, first: int, add: bool) ->
     stream.launch(_place, len(out), rows, out, first, add)
 
 
-def gate(stream: Stream, kernel: Step, rows: _Floats) -> _Floats:
-    """Return `activation(gates) * values`, where each row is its gates and then its values."""
-    out = stream.empty((len(rows), rows.shape[1] // 2))
-    stream.launch(kernel, chunks(out), rows, out)
+def glu(stream: Stream, rows: _Floats, activation: Glu) -> _Floats:
+    out, (kind, slope, limit) = stream.empty((len(rows), rows.shape[1] // 2)), activation
+    if kind == "clamped":
+        stream.launch(_clamped_swiglu, chunks(out), rows, np.float32(slope), np.float32(limit), out)
+    else:
+        stream.launch(_geglu if kind == "gelu" else _swiglu, chunks(out), rows, out)
     return out
 
 
@@ -72,19 +75,58 @@ def _gated_parts(task: int, rows: Any, out: Any) -> Any:
     return rows[row, part], rows[row, out.shape[1] :][part], out[row, part]
 
 
+@compiled()
+def _gelu(x: Any) -> Any:
+    return x * sigmoid(GELU_SLOPE * (x + GELU_CUBIC * x * x * x))
+
+
 @step()
-def geglu(task: int, rows: Any, out: Any) -> None:
+def _geglu(task: int, rows: Any, out: Any) -> None:
     gates, values, result = _gated_parts(task, rows, out)
     for at in range(len(result)):
-        x = gates[at]
-        result[at] = x * sigmoid(_GELU_SLOPE * (x + _GELU_CUBIC * x * x * x)) * values[at]
+        result[at] = _gelu(gates[at]) * values[at]
 
 
 @step()
-def swiglu(task: int, rows: Any, out: Any) -> None:
+def _swiglu(task: int, rows: Any, out: Any) -> None:
     gates, values, result = _gated_parts(task, rows, out)
     for at in range(len(result)):
         result[at] = gates[at] * sigmoid(gates[at]) * values[at]
+
+
+@step()
+def _clamped_swiglu(task: int, rows: Any, slope: Any, limit: Any, out: Any) -> None:
+    gates, values, result = _gated_parts(task, rows, out)
+    for at in range(len(result)):
+        gate = min(gates[at], limit)
+        result[at] = gate * sigmoid(slope * gate) * (min(max(values[at], -limit), limit) + np.float32(1))
+
+
+@step()
+def gelu(row: int, rows: Any, out: Any) -> None:
+    for at in range(out.shape[1]):
+        out[row, at] = _gelu(rows[row, at])
+
+
+@step()
+def sigmoid_gate(row: int, rows: Any, logits: Any, out: Any) -> None:
+    run = out.shape[1] // logits.shape[1]
+    if run == 1:
+        for at in range(out.shape[1]):
+            out[row, at] = rows[row, at] * sigmoid(logits[row, at])
+        return
+    for index in range(logits.shape[1]):
+        share, source, target = sigmoid(logits[row, index]), rows[row, index * run :], out[row, index * run :]
+        for at in range(run):
+            target[at] = source[at] * share
+
+
+@step()
+def softcap(task: int, rows: Any, cap: Any, out: Any) -> None:
+    row, part = chunk_of(task, out)
+    source, target = rows[row, part], out[row, part]
+    for at in range(len(target)):
+        target[at] = softcapped(source[at], cap)
 
 
 @step()

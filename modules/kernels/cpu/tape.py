@@ -3,6 +3,7 @@
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from math import prod
 from typing import Any, Final
 
@@ -81,14 +82,13 @@ class Tape(Stream):
 
     def finish(self) -> None:
         """End the recording."""
-        self._words = np.concatenate(self._steps)
-        self._starts = np.cumsum([0, *map(len, self._steps[:-1])])
+        self._run_steps = joined(self._steps)
         del self._steps, self._free
 
     def replay(self) -> None:
         for array, compute in self._host_arrays:
             array[...] = compute()
-        _run(self._words, self._starts)
+        self._run_steps()
 
     def _hold(self, arguments: tuple[object, ...]) -> None:
         for each in arguments:
@@ -96,6 +96,11 @@ class Tape(Stream):
                 self._hold(each)
             elif isinstance(each, np.ndarray) and not isinstance(getattr(each.base, "base", None), memoryview):
                 self._held[id(each)] = each
+
+
+def joined(steps: list[NDArray[np.int64]]) -> Callable[[], None]:
+    """Return a function that runs bound steps in order, in one parallel region."""
+    return partial(_run, np.concatenate(steps), np.cumsum([0, *map(len, steps[:-1])]))
 
 
 def _run(words: NDArray[np.int64], starts: NDArray[np.int64]) -> None:

@@ -133,3 +133,28 @@ def largest(_: Any, floats: Any, count: Any) -> Any:
         return vectors.fold(lambda low, high: builder.select(builder.fcmp_ordered(">", low, high), low, high), values)
 
     return types.float32(floats, count), emit
+
+
+@intrinsic
+def add_outer_product(_: Any, panel: Any, factor: Any, column: Any, row: Any, out: Any) -> Any:
+    """Write `factor * panel + column * row`, where a row has PANEL floats. `out` may be the panel itself."""
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: list[ir.Value]) -> Any:
+        source, left, right, target = (
+            context.make_array(signature.args[at])(context, builder, arguments[at]) for at in (0, 2, 3, 4)
+        )
+        vectors = Vectors(builder)
+        kept = vectors.splat(arguments[1], LANES)
+        halves = [vectors.load(vectors.at(right.data, half, LANES), vectors.floats) for half in range(2)]
+        with cgutils.for_range(builder, left.nitems) as loop:
+            weight = vectors.broadcast(vectors.at(left.data, loop.index), vectors.floats)
+            for half, values in enumerate(halves):
+                old, new = (
+                    vectors.at(vectors.at(each.data, loop.index, PANEL), half, LANES) for each in (source, target)
+                )
+                vectors.store(
+                    vectors.multiply_add(weight, values, builder.fmul(kept, vectors.load(old, kept.type))), new
+                )
+        return context.get_dummy_value()
+
+    return types.void(panel, types.float32, column, row, out), emit

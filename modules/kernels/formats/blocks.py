@@ -48,3 +48,7 @@ Part = torch.Tensor | Blocks
 
 def dense(part: Part) -> torch.Tensor:
     return part.dequantise() if isinstance(part, Blocks) else part
+
+
+def take_rows(part: Part, rows: slice | NDArray[np.int64]) -> Part:
+    return Blocks(part.type, np.ascontiguousarray(part.data[rows])) if isinstance(part, Blocks) else part[rows]

@@ -16,7 +16,7 @@ from modules.kernels.cpu.arena import CACHE_LINE, aligned_empty
 from modules.kernels.cpu.compiling import compiled
 from modules.kernels.cpu.steps import step
 from modules.kernels.cpu.tape import EAGER, Stream
-from modules.kernels.cpu.vectors import F32, I16, I32, I64, LANES, PANEL, Vectors
+from modules.kernels.cpu.vectors import F32, I8, I16, I32, I64, LANES, PANEL, Vectors
 from modules.kernels.formats.contract import Allocate, Floats, Panels, Tile, WeightFormat
 
 _UNROLL: Final = 4
@@ -128,9 +128,26 @@ class Float16(FloatFormat):
         return builder.bitcast(builder.fptrunc(value, ir.HalfType()), I16)
 
 
+class Int8Levels(FloatFormat):
+    """Whole numbers, for a KV cache that keeps their scales beside them."""
+
+    name, bits, dtype, torch_dtype, interleave = "int8_levels", 8, np.int8, torch.int8, LANES
+
+    def emit_load(self, vectors: Vectors, pointer: ir.Value) -> list[ir.Value]:
+        halves = (vectors.load(start, ir.VectorType(I8, LANES)) for start in (pointer, vectors.at(pointer, LANES)))
+        return [vectors.builder.sitofp(half, vectors.floats) for half in halves]
+
+    def emit_widen(self, builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
+        return builder.sitofp(value, F32)
+
+    def emit_narrow(self, builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
+        return builder.fptosi(Vectors(builder).call("llvm.rint.f32", F32, value), I8)
+
+
 FLOAT32: Final = Float32()
 BFLOAT16: Final = BFloat16()
 FLOAT16: Final = Float16()
+INT8_LEVELS: Final = Int8Levels()
 
 
 @intrinsic

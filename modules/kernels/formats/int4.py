@@ -26,7 +26,8 @@ class Int4(QuantisedFormat):
     def gpu_levels(self, packed: torch.Tensor) -> torch.Tensor:
         nibbles = torch.stack([packed & 15, packed >> 4], -1)
         nibbles = nibbles.unflatten(2, (-1, LANES, 4)).permute(0, 3, 5, 1, 2, 4)
-        return torch.bitwise_or(nibbles[..., ::2], nibbles[..., 1::2] << 4)
+        first, second = nibbles.flatten(-2).chunk(2, dim=-1)
+        return torch.bitwise_or(first, second << 4)
 
 
 INT4: Final = Int4()

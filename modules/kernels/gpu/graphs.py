@@ -2,22 +2,20 @@
 
 import logging
 from collections.abc import Callable, Hashable
-from typing import Any, Final, NamedTuple
+from typing import Final, NamedTuple
 
 import torch
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from modules.errors import describe
 from modules.kernels.gpu.transfers import Staging
-from modules.kernels.ops import Batch
-from modules.kernels.plans import HostArray
+from modules.kernels.ops import Batch, Forward, Pools
+from modules.kernels.plans import HostArray, arrays_in, with_arrays
 
 logger = logging.getLogger(__name__)
 
 MOST_ROWS: Final = 64
 MOST_GRAPHS: Final = 48
 
-Forward = Callable[[Batch[torch.Tensor, Any], torch.Tensor], torch.Tensor]
 Replay = Callable[[], torch.Tensor]
 Record = Callable[[Replay], Replay]
 
@@ -34,19 +32,19 @@ class Graphs:
         self._device, self._record = device, record
         self._graphs: dict[Hashable, _Graph] = {}  # the least recently used first
 
-    def run(self, forward: Forward, batch: Batch[HostArray, Any], pool: torch.Tensor) -> torch.Tensor:
-        arrays, structure = tree_flatten(batch)
+    def run(self, forward: Forward[torch.Tensor], batch: Batch[HostArray], pools: Pools[torch.Tensor]) -> torch.Tensor:
+        arrays = arrays_in(batch)
         key = (forward, *(array.shape for array in arrays))
         if graph := self._graphs.pop(key, None):
             self._graphs[key] = graph
             graph.inputs.fill(arrays)  # its last pass has finished, because that pass's logits were read
             return graph.replay()
         inputs = Staging(arrays, self._device)
-        uploaded = tree_unflatten(inputs.tensors, structure)
-        logits = forward(uploaded, pool)  # this also compiles its kernels, which cannot be done while recording
+        uploaded = with_arrays(batch, iter(inputs.tensors))
+        logits = forward(uploaded, pools)  # this also compiles its kernels, which cannot be done while recording
         if self._record and len(batch.logit_rows) == len(batch.tokens) <= MOST_ROWS:
             try:
-                replay = self._record(lambda: forward(uploaded, pool))
+                replay = self._record(lambda: forward(uploaded, pools))
                 self._graphs[key] = _Graph(inputs=inputs, replay=replay)
             except torch.OutOfMemoryError:
                 pass  # a later pass of this shape may find room

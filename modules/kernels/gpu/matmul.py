@@ -1,113 +1,182 @@
-"""Matmuls: cuBLAS for exact weights, and a Triton kernel for quantised ones, which the CPU's quantiser makes."""
+"""The Triton matmuls, for exact and quantised weights and for experts. cuBLAS takes exact ones with several tokens."""
 
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Self
+from typing import Final, Literal, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from modules.kernels.checksums import load_arrays, save_arrays
-from modules.kernels.cpu.matmul import PanelMatrix
-from modules.kernels.cpu.vectors import PANEL
-from modules.kernels.formats.quantised import QuantisedFormat
 from modules.kernels.formats.quantising import GROUP
 from modules.kernels.gpu.rows import load
 
+Levels = Literal["float", "int8", "int4", "fp4"]
 
-@dataclass(frozen=True)
-class DenseMatrix:
-    weights: torch.Tensor
-
-    def gather(self, rows: torch.Tensor) -> torch.Tensor:
-        return self.weights[rows]
-
-    def multiply(self, inputs: torch.Tensor, onto: torch.Tensor | None = None) -> torch.Tensor:
-        return inputs @ self.weights.T if onto is None else onto.addmm_(inputs, self.weights.T)
+_GROUP: Final = constexpr(GROUP)
+_FEW_CHOICES: Final = 16  # up to which each choice of an expert reads that by itself
+# A program's rows and warps, for one token. Each thread reads 16 bytes of each row at a time.
+_MATVEC_TILES: Final = {"float": (2, 4), "int8": (4, 4), "int4": (4, 2), "fp4": (4, 2)}
+# A program's tokens, rows and columns, and its warps and stages, for few, some and many tokens.
+_MATMUL_TILES: Final = ((16, 32, 256, 4, 3), (32, 64, 128, 4, 3), (128, 128, 64, 8, 3))
+_FLOAT32_TILE: Final = (16, 32, 64, 4, 2)
 
 
-@dataclass(frozen=True)
-class QuantisedMatrix:
+class Weights(NamedTuple):
+    """A matrix as the kernels read it. A quantised one is padded to whole groups of columns, with a scale for each."""
+
     levels: torch.Tensor
-    """[row, column] as int8, or as uint8 with two columns in a byte, each level plus 8. Padded to whole groups."""
-    scales: torch.Tensor
-    """[row, group]"""
-    column_scales: torch.Tensor
+    """With 4 bits, a byte's low half is of the first half of its group, and its high half of the second."""
+    kind: Levels = "float"
+    scales: torch.Tensor | None = None
+    column_scales: torch.Tensor | None = None
+
+
+class Choices(NamedTuple):
+    """Which expert each row of a matmul's result is of."""
+
+    experts: torch.Tensor
+    grouped: tuple[torch.Tensor, torch.Tensor, torch.Tensor] | tuple[()]
+    """Unless they are few: the experts in order, the row of each, and where the run of its expert begins."""
 
     @classmethod
-    def of(cls, exact: PanelMatrix, format: QuantisedFormat, device: torch.device) -> Self:
-        matrix = exact.quantised(format)
-        panels = torch.from_numpy(matrix.panels).to(device)
-        scales = panels[..., : 2 * PANEL].contiguous().view(torch.bfloat16).mT
-        levels = format.gpu_levels(panels[..., 2 * PANEL :])
-        levels, scales = (
-            part.reshape(len(panels) * PANEL, -1)[: matrix.rows].contiguous() for part in (levels, scales)
+    def of(cls, chosen: torch.Tensor) -> "Choices":
+        if chosen.numel() <= _FEW_CHOICES:
+            return cls(chosen.flatten(), ())
+        ordered, rows = chosen.flatten().sort()
+        return cls(chosen.flatten(), (ordered, rows, torch.searchsorted(ordered, ordered)))
+
+
+def multiply(
+    inputs: torch.Tensor,
+    weights: Weights,
+    out: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    add: bool = False,
+    choices: Choices | None = None,
+) -> None:
+    """Write `inputs @ weights.T + bias` to `out`, or add it. With `choices`, an input may serve several rows of it."""
+    (count, rows), columns = out.shape, inputs.shape[1]
+    if not count:
+        return
+    shape = (rows, columns, weights.levels.shape[1], out.stride(0), count // len(inputs), weights.kind, add)
+    if not choices.grouped if choices else count == 1:
+        tile_n, warps = _MATVEC_TILES[weights.kind]
+        stored, experts = (weights.levels, weights.scales, weights.column_scales), choices.experts if choices else None
+        _matvec[triton.cdiv(rows, tile_n), count](
+            inputs.contiguous(), *stored, bias, out, experts, *shape, tile_n, 32 * warps, num_warps=warps
         )
-        return cls(levels=levels, scales=scales, column_scales=torch.tensor(matrix.column_scales, device=device))
-
-    @classmethod
-    def restore(cls, path: Path, device: torch.device) -> Self:
-        levels, scales, column_scales = (torch.from_numpy(part).to(device) for part in load_arrays(path, 3))
-        return cls(levels=levels, scales=scales.view(torch.bfloat16), column_scales=column_scales)
-
-    def save(self, path: Path) -> None:
-        parts = self.levels, self.scales.view(torch.int16), self.column_scales
-        save_arrays(path, [part.cpu().numpy() for part in parts])
-
-    def gather(self, rows: torch.Tensor) -> torch.Tensor:
-        """Return some rows of an 8-bit matrix. An embedding never has fewer bits."""
-        weights = self.levels[rows] * self.scales[rows].float().repeat_interleave(GROUP, 1)
-        return weights[:, : len(self.column_scales)] * self.column_scales
-
-    def multiply(self, inputs: torch.Tensor, onto: torch.Tensor | None = None) -> torch.Tensor:
-        (tokens, columns), rows = inputs.shape, len(self.levels)
-        out = inputs.new_empty(tokens, rows) if onto is None else onto
-        # A tile's tokens, rows and columns. With few tokens it is memory-bound, and needs many small programs.
-        tile = (1, 8, 512) if tokens == 1 else (16, 32, 128) if tokens <= 32 else (64, 64, 64)
-        grid = (triton.cdiv(tokens, tile[0]), triton.cdiv(rows, tile[1]))
-        weights = (self.levels, self.scales, self.column_scales, rows, columns, GROUP, self.levels.dtype == torch.uint8)
-        _matmul[grid](inputs.contiguous(), out, tokens, onto is not None, *weights, *tile, num_stages=2)
-        return out
-
-
-@triton.jit(do_not_specialize=["tokens"])
-def _matmul(
-    inputs: tensor, out: tensor, tokens: tensor, add: constexpr, levels: tensor, scales: tensor,
-    column_scales: tensor, rows: constexpr, columns: constexpr, group: constexpr, nibbles: constexpr,
-    tile_m: constexpr, tile_n: constexpr, tile_k: constexpr,
-) -> None:  # fmt: skip
-    groups: constexpr = (columns + group - 1) // group
-    token, row = tl.program_id(0) * tile_m + tl.arange(0, tile_m), tl.program_id(1) * tile_n + tl.arange(0, tile_n)
-    source = (row % rows).to(tl.int64)
-    sums = tl.zeros([tile_n, tile_k] if tile_m == 1 else [tile_m, tile_n], tl.float32)
-    for start in range(0, columns, tile_k):
-        column = start + tl.arange(0, tile_k)
-        values = load(inputs + (token % tokens)[:, None] * columns + column[None, :], (column < columns)[None, :])
-        values *= load(column_scales + column, column < columns)[None, :]
-        if nibbles:
-            pairs = _load_columns(levels, source, groups * group // 2, start // 2, tile_k // 2)
-            weights = tl.interleave(pairs & 15, pairs >> 4).to(tl.float32) - 8
-        else:
-            weights = _load_columns(levels, source, groups * group, start, tile_k).to(tl.float32)
-        group_scales = _load_columns(scales, source, groups, start // group, tile_k // group).to(tl.float32)
-        weights = tl.reshape(
-            tl.reshape(weights, [tile_n, tile_k // group, group]) * group_scales[:, :, None], [tile_n, tile_k]
-        )
-        if tile_m == 1:
-            sums += weights * values
-        else:
-            kind = inputs.dtype.element_ty
-            sums += tl.dot(values.to(kind), tl.trans(weights.to(kind)), input_precision="ieee")
-    result = tl.sum(sums, 1)[None, :] if tile_m == 1 else sums
-    cells, mask = out + token[:, None] * rows + row[None, :], (token < tokens)[:, None] & (row < rows)[None, :]
-    if add:
-        result += load(cells, mask)
-    tl.store(cells, result, mask)
+        return
+    if weights.column_scales is not None:
+        inputs = torch.mul(inputs, weights.column_scales, out=torch.empty_like(inputs))
+    tokens = count * rows // len(weights.levels)  # with experts, their mean
+    *tile, warps, stages = _FLOAT32_TILE if inputs.itemsize > 2 else _MATMUL_TILES[(tokens > 16) + (tokens > 96)]
+    grouped = choices.grouped if choices else (None, None, None)
+    operands = (inputs.contiguous(), weights.levels, weights.scales, bias, out, *grouped, count)
+    grid = (count if choices else triton.cdiv(count, tile[0]), triton.cdiv(rows, tile[1]))
+    _matmul[grid](*operands, *shape, *tile, num_warps=warps, num_stages=stages)
 
 
 @triton.jit
-def _load_columns(table: tensor, rows: tensor, width: constexpr, start: tensor, count: constexpr) -> tensor:
-    at = start + tl.arange(0, count)
-    return tl.load(table + rows[:, None] * width + at[None, :], (at < width)[None, :], 0.0)
+def _widen(levels: tensor, kind: constexpr) -> tensor:
+    """Return levels as float32. Placing an integer in a mantissa is several times faster than converting it."""
+    if kind == "float":
+        return levels.to(tl.float32)
+    elif kind == "fp4":  # noqa: RET505  Triton compiles what follows a return
+        bits = levels.to(tl.uint16)
+        return ((bits & 8) << 12 | (bits & 7) << 9).to(tl.float16, bitcast=True).to(tl.float32) * 16384.0
+    else:
+        return (levels.to(tl.int32) + 0x4B400000).to(tl.float32, bitcast=True) - (
+            12582920.0 if kind == "int4" else 12582912.0
+        )
+
+
+@triton.jit
+def _load_inputs(inputs: tensor, column_scales: tensor, at: tensor, columns: constexpr) -> tensor:
+    values = load(inputs + at, at < columns)
+    if column_scales is not None:
+        values *= load(column_scales + at, at < columns)
+    return values
+
+
+@triton.jit
+def _matvec(
+    inputs: tensor, levels: tensor, scales: tensor, column_scales: tensor, bias: tensor, out: tensor, experts: tensor,
+    rows: constexpr, columns: constexpr, width: constexpr, stride: constexpr, uses: constexpr, kind: constexpr,
+    add: constexpr, tile: constexpr, threads: constexpr,
+) -> None:  # fmt: skip
+    run: constexpr = 8 if kind == "float" else 16  # the levels that a thread reads at once
+    packing: constexpr = 2 if kind == "int4" or kind == "fp4" else 1
+    token, row = tl.program_id(1), tl.program_id(0) * tile + tl.arange(0, tile)
+    expert = 0 if experts is None else tl.load(experts + token)
+    source, sums = expert * rows + (row % rows).to(tl.int64), tl.zeros([tile, threads], tl.float32)
+    inputs += token // uses * columns
+    for start in range(0, (width + run - 1) // run, threads):
+        unit, at = start + tl.arange(0, threads), tl.arange(0, run)[None, None, :]
+        cell, column = unit[None, :, None] * run + at, unit[None, :, None] * (run * packing) + at
+        stored = tl.load(levels + source[:, None, None] * width + cell, cell < width, 0, eviction_policy="evict_first")
+        if packing == 2:
+            products = _widen(stored & 15, kind) * _load_inputs(inputs, column_scales, column, columns)
+            products += _widen(stored >> 4, kind) * _load_inputs(inputs, column_scales, column + run, columns)
+        else:
+            products = _widen(stored, kind) * _load_inputs(inputs, column_scales, column, columns)
+        if scales is None:
+            sums += tl.sum(products, 2)
+        else:
+            own = scales + source[:, None] * (width * packing // _GROUP) + (unit * run * packing // _GROUP)[None, :]
+            sums += tl.sum(products, 2) * load(own, (unit < width // run)[None, :])
+    result, cells = tl.sum(sums, 1), out + token * stride + row
+    if bias is not None:
+        result += load(bias + expert * stride + row, row < rows)
+    if add:
+        result += load(cells, row < rows)
+    tl.store(cells, result, row < rows)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _matmul(
+    inputs: tensor, levels: tensor, scales: tensor, bias: tensor, out: tensor, experts: tensor, order: tensor,
+    run_starts: tensor, count: tensor, rows: constexpr, columns: constexpr, width: constexpr, stride: constexpr,
+    uses: constexpr, kind: constexpr, add: constexpr, tile_m: constexpr, tile_n: constexpr, tile_k: constexpr,
+) -> None:  # fmt: skip
+    """Multiply a tile of tokens by a tile of rows. With experts, a tile starts at every `tile_m` choices of one."""
+    packing: constexpr = 2 if kind == "int4" or kind == "fp4" else 1
+    run: constexpr = _GROUP // packing  # the stored levels of a group
+    if experts is None:
+        token, expert, starts_tile = tl.program_id(0) * tile_m + tl.arange(0, tile_m), 0, True
+        is_used = token < count
+    else:
+        place, expert = tl.program_id(0) + tl.arange(0, tile_m), tl.load(experts + tl.program_id(0))
+        token, is_used = tl.load(order + place, place < count, 0), tl.load(experts + place, place < count, -1) == expert
+        starts_tile = (tl.program_id(0) - tl.load(run_starts + tl.program_id(0))) % tile_m == 0
+    if starts_tile:
+        row, at = tl.program_id(1) * tile_n + tl.arange(0, tile_n), tl.arange(0, tile_k // packing)
+        source, sums = expert * rows + (row % rows).to(tl.int64), tl.zeros([tile_n, tile_m], tl.float32)
+        own_inputs = inputs + (token // uses * columns)[None, :]
+        dtype: constexpr = inputs.dtype.element_ty
+        offsets = tl.max_contiguous(tl.multiple_of(at // run * _GROUP + at % run, 16), 16)
+        for start in range(0, columns, tile_k):
+            cell = start // packing + at
+            stored = tl.load(levels + source[:, None] * width + cell[None, :], (cell < width)[None, :], 0)
+            if scales is not None:
+                group = start // _GROUP + tl.arange(0, tile_k // _GROUP)
+                found = tl.load(
+                    scales + source[:, None] * (width // run) + group[None, :], (group < width // run)[None, :], 0
+                )
+                found = tl.broadcast_to(found.to(dtype)[:, :, None], [tile_n, tile_k // _GROUP, run])
+                spread = tl.reshape(found, [tile_n, tile_k // packing])
+            for half in tl.static_range(packing):
+                column = (offsets + start + half * run)[:, None]
+                values = tl.load(own_inputs + column, is_used[None, :] & (column < columns), 0.0)
+                weights = stored.to(dtype) if packing == 1 else _widen(stored >> 4 * half & 15, kind).to(dtype)
+                if scales is not None:
+                    weights *= spread
+                sums = tl.dot(weights, values, sums, input_precision="ieee")
+        cells, mask = (
+            out + token.to(tl.int64)[None, :] * stride + row[:, None],
+            is_used[None, :] & (row < rows)[:, None],
+        )
+        if bias is not None:
+            sums += load(bias + expert * stride + row, row < rows)[:, None]
+        if add:
+            sums += load(cells, mask)
+        tl.store(cells, sums, mask)

@@ -53,7 +53,7 @@ def wkv(
 
 
 @triton.jit
-def _load_slice(slices: tensor, index: tensor) -> tensor:
+def load_slice(slices: tensor, index: tensor) -> tensor:
     return tl.load(slices + 3 * index), tl.load(slices + 3 * index + 1), tl.load(slices + 3 * index + 2)
 
 
@@ -62,7 +62,7 @@ def _token_shift(
     rows: tensor, mixes: tensor, out: tensor, pool: tensor, stride: tensor, slices: tensor, target_slots: tensor,
     tokens: tensor, mix_count: constexpr, width: constexpr, tile: constexpr,
 ) -> None:  # fmt: skip
-    first, count, source = _load_slice(slices, tl.program_id(1))
+    first, count, source = load_slice(slices, tl.program_id(1))
     step, at = tl.program_id(0), tl.program_id(2) * tile + tl.arange(0, tile)
     if step < count:
         token, mask = first + step, at < width
@@ -80,7 +80,7 @@ def _wkv_4(
     receptances: tensor, keys: tensor, values: tensor, vectors: tensor, out: tensor, pool: tensor, stride: tensor,
     slices: tensor, target_slots: tensor, width: constexpr, tile: constexpr,
 ) -> None:  # fmt: skip
-    first, count, source = _load_slice(slices, tl.program_id(0))
+    first, count, source = load_slice(slices, tl.program_id(0))
     at = tl.program_id(1) * tile + tl.arange(0, tile)
     mask, state = at < width, pool + source * stride + at
     decay, bonus = tl.exp(load(vectors + at, mask)), load(vectors + width + at, mask)
@@ -109,7 +109,7 @@ def _wkv_in_heads(
     padded: constexpr,
 ) -> None:  # fmt: skip
     """Run RWKV-7's WKV if there are `rates`, and else RWKV-6's. A head's state is [key, value]."""
-    first, count, source = _load_slice(slices, tl.program_id(0))
+    first, count, source = load_slice(slices, tl.program_id(0))
     head, at = tl.program_id(1), tl.arange(0, padded)
     mask, part = at < size, head * size + at
     cells, cell_mask = part[:, None] * size + at[None, :], mask[:, None] & mask[None, :]

@@ -7,7 +7,11 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
+from modules.kernels.cpu.rows import GELU_CUBIC, GELU_SLOPE
+from modules.kernels.layer_options import Glu
+
 _TILE: Final = 1024
+_GELU_SLOPE, _GELU_CUBIC = constexpr(float(GELU_SLOPE)), constexpr(float(GELU_CUBIC))
 
 
 def norm(rows: torch.Tensor, weight: torch.Tensor, epsilon: float) -> torch.Tensor:
@@ -17,10 +21,10 @@ def norm(rows: torch.Tensor, weight: torch.Tensor, epsilon: float) -> torch.Tens
     return out
 
 
-def swiglu(rows: torch.Tensor) -> torch.Tensor:
-    """Return `silu(gates) * values`, where each row is its gates and then its values."""
+def glu(rows: torch.Tensor, activation: Glu) -> torch.Tensor:
+    """Compute `Ops.glu`."""
     out = rows.new_empty(len(rows), rows.shape[1] // 2)
-    _swiglu[len(rows), triton.cdiv(out.shape[1], _TILE)](rows, out, out.shape[1], _TILE)
+    _glu[len(rows), triton.cdiv(out.shape[1], _TILE)](rows, out, *activation, out.shape[1], _TILE)
     return out
 
 
@@ -50,7 +54,12 @@ def _norm(
 
 
 @triton.jit
-def _swiglu(rows: tensor, out: tensor, width: constexpr, tile: constexpr) -> None:
+def _glu(
+    rows: tensor, out: tensor, kind: constexpr, slope: constexpr, limit: constexpr, width: constexpr, tile: constexpr
+) -> None:
     row, at = tl.program_id(0), tl.program_id(1) * tile + tl.arange(0, tile)
     gates, values = load(rows + 2 * row * width + at, at < width), load(rows + (2 * row + 1) * width + at, at < width)
-    tl.store(out + row * width + at, gates * tl.sigmoid(gates) * values, at < width)
+    if kind == "clamped":
+        gates, values = tl.minimum(gates, limit), tl.clamp(values, -limit, limit) + 1
+    logits = _GELU_SLOPE * (gates + _GELU_CUBIC * gates * gates * gates) if kind == "gelu" else slope * gates
+    tl.store(out + row * width + at, gates * tl.sigmoid(logits) * values, at < width)

@@ -11,12 +11,14 @@ from modules.core.files import as_mapping
 from modules.core.memory import amount, room_for_weights
 from modules.errors import ModelError
 from modules.weights.checkpoints.local import files_of, is_gguf, suffix_of
-from modules.weights.gguf.config import unsupported_reason
 from modules.weights.gguf.file import GgufFile
 from modules.weights.gguf.header import TensorInfo
+from modules.weights.gguf.support import stays_packed, unsupported_reason
 
 _BITS: Final = {"int8": 8.5, "int5": 5.8, "int4": 4.8}  # for each weight, with the scales and the 8-bit embedding
 _REQUANTISED: Final = ("IQ1", "IQ2", "IQ3", "TQ", "NVFP4")  # how the names of the block types with no kernel begin
+_SPARE_BYTES: Final = 1e9
+_LEFT_IN_FILE: Final = "per_layer_token_embd.weight"
 
 Preflight = Callable[[Path, int], None]
 """Raises for a model that could never run, before its weights are downloaded. It gets what `estimate` takes."""
@@ -29,6 +31,8 @@ class Footprint(NamedTuple):
     """Bytes."""
     quantisable: int = 0
     """How many weights `--weights` applies to."""
+    expert_share: float = 0
+    """How much of it is experts, which a tuned forward on a CPU can leave on the disk."""
 
     def size(self, weights: str) -> int:
         return int(self.quantisable * _BITS[weights] / 8) if weights in _BITS and self.quantisable else self.exact
@@ -36,6 +40,11 @@ class Footprint(NamedTuple):
     def smallest_loss(self, room: int) -> str | None:
         """Return the most exact `--weights` with which the model fits, if there is one, of those for any device."""
         return next((weights for weights in ("exact", "int8", "int4") if self.size(weights) <= room), None)
+
+    def must_map_experts(self, weights: str) -> bool:
+        """Whether it runs on a CPU only with its experts on the disk. The cache needs room beside them."""
+        needed, room = self.size(weights), room_for_weights(on_cpu=True)
+        return needed * (1 - self.expert_share) < room < needed + _SPARE_BYTES and self.expert_share > 0
 
     def require_room(self, weights: str, on_cpu: bool, advice: str | None = None) -> None:
         """Raise if the weights do not fit. Otherwise the system would kill the server halfway through the load."""
@@ -56,10 +65,14 @@ def footprint(path: Path, on_cpu: bool, general_path: bool = False) -> Footprint
     if not is_gguf(path):
         return estimate(path, size_on_disk(path), on_cpu)
     file = GgufFile(path)
-    if general_path or unsupported_reason(file):  # transformers unpacks it to float32 on a CPU, or else to bfloat16
-        return Footprint(file.count * (4 if on_cpu else 2))
-    size = sum(map(_loaded_size, file.tensors.values()))
-    return Footprint(exact=size, quantisable=0 if file.is_quantised else file.count)
+    if (general_path or unsupported_reason(file)) and not (on_cpu and stays_packed(file)):
+        return Footprint(file.count * (4 if on_cpu else 2))  # transformers unpacks it to float32, or else to bfloat16
+    size = sum(_loaded_size(tensor) for name, tensor in file.tensors.items() if name != _LEFT_IN_FILE)
+    experts = sum(_loaded_size(tensor) for name, tensor in file.tensors.items() if name.endswith("_exps.weight"))
+    is_tuned = not general_path and not unsupported_reason(file)
+    return Footprint(
+        size, quantisable=0 if file.is_quantised else file.count, expert_share=experts / size if is_tuned else 0
+    )
 
 
 def _loaded_size(tensor: TensorInfo) -> int:

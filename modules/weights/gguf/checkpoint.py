@@ -1,39 +1,52 @@
-"""A GGUF file as a checkpoint."""
+"""A GGUF file as a checkpoint, with the names and the layouts that the tuned forwards read."""
 
 from dataclasses import replace
-from typing import Final
+from typing import Any, Final
 
-import gguf
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from modules.kernels.formats.blocks import Blocks, Part
-from modules.weights.checkpoint import Checkpoint, Shape
+from modules.kernels.formats.blocks import Blocks, Part, dense
+from modules.weights.checkpoint import Checkpoint, RowReader, Shape
+from modules.weights.gguf import rwkv_tensors
+from modules.weights.gguf.architectures import LONG_ROPE_FACTORS, ROPE_FACTORS
 from modules.weights.gguf.config import GgufConfig, architecture_of, read_config
 from modules.weights.gguf.file import FLOAT_TYPES, GgufFile
-from modules.weights.gguf.tensors import ROPE_FACTORS, canonical_name
+from modules.weights.gguf.hyperparameters import Hyperparameters
+from modules.weights.gguf.tensors import canonical_tensor
+from modules.weights.rwkv_checkpoint import RwkvConfig
 
-_DTYPES: Final = {type: getattr(torch, name) for type, name in FLOAT_TYPES.items()}
+_DTYPES: Final[dict[Any, torch.dtype]] = {type: getattr(torch, name) for type, name in FLOAT_TYPES.items()}
 _ROTATED: Final = (".q_proj.", ".k_proj.")
+_FACTORS: Final = {ROPE_FACTORS: "factors", LONG_ROPE_FACTORS[0]: "factors", LONG_ROPE_FACTORS[1]: "long_factors"}
 
 
 class GgufCheckpoint(Checkpoint):
-    """The tensors of a file that has a tuned forward, with transformers' names and order of rows."""
+    """A decoder's tensors. Quantised experts come as one matrix, each below the other."""
 
     config: GgufConfig
 
     def __init__(self, file: GgufFile) -> None:
-        self._file, self.config = file, read_config(file)
-        architecture = architecture_of(file)
+        self._file, config, architecture = file, read_config(file), architecture_of(file)
         assert architecture
-        self._architecture, self._names = (
-            architecture,
-            {canonical_name(name, architecture): name for name in file.tensors},
+        self._architecture, self.dtype, self._names, shapes = architecture, _DTYPES.get(file.main_type), {}, {}
+        for stored, (shape, *_) in file.tensors.items():
+            name, dimensions = canonical_tensor(stored, architecture, config)
+            shape = (shape[0], 1, shape[1]) if "taps" in dimensions else (1, *shape)[-len(dimensions) :]
+            self._names[name], shapes[name] = stored, shape
+        self.shapes = shapes
+        factors = {
+            key: self.read_dense(f"{name}.weight").float() for name, key in _FACTORS.items() if f"{name}.weight" in self
+        }
+        ropes = config.rope_parameters
+        ropes = (
+            {**ropes, **factors}
+            if "rope_type" in ropes
+            else {**ropes, "full_attention": ropes["full_attention"] | factors}
         )
-        self.shapes = {name: _as_matrix(file.tensors[stored].shape) for name, stored in self._names.items()}
-        self.dtype = next((dtype for type, dtype in _DTYPES.items() if type == file.main_type), None)
-        if ROPE_FACTORS in self:
-            factors = self.read_dense(ROPE_FACTORS).float()
-            self.config = replace(self.config, rope_parameters={**self.config.rope_parameters, "factors": factors})
+        layers = [replace(own, rope_parameters=ropes) for own in config.per_layer_config]
+        self.config = replace(config, rope_parameters=ropes, per_layer_config=layers)
 
     def read(self, name: str, shape: Shape | None = None) -> Part:
         if shape and name.endswith(".bias") and name not in self:  # to llama.cpp each bias is optional
@@ -41,20 +54,62 @@ class GgufCheckpoint(Checkpoint):
         return super().read(name, shape)
 
     def _read(self, name: str) -> Part:
-        tensor, data = self._file.tensors[self._names[name]], self._file.read(self._names[name])
-        assert tensor.type is not None
-        if tensor.type not in _DTYPES and len(tensor.shape) == 1:
-            data, dtype = gguf.dequantize(data, tensor.type), torch.float32
-        else:
-            dtype = _DTYPES.get(tensor.type, torch.uint8)
-        rows = torch.from_numpy(data.reshape(_as_matrix(data.shape))).view(dtype)
-        if self._architecture.norm_offset and name.endswith("norm.weight"):
-            return rows.float() - self._architecture.norm_offset
+        stored, shape = self._names[name], self.shapes[name]
+        data = self._file.read(stored)
         if self._architecture.interleaves_rope and any(part in name for part in _ROTATED):
-            rows = rows.unflatten(0, (-1, self.config.head_dim // 2, 2)).transpose(1, 2).flatten(0, 2).contiguous()
-        return Blocks(tensor.type, rows.numpy()) if dtype == torch.uint8 else rows
+            pairs = data.reshape(-1, self.config.head_dim // 2, 2, data.size // shape[0])
+            data = pairs.swapaxes(1, 2).reshape(data.shape)
+        part = as_part(self._file, stored, data)
+        if isinstance(part, Blocks) and len(shape) > 1 and shape[1] > 1:
+            return part
+        values = dense(part).reshape(shape)
+        if stored.endswith(".ssm_a"):
+            return values.float().neg().log()
+        is_shifted = stored.endswith("norm.weight") and not stored.endswith(".ssm_norm.weight")
+        return values.float() - self._architecture.norm_offset if is_shifted else values
+
+    def _row_reader(self, name: str) -> RowReader:
+        mapped = self._file.mapped(self._names[name])
+        return lambda rows: as_part(self._file, self._names[name], np.asarray(mapped[rows]))
 
 
-def _as_matrix(shape: Shape) -> Shape:
-    """Return the shape with its experts, if any, one below the other."""
-    return (shape[0] * shape[1], shape[2]) if len(shape) == 3 else shape
+class RwkvGgufCheckpoint(Checkpoint):
+    """An RWKV model's tensors, as a `.pth` file has them."""
+
+    config: RwkvConfig
+
+    def __init__(self, file: GgufFile) -> None:
+        keys, self._file, self.dtype = Hyperparameters(file), file, _DTYPES.get(file.main_type)
+        version, width = rwkv_tensors.VERSIONS[keys.architecture], keys.count("embedding_length")
+        self._places: dict[str, tuple[str, str, int]] = {}  # the stored name, its kind, and which row of the mixes
+        for stored in file.tensors:
+            name, kind = rwkv_tensors.describe(stored, version) or ("", "")
+            names = [name.replace(rwkv_tensors.FUSED_MIXES, mix) for mix in rwkv_tensors.MIXES[version]]
+            self._places |= {own: (stored, kind, row) for row, own in enumerate(names)}
+        self.shapes = {name: file.tensors[stored].shape for name, (stored, *_) in self._places.items()}
+        self.config = RwkvConfig(
+            path=file.path,
+            version=version,
+            vocabulary_size=file.metadata.length("tokenizer.ggml.tokens"),
+            width=width,
+            layers=keys.count("block_count"),
+            heads=width // keys.count("wkv.head_size"),
+            count=file.count,
+            dtype=self.dtype or torch.bfloat16,
+            initial_states={},
+            halves_every=keys.optional_count("rescale_every_n_layers"),
+        )
+
+    def _read(self, name: str) -> Part:
+        stored, kind, row = self._places[name]
+        part = as_part(self._file, stored, self._file.read(stored))
+        if kind == "mixes":
+            return dense(part).reshape(-1, self.config.width)[row]
+        return dense(part).reshape(self.shapes[name]).mT if kind in ("down", "up") else part
+
+
+def as_part(file: GgufFile, stored: str, data: NDArray[np.uint8]) -> Part:
+    """Return rows of a tensor's bytes as a matrix."""
+    type: Any = file.tensors[stored].type
+    rows = data.reshape(-1, data.shape[-1])
+    return torch.from_numpy(rows).view(_DTYPES[type]) if type in _DTYPES else Blocks(type, rows)

@@ -1,47 +1,22 @@
-"""The config that a GGUF file's metadata stands for, in transformers' terms. None of this imports torch."""
+"""The config that a decoder's GGUF metadata stands for, in transformers' terms. None of this imports torch."""
 
-import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Final
 
-from modules.errors import ModelError
+from modules.weights.gguf.architectures import ARCHITECTURES, ATTENTION, HEAD, MIXTRAL, MLP, Architecture
 from modules.weights.gguf.file import GgufFile
-from modules.weights.gguf.header import damaged, shown
-from modules.weights.gguf.tensors import (
-    ARCHITECTURES,
-    ATTENTION,
-    HEAD,
-    MIXTRAL,
-    MLP,
-    Architecture,
-    has_bias,
-    require_shapes,
-    unknown_tensor,
-)
+from modules.weights.gguf.header import damaged
+from modules.weights.gguf.hyperparameters import Hyperparameters
+from modules.weights.gguf.tensors import has_bias, has_module, require_shapes
 
-# An architecture's keys that are honoured, and those that are harmless with one value. Any other might matter.
-_KNOWN_KEYS: Final = frozenset(
-    """attention.head_count attention.head_count_kv attention.key_length attention.layer_norm_rms_epsilon
-    attention.value_length block_count context_length embedding_length feed_forward_length rope.dimension_count
-    rope.freq_base rope.scale_linear rope.scaling.attn_factor rope.scaling.factor rope.scaling.finetuned
-    rope.scaling.original_context_length rope.scaling.type vocab_size""".split()  # noqa: SIM905
-)
-_NEUTRAL_VALUES: Final = {
-    "attention.causal": True,
-    "expert_count": 0,
-    "expert_used_count": 0,
-    "pooling_type": 0,
-    "rope.scaling.yarn_beta_fast": 32,
-    "rope.scaling.yarn_beta_slow": 1,
-    "rope.scaling.yarn_ext_factor": 1,
+# llama.cpp's code, and not the file, has what the 27B models scale their scores by.
+_GEMMA_27B: Final = (("gemma2", 46), ("gemma3", 62))
+_GEMMA_2_DEFAULTS: Final = {
+    "attention.sliding_window": 4096,
+    "attn_logit_softcapping": 50,
+    "final_logit_softcapping": 30,
 }
-# People who quantise models add notes under prefixes of their own. Only these change what llama.cpp computes.
-_OTHER_PREFIXES: Final = ("prism.", "lilicorr.", "xielu.")
-_ROPE_SCALINGS: Final = ("none", "linear", "yarn")
-_ROPE_PATTERN: Final = "attention.rope_pattern"
-_GEMMA_27B_LAYERS: Final = 62
-_EXPERT_ROWS: Final = 32  # so that each expert is whole panels on any processor
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,197 +28,203 @@ class GgufConfig:
     hidden_size: int
     intermediate_size: int
     num_hidden_layers: int
+    max_position_embeddings: int
+    rms_norm_eps: float
+    tie_word_embeddings: bool
+    mlp_bias: bool
+    layer_types: Sequence[str]
+    per_layer_config: Sequence["GgufConfig"] = ()
+    is_heterogeneous: bool = True
+    # Attention
     num_attention_heads: int
     num_key_value_heads: int
     head_dim: int
-    max_position_embeddings: int
-    rms_norm_eps: float
+    rotary_size: int
     rope_parameters: Mapping[str, Any]
     attention_bias: bool
-    mlp_bias: bool
-    tie_word_embeddings: bool
     sliding_window: int | None
-    layer_types: Sequence[str]
-    no_rope_layers: Sequence[bool]
+    no_rope_layers: Sequence[int]
+    # Gemma
     query_pre_attn_scalar: float
+    attn_logit_softcapping: float
+    final_logit_softcapping: float
+    num_kv_shared_layers: int
+    hidden_size_per_layer_input: int
+    attention_k_eq_v: bool = False
+    use_double_wide_mlp: bool = False
+    # Granite
     attention_multiplier: float | None
     embedding_multiplier: float
     residual_multiplier: float
     logits_scaling: float
+    # Experts
     num_local_experts: int
     num_experts_per_tok: int
     moe_intermediate_size: int
+    shared_expert_intermediate_size: int
     norm_topk_prob: bool = True
     mlp_only_layers: Sequence[int] = ()
     decoder_sparse_step: int = 1
+    swiglu_alpha: float = 1.702
+    swiglu_limit: float = 7
+    # Hybrids
+    linear_conv_kernel_dim: int
+    linear_key_head_dim: int
+    linear_value_head_dim: int
+    linear_num_key_heads: int
+    linear_num_value_heads: int
+    tiles_value_heads: bool = True
+    conv_L_cache: int
+    use_attention_gate: bool
+    use_sandwich_norm: bool
 
 
 def architecture_of(file: GgufFile) -> Architecture | None:
-    name = _architecture(file)
+    name = Hyperparameters(file).architecture
     return MIXTRAL if name == "llama" and "blk.0.ffn_gate_inp.weight" in file.tensors else ARCHITECTURES.get(name)
 
 
-def expert_sizes_reason(config: Any) -> str | None:
-    """Return why the kernels cannot run a config's experts, or None if they can."""
-    inner = getattr(config, "moe_intermediate_size", config.intermediate_size)
-    if inner % _EXPERT_ROWS or config.hidden_size % _EXPERT_ROWS:
-        return f"the tuned forward needs experts whose sizes are multiples of {_EXPERT_ROWS}"
-    if not 0 < config.num_experts_per_tok <= config.num_local_experts:
-        return f"it uses {config.num_experts_per_tok} of {config.num_local_experts} experts"
-    return None
-
-
-def unsupported_reason(file: GgufFile) -> str | None:
-    """Return why no tuned forward is known to compute this model, or None if one is. Raises if it is no model."""
-    _require_model(file)
-    metadata, name = file.metadata, _architecture(file)
-    if not (architecture := architecture_of(file)):
-        return f"the architecture {shown(name)} has no tuned forward"
-    for key in metadata:
-        own = key.removeprefix(f"{name}.")
-        is_neutral = own in _NEUTRAL_VALUES and metadata.single(key) == _NEUTRAL_VALUES[own]
-        is_single = not metadata.length(key) or own == _ROPE_PATTERN  # a list has a value for each layer
-        is_known = (own in _KNOWN_KEYS or own in architecture.keys) and is_single
-        if key.startswith((f"{name}.", *_OTHER_PREFIXES)) and not (is_known or is_neutral):
-            return f"the tuned forward does not know its {shown(key)}"
-    if tensor := unknown_tensor(file, architecture):
-        return f"the tuned forward does not know the tensor {tensor}"
-    if (scaling := metadata.single(f"{name}.rope.scaling.type", "none")) not in _ROPE_SCALINGS:
-        return f"the tuned forward does not know {shown(scaling)} RoPE"
-    size = _head_size(file)
-    for key in ("rope.dimension_count", "attention.value_length"):
-        if _count(file, key, size) != size or size % 2:
-            return f"the tuned forward needs heads of an even size, and a {name}.{key} that equals it"
-    if name == "granite" and not metadata.single("granite.rope.scaling.finetuned", True):  # llama.cpp's switch for it
-        return "the tuned forward does not know a Granite without RoPE"
-    return expert_sizes_reason(read_config(file)) if "expert_count" in architecture.keys else None
+def head_size(keys: Hyperparameters) -> int:
+    return keys.count("attention.key_length", keys.count("embedding_length") // keys.count("attention.head_count"))
 
 
 def read_config(file: GgufFile) -> GgufConfig:
-    """Return the config of a model for which `unsupported_reason` finds nothing. Raises if its tensors disagree."""
-    heads, layers, architecture = (
-        _count(file, "attention.head_count"),
-        _count(file, "block_count"),
-        architecture_of(file),
-    )
+    """Return the config of a decoder that has a tuned forward. Raises if its tensors disagree."""
+    keys, architecture = Hyperparameters(file), architecture_of(file)
     assert architecture
-    width, inner = _count(file, "embedding_length"), _count(file, "feed_forward_length")
-    window, is_gemma = _optional_count(file, "attention.sliding_window"), architecture.model_type == "gemma3_text"
-    embedding = file.tensors.get("token_embd.weight")
-    if not embedding or len(embedding.shape) != 2:
-        raise damaged(file.path, "it has no embedding")
-    config = GgufConfig(
-        model_type=architecture.model_type,
-        vocab_size=embedding.shape[0],
-        hidden_size=width,
-        intermediate_size=inner,
-        num_hidden_layers=layers,
-        num_attention_heads=heads,
-        num_key_value_heads=_count(file, "attention.head_count_kv", heads),
-        head_dim=_head_size(file),
-        max_position_embeddings=_count(file, "context_length"),
-        rms_norm_eps=_positive(file, "attention.layer_norm_rms_epsilon"),
-        rope_parameters=_ropes_by_layer_type(file) if is_gemma else _rope_parameters(file),
-        attention_bias=has_bias(file, ATTENTION),
-        mlp_bias=has_bias(file, MLP),
-        tie_word_embeddings=HEAD not in file.tensors,
-        sliding_window=window or None,
-        # llama.cpp's code, and not the file, has Gemma 3's pattern of layers and its 27B's scale.
-        layer_types=["sliding_attention" if window and (at + 1) % 6 else "full_attention" for at in range(layers)],
-        no_rope_layers=_layers_with_rope(file, layers),
-        query_pre_attn_scalar=width // heads if layers == _GEMMA_27B_LAYERS else _head_size(file),
-        attention_multiplier=_optional(file, "attention.scale") or None,
-        embedding_multiplier=_optional(file, "embedding_scale") or 1,
-        residual_multiplier=_optional(file, "residual_scale") or 1,
-        logits_scaling=_optional(file, "logit_scale") or 1,
-        num_local_experts=_optional_count(file, "expert_count"),
-        num_experts_per_tok=_optional_count(file, "expert_used_count"),
-        moe_intermediate_size=_optional_count(file, "expert_feed_forward_length") or inner,
-    )
-    if heads % config.num_key_value_heads:
-        raise damaged(file.path, f"its {heads} heads cannot share {config.num_key_value_heads} KV heads")
+    common = _common_config(keys, architecture)
+    config = replace(common, per_layer_config=_layer_configs(keys, common))
+    for own in config.per_layer_config:
+        if own.num_attention_heads % own.num_key_value_heads:
+            raise damaged(
+                file.path, f"its {own.num_attention_heads} heads cannot share {own.num_key_value_heads} KV heads"
+            )
+    if config.linear_num_value_heads % max(config.linear_num_key_heads, 1):
+        raise damaged(file.path, "the heads of its linear attention cannot share their keys")
+    if config.num_hidden_layers <= config.num_kv_shared_layers:
+        raise damaged(file.path, "none of its layers has a cache")
     if not 0 < (tokens := file.metadata.length("tokenizer.ggml.tokens")) <= config.vocab_size:
         raise damaged(file.path, f"it has {tokens:,} tokens, and embeddings for {config.vocab_size:,}")
     require_shapes(file, architecture, config)
     return config
 
 
-def _require_model(file: GgufFile) -> None:
-    """Raise for a file that no runner could generate text with."""
-    kind, name = file.metadata.single("general.type", "model"), _architecture(file)
-    if kind in ("adapter", "imatrix", "mmproj", "projector") or name == "clip":
-        raise ModelError(f"{file.path.name} is not a language model, but a model's adapter, projector or statistics.")
-    if not file.tensors:
-        raise ModelError(f"{file.path.name} holds no weights.")
-    layers = file.metadata.single(f"{name}.block_count")
-    if isinstance(layers, int) and layers > len(file.tensors):  # transformers would build them all
-        raise damaged(file.path, f"it claims {layers:,} layers, and has {len(file.tensors):,} tensors")
-
-
-def _rope_parameters(file: GgufFile) -> dict[str, Any]:
-    """Return RoPE's parameters, with llama.cpp's defaults. There a factor of 0 means none."""
-    prefix, single = f"{_architecture(file)}.rope", file.metadata.single
-    scaling = single(f"{prefix}.scaling.type", "linear")
-    key = "scaling.factor" if f"{prefix}.scaling.factor" in file.metadata else "scale_linear"
-    is_scaled = scaling != "none" and single(f"{prefix}.{key}")
-    context, base = _count(file, "context_length"), _positive(file, "rope.freq_base", 10_000)
-    if base <= 1:
-        raise damaged(file.path, f"its rope.freq_base is {base:g}")
-    return {
-        "rope_type": "gguf",
-        "rope_theta": base,
-        "factor": _positive(file, f"rope.{key}") if is_scaled else 1.0,
-        "attention_factor": _positive(file, "rope.scaling.attn_factor", 1),
-        "yarn_context": _count(file, "rope.scaling.original_context_length", context) if scaling == "yarn" else None,
-    }
-
-
-def _layers_with_rope(file: GgufFile, layers: int) -> list[bool]:
-    """Return SmolLM3's pattern. Older files leave it to llama.cpp, where every fourth layer has no RoPE."""
-    key = f"{_architecture(file)}.{_ROPE_PATTERN}"
-    if key not in file.metadata:
-        return [(at + 1) % 4 != 0 for at in range(layers)]
-    if file.metadata.length(key) != layers:
-        raise damaged(file.path, f"its {_ROPE_PATTERN} is not one value for each layer")
-    return list(map(bool, file.metadata[key]))
-
-
-def _ropes_by_layer_type(file: GgufFile) -> dict[str, Any]:
-    sliding = {"rope_type": "default", "rope_theta": _positive(file, "rope.freq_base_swa", 10_000)}
-    return {"full_attention": _rope_parameters(file), "sliding_attention": sliding}
-
-
-def _architecture(file: GgufFile) -> str:
-    name = file.metadata.single("general.architecture")
-    if not isinstance(name, str):
-        raise damaged(file.path, "it names no architecture")
-    return name
-
-
-def _head_size(file: GgufFile) -> int:
-    return _count(
-        file, "attention.key_length", _count(file, "embedding_length") // _count(file, "attention.head_count")
+def _common_config(keys: Hyperparameters, architecture: Architecture) -> GgufConfig:
+    file, blocks, heads, size = (
+        keys.file,
+        keys.count("block_count"),
+        keys.count("attention.head_count"),
+        head_size(keys),
+    )
+    embedding, width = file.tensors.get("token_embd.weight"), keys.count("embedding_length")
+    if not embedding or len(embedding.shape) != 2:
+        raise damaged(file.path, "it has no embedding")
+    defaults = _GEMMA_2_DEFAULTS if keys.architecture == "gemma2" else {}
+    window = keys.optional_count("attention.sliding_window") or defaults.get("attention.sliding_window")
+    caps = [keys.optional(key) or defaults.get(key, 0) for key in ("attn_logit_softcapping", "final_logit_softcapping")]
+    expert_inner, value_heads = (
+        keys.optional_count("expert_feed_forward_length"),
+        keys.optional_count("ssm.time_step_rank"),
+    )
+    inner = max(keys.listed("feed_forward_length") or [keys.count("feed_forward_length", expert_inner or None)])
+    return GgufConfig(
+        model_type=architecture.model_type,
+        vocab_size=embedding.shape[0],
+        hidden_size=width,
+        intermediate_size=inner,
+        num_hidden_layers=blocks - keys.optional_count("nextn_predict_layers"),
+        max_position_embeddings=keys.count("context_length"),
+        rms_norm_eps=keys.positive("attention.layer_norm_rms_epsilon"),
+        tie_word_embeddings=f"{HEAD}.weight" not in file.tensors,
+        mlp_bias=has_bias(file, MLP),
+        layer_types=_layer_types(keys, architecture.window_period if window else 0),
+        num_attention_heads=heads,
+        num_key_value_heads=max(
+            keys.listed("attention.head_count_kv") or [keys.count("attention.head_count_kv", heads)]
+        )
+        or 1,
+        head_dim=size,
+        rotary_size=keys.count("rope.dimension_count", size),
+        rope_parameters=_rope_parameters(keys, architecture),
+        attention_bias=has_bias(file, ATTENTION),
+        sliding_window=window,
+        # Older files leave SmolLM3's pattern to llama.cpp, where every fourth layer has no RoPE.
+        no_rope_layers=keys.listed("attention.rope_pattern") or [(at + 1) % 4 for at in range(blocks)],
+        query_pre_attn_scalar=width // heads if (keys.architecture, blocks) in _GEMMA_27B else size,
+        attn_logit_softcapping=caps[0],
+        final_logit_softcapping=caps[1],
+        num_kv_shared_layers=keys.optional_count("attention.shared_kv_layers"),
+        hidden_size_per_layer_input=keys.optional_count("embedding_length_per_layer_input"),
+        attention_multiplier=keys.optional("attention.scale") or None,
+        embedding_multiplier=keys.optional("embedding_scale") or 1,
+        residual_multiplier=keys.optional("residual_scale") or 1,
+        logits_scaling=keys.optional("logit_scale") or 1,
+        num_local_experts=keys.optional_count("expert_count"),
+        num_experts_per_tok=keys.optional_count("expert_used_count"),
+        moe_intermediate_size=expert_inner or inner,
+        shared_expert_intermediate_size=keys.optional_count("expert_shared_feed_forward_length"),
+        linear_conv_kernel_dim=keys.optional_count("ssm.conv_kernel"),
+        linear_key_head_dim=keys.optional_count("ssm.state_size"),
+        linear_value_head_dim=keys.optional_count("ssm.inner_size") // max(value_heads, 1),
+        linear_num_key_heads=keys.count("ssm.group_count") if value_heads else 0,
+        linear_num_value_heads=value_heads,
+        conv_L_cache=keys.optional_count("shortconv.l_cache"),
+        use_attention_gate=has_module(file, "attn_gate"),
+        use_sandwich_norm=has_module(file, "post_ffw_norm"),
     )
 
 
-def _optional(file: GgufFile, key: str) -> float:
-    """Return a value for which absence and 0 both mean none."""
-    return _positive(file, key) if file.metadata.single(f"{_architecture(file)}.{key}") else 0
+def _layer_configs(keys: Hyperparameters, config: GgufConfig) -> list[GgufConfig]:
+    kv_heads, inners, configs = keys.listed("attention.head_count_kv"), keys.listed("feed_forward_length"), []
+    for at, kind in enumerate(config.layer_types):
+        size = (
+            keys.count("attention.key_length_swa", config.head_dim) if kind == "sliding_attention" else config.head_dim
+        )
+        own = replace(
+            config,
+            head_dim=size,
+            num_key_value_heads=(kv_heads and kv_heads[at]) or config.num_key_value_heads,
+            intermediate_size=inners[at] if inners else config.intermediate_size,
+            attention_k_eq_v=f"blk.{at}.attn_v.weight" not in keys.file.tensors,
+        )
+        configs.append(own)
+    return configs
 
 
-def _optional_count(file: GgufFile, key: str) -> int:
-    return _count(file, key) if _optional(file, key) else 0
+def _layer_types(keys: Hyperparameters, window_period: int) -> list[str]:
+    places, kv_heads = range(keys.count("block_count")), keys.listed("attention.head_count_kv")
+    windows = keys.listed("attention.sliding_window_pattern") or [(at + 1) % (window_period or 1) for at in places]
+    types = ["sliding_attention" if has_window else "full_attention" for has_window in windows]
+    if "shortconv.l_cache" in keys and kv_heads:
+        return [kind if heads else "conv" for kind, heads in zip(types, kv_heads, strict=True)]
+    if "ssm.state_size" not in keys:
+        return types
+    period, layers = keys.count("full_attention_interval", 4), len(places) - keys.optional_count("nextn_predict_layers")
+    recurrent = keys.listed("attention.recurrent_layers") or [at < layers and (at + 1) % period for at in places]
+    return ["linear_attention" if is_recurrent else "full_attention" for is_recurrent in recurrent]
 
 
-def _count(file: GgufFile, key: str, default: int | None = None) -> int:
-    value = _positive(file, key, default)
-    if value != int(value) or value >= 2**31:
-        raise damaged(file.path, f"its {key} is {value:g}")
-    return int(value)
-
-
-def _positive(file: GgufFile, key: str, default: float | None = None) -> float:
-    value = file.metadata.single(f"{_architecture(file)}.{key}", default)
-    if not isinstance(value, int | float) or not 0 < value < math.inf:
-        raise damaged(file.path, f"it has no {key}" if value is None else f"its {key} is {shown(value)}")
-    return float(value)
+def _rope_parameters(keys: Hyperparameters, architecture: Architecture) -> dict[str, Any]:
+    """Return RoPE's parameters, with llama.cpp's defaults. There a factor of 0 means none."""
+    scaling, size = keys.get("rope.scaling.type", "linear"), head_size(keys)
+    key = "rope.scaling.factor" if "rope.scaling.factor" in keys else "rope.scale_linear"
+    if (base := keys.positive("rope.freq_base", 10_000)) <= 1:
+        raise damaged(keys.file.path, f"its rope.freq_base is {base:g}")
+    parameters = {
+        "rope_type": "gguf",
+        "rope_theta": base,
+        "partial_rotary_factor": (keys.count("rope.dimension_count", size) + 0.5) / size,  # it is rounded down
+        "factor": (keys.optional(key) if scaling != "none" else 0) or 1.0,
+        "attention_factor": keys.positive("rope.scaling.attn_factor", 1),
+        "original_max_position_embeddings": keys.count(
+            "rope.scaling.original_context_length", keys.count("context_length")
+        ),
+        "yarn": scaling == "yarn",
+        "truncate": bool(keys.get("rope.scaling.yarn_truncate", keys.architecture != "gpt-oss")),
+        "mscale_all_dim": keys.optional("rope.scaling.yarn_log_multiplier"),
+        "llama_4_scaling_beta": keys.optional("attention.temperature_scale"),
+    }
+    if "rope.freq_base_swa" not in architecture.keys or keys.architecture == "gemma2":
+        return parameters
+    sliding = {"rope_type": "default", "rope_theta": keys.positive("rope.freq_base_swa", 10_000)}
+    return {"full_attention": parameters, "sliding_attention": sliding}

@@ -70,6 +70,11 @@ class GgufFile:
                 raise damaged(tensor.path, f"the file ends before the tensor {name} does")
         return data.reshape(*tensor.shape[:-1], -1)
 
+    def mapped(self, name: str) -> NDArray[np.uint8]:
+        """Return the same bytes, which are read only as they are used."""
+        tensor = self.tensors[name]
+        return np.memmap(tensor.path, np.uint8, "r", tensor.offset, tensor.size).reshape(*tensor.shape[:-1], -1)
+
     def _add_shard(self, index: int, shard: Path) -> None:
         if not shard.is_file():
             raise ModelError(f"it is incomplete: {shard.name} is missing.")

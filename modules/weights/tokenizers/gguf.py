@@ -12,9 +12,11 @@ from modules.errors import ModelError
 from modules.weights.tokenizers.added_tokens import AddedTokens, Fragment
 from modules.weights.tokenizers.byte_level import byte_level_piece
 from modules.weights.tokenizers.chat import ChatTokenizer, control_tokens, hideable, split_marked
+from modules.weights.tokenizers.contract import Tokenizer
 from modules.weights.tokenizers.encoders import SPACE, Encoder, byte_level_bpe, gemma_bpe, sentencepiece_bpe
 from modules.weights.tokenizers.gguf_vocabulary import GgufVocabulary, TokenType
 from modules.weights.tokenizers.pre_tokenizers import PRE_TOKENIZERS
+from modules.weights.tokenizers.rwkv import GreedyTokenizer
 
 _TEMPLATE_KEY: Final = re.compile(r"tokenizer\.chat_template(?:\.(.+))?")
 _BYTE_TOKEN: Final = re.compile(r"<0x[0-9A-Fa-f]{2}>")
@@ -26,6 +28,8 @@ def unsupported_reason(metadata: Mapping[str, Any]) -> str | None:
     model, pre = (str(metadata.get(f"tokenizer.ggml.{key}", "")) for key in ("model", "pre"))
     if not model:
         return "it has no tokenizer"
+    if model == "rwkv":
+        return None
     if model not in ("llama", "gpt2", "gemma4"):
         return f"its kind of tokenizer, {reprlib.repr(model)}, is not supported"
     if model == "gpt2" and pre in ("", "default"):
@@ -37,11 +41,22 @@ def unsupported_reason(metadata: Mapping[str, Any]) -> str | None:
     return None
 
 
-def load_gguf_tokenizer(metadata: Mapping[str, Any]) -> "GgufTokenizer":
+def load_gguf_tokenizer(metadata: Mapping[str, Any]) -> Tokenizer:
     """Return the file's tokenizer. A ModelError's message continues a sentence that names the file."""
     if reason := unsupported_reason(metadata):
         raise ModelError(f"{reason}.")
+    if metadata["tokenizer.ggml.model"] == "rwkv":
+        return _world_tokenizer(GgufVocabulary(metadata))
     return GgufTokenizer(GgufVocabulary(metadata), _chat_templates(metadata), str(metadata.get("general.name", "")))
+
+
+def _world_tokenizer(vocabulary: GgufVocabulary) -> Tokenizer:
+    """Return RWKV's tokenizer. The file spells each token as the inside of a Python bytes literal."""
+    escaped = {token: vocabulary.names[token].encode() for token in vocabulary.of_type(TokenType.NORMAL)}
+    pieces = {token: name.decode("unicode_escape").encode("latin-1") for token, name in escaped.items()}
+    if len({piece for piece in pieces.values() if len(piece) == 1}) < 256:
+        raise ModelError("its vocabulary lacks a token for some byte.")
+    return GreedyTokenizer("world", pieces, frozenset({0}))
 
 
 class GgufTokenizer(ChatTokenizer):

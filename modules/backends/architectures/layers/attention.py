@@ -1,73 +1,72 @@
-"""Grouped-query attention with RoPE, an optional sliding window, and optional QK norms."""
+"""Grouped-query attention with RoPE."""
 
+from collections.abc import Sequence
 from typing import Any, Generic, NamedTuple
 
-from modules.backends.architectures.layers.linear import LayerReader, Linear
-from modules.backends.architectures.layers.residual import Residual, load_residual
-from modules.kernels.ops import Ops
-from modules.kernels.plans import Array, AttentionPlan
+from modules.backends.architectures.cache_layout import KvShape
+from modules.backends.architectures.layers.reader import LayerReader, Linear, Projection
+from modules.backends.architectures.layers.rope import head_size, load_rope
+from modules.backends.architectures.layers.sublayer import Pass
+from modules.kernels.layer_options import NO_WINDOW, AttentionOptions
+from modules.kernels.plans import Array, RoPE
 
 
 class Attention(NamedTuple, Generic[Array]):
-    """An attention sublayer, with the RMS norm before it."""
-
-    norm: Array
-    epsilon: float
     qkv: Linear[Array]
-    qk_norms: Array | None
+    options: AttentionOptions[Array]
+    pool: int
     rope: int
-    """Which of the family's RoPEs it uses."""
-    window: int
+    gate: Linear[Array] | None
+    """Gives the logits of a gate on the result: one for each of its columns, or for each head."""
     out: Linear[Array]
-    residual: Residual[Array]
 
-    def forward(
-        self, ops: Ops[Array], x: Array, pool: Array, layer: int, plan: AttentionPlan[Array], kept_rows: Array | None
-    ) -> Array:
-        """Add its output to the residual stream `x`, and return that: all of it, or only the `kept_rows`."""
-        norm, epsilon, qkv, qk_norms, rope, window, out, residual = self
-        projected = ops.linear(ops.rms_norm(x, norm, epsilon), *qkv)
-        attended = ops.attend(
-            projected, qk_norms, epsilon, window, pool, layer, plan._replace(cos=plan.cos[rope], sin=plan.sin[rope])
-        )
-        if kept_rows is not None:
-            x, attended = ops.take(x, kept_rows), ops.take(attended, kept_rows)
-        return residual.add_linear(ops, x, attended, out)
+    def forward(self, context: Pass[Array], rows: Array) -> Array:
+        ops, pools, plan, _ = context
+        qkv, rotations = ops.linear(rows, *self.qkv), plan.rotations[self.rope]
+        attended = ops.attend(qkv, self.options, rotations, pools.kv[self.pool], plan.attention[self.pool])
+        return ops.sigmoid_gate(attended, ops.linear(rows, *self.gate)) if self.gate else attended
+
+
+def qkv_projections(config: Any) -> list[Projection]:
+    heads = {"q": config.num_attention_heads, "k": config.num_key_value_heads, "v": config.num_key_value_heads}
+    return [Projection(f"self_attn.{name}_proj", count * head_size(config)) for name, count in heads.items()]
 
 
 def load_attention(
     reader: LayerReader[Array],
     *,
-    qkv_bias: bool = False,
-    out_bias: bool = False,
+    projections: Sequence[Projection] = (),
+    bias: bool = False,
+    out_bias: bool | None = None,
     qk_norm: bool = False,
-    is_fused: bool = False,
-    rope: int = 0,
+    rope: RoPE | None = None,
     window: int | None = None,
-    residual: Residual[Array] | None = None,
+    scale: float | None = None,
+    gate: Projection | None = None,
+    shares_cache: bool = False,
+    **options: Any,
 ) -> Attention[Array]:
+    """Read a layer's attention. Any other `options` are fields of `AttentionOptions`."""
     config = reader.config
     width, size = config.hidden_size, head_size(config)
-    queries, keys = config.num_attention_heads * size, config.num_key_value_heads * size
-    projections = {"self_attn.q_proj": queries, "self_attn.k_proj": keys, "self_attn.v_proj": keys}
-    if is_fused:
-        projections = {"self_attn.qkv_proj": queries + 2 * keys}
+    shape = KvShape(kv_heads=config.num_key_value_heads, head_size=size, window=window or NO_WINDOW)
+    pool, layer = reader.cache.last_kv(shape) if shares_cache else reader.cache.add_kv(shape)
+    norms = ["self_attn.q_norm"] if shares_cache else ["self_attn.q_norm", "self_attn.k_norm"]
+    out = Projection("self_attn.o_proj", width)
     return Attention(
-        norm=reader.norm({"input_layernorm": width}),
-        epsilon=float(config.rms_norm_eps),
-        qkv=reader.linear(projections, width, qkv_bias),
-        qk_norms=reader.norm({"self_attn.q_norm": size, "self_attn.k_norm": size}) if qk_norm else None,
-        rope=rope,
-        window=window or config.max_position_embeddings,
-        out=reader.linear({"self_attn.o_proj": width}, queries, out_bias),
-        residual=residual or load_residual(reader),
+        qkv=reader.linear(width, *projections or qkv_projections(config), bias=bias),
+        options=AttentionOptions(
+            head_size=size,
+            scale=scale or size**-0.5,
+            layer=layer,
+            window=shape.window,
+            shares_cache=shares_cache,
+            qk_norms=reader.norm(*norms, size=size) if qk_norm else None,
+            epsilon=reader.epsilon,
+            **options,
+        ),
+        pool=pool,
+        rope=reader.add_rope(rope or load_rope(config, reader.layer_type)),
+        gate=reader.linear(width, gate, bias=bias and gate.picked is not None) if gate else None,
+        out=reader.linear(config.num_attention_heads * size, out, bias=bias if out_bias is None else out_bias),
     )
-
-
-def head_size(config: Any) -> int:
-    return int(getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads)
-
-
-def layer_window(config: Any, index: int) -> int | None:
-    """Return a layer's sliding window, from a config that has `layer_types`. None means full attention."""
-    return config.sliding_window if config.layer_types[index] == "sliding_attention" else None

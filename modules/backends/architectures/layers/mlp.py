@@ -1,47 +1,34 @@
 """The gated MLP."""
 
-from typing import Generic, NamedTuple
+from typing import Final, Generic, NamedTuple
 
-from modules.backends.architectures.layers.linear import LayerReader, Linear
-from modules.backends.architectures.layers.residual import Residual, load_residual
-from modules.kernels.ops import Ops
+from modules.backends.architectures.layers.reader import LayerReader, Linear, Projection
+from modules.backends.architectures.layers.sublayer import Pass
+from modules.kernels.layer_options import Glu
 from modules.kernels.plans import Array
+
+SWIGLU: Final = Glu("silu")
+GEGLU: Final = Glu("gelu")
 
 
 class GatedMlp(NamedTuple, Generic[Array]):
-    """A SwiGLU or GeGLU sublayer, with the RMS norm before it."""
-
-    norm: Array
-    epsilon: float
     gate_up: Linear[Array]
-    is_gelu: bool
-    down: Linear[Array]
-    residual: Residual[Array]
+    activation: Glu
+    out: Linear[Array]
 
-    def forward(self, ops: Ops[Array], x: Array) -> Array:
-        """Return the residual stream `x` plus its output."""
-        norm, epsilon, gate_up, is_gelu, down, residual = self
-        projected = ops.linear(ops.rms_norm(x, norm, epsilon), *gate_up)
-        return residual.add_linear(ops, x, ops.geglu(projected) if is_gelu else ops.swiglu(projected), down)
+    def forward(self, context: Pass[Array], rows: Array) -> Array:
+        return context.ops.glu(context.ops.linear(rows, *self.gate_up), self.activation)
 
 
 def load_mlp(
-    reader: LayerReader[Array],
-    *,
-    bias: bool = False,
-    is_fused: bool = False,
-    is_gelu: bool = False,
-    norm: str = "post_attention_layernorm",
-    residual: Residual[Array] | None = None,
+    reader: LayerReader[Array], activation: Glu = SWIGLU, *, name: str = "mlp", inner: int = 0, bias: bool = False
 ) -> GatedMlp[Array]:
-    config = reader.config
-    width, inner = config.hidden_size, config.intermediate_size
-    projections = {"mlp.gate_up_proj": 2 * inner} if is_fused else {"mlp.gate_proj": inner, "mlp.up_proj": inner}
+    width, inner = reader.config.hidden_size, inner or reader.config.intermediate_size
+    projections = [Projection(f"{name}.gate_proj", inner), Projection(f"{name}.up_proj", inner)]
+    if f"{name}.gate_up_proj.weight" in reader:
+        projections = [Projection(f"{name}.gate_up_proj", 2 * inner)]
     return GatedMlp(
-        norm=reader.norm({norm: width}),
-        epsilon=float(config.rms_norm_eps),
-        gate_up=reader.linear(projections, width, bias),
-        is_gelu=is_gelu,
-        down=reader.linear({"mlp.down_proj": width}, inner, bias),
-        residual=residual or load_residual(reader),
+        gate_up=reader.linear(width, *projections, bias=bias),
+        activation=activation,
+        out=reader.linear(inner, Projection(f"{name}.down_proj", width), bias=bias),
     )

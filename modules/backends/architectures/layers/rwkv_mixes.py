@@ -5,6 +5,7 @@ from typing import Generic, NamedTuple, Protocol
 import torch
 
 from modules.backends.packer import EMBEDDING_BITS, Packer
+from modules.kernels.formats.blocks import Part
 from modules.kernels.ops import Matmul, Matrix, Ops
 from modules.kernels.plans import Array
 from modules.weights.checkpoint import Checkpoint
@@ -52,7 +53,8 @@ class RwkvReader(Generic[Array]):
     """Reads the tensors of an RWKV checkpoint onto a device."""
 
     def __init__(self, checkpoint: Checkpoint, packer: Packer[Array], width: int) -> None:
-        self._read, self._packer, self._width, self.ops = checkpoint.read_dense, packer, width, packer.ops
+        self._read, self._read_part = checkpoint.read_dense, checkpoint.read
+        self._packer, self._width, self.ops = packer, width, packer.ops
 
     def vectors(self, prefix: str, *names: str) -> torch.Tensor:
         """Stack some vectors, on the host."""
@@ -62,18 +64,18 @@ class RwkvReader(Generic[Array]):
         return self.ops.array(self.vectors(f"{name}.", "weight", "bias"))
 
     def matrix(self, name: str, min_bits: int = 0) -> Matrix[Array]:
-        return self._packer.matrix(name, lambda: [self._read(f"{name}.weight")], min_bits)
+        return self._packer.matrix(name, lambda: [self._read_part(f"{name}.weight")], min_bits)
 
     def low_rank(self, name: str, *index: int) -> Matrix[Array]:
         """Read one half of a low-rank projection. It is stored transposed, and is too small to quantise."""
         return self.ops.matrix([self._read(name)[index].T])
 
     def embedding(self, normalised: bool) -> Matrix[Array]:
-        def read() -> list[torch.Tensor]:
-            table, weight, bias = (
-                self._read(name) for name in ("emb.weight", "blocks.0.ln0.weight", "blocks.0.ln0.bias")
-            )
-            return [torch.nn.functional.layer_norm(table, (self._width,), weight, bias) if normalised else table]
+        def read() -> list[Part]:
+            if not normalised:
+                return [self._read_part("emb.weight")]
+            table, weight, bias = map(self._read, ("emb.weight", "blocks.0.ln0.weight", "blocks.0.ln0.bias"))
+            return [torch.nn.functional.layer_norm(table, (self._width,), weight, bias)]
 
         return self._packer.matrix("emb", read, min_bits=EMBEDDING_BITS)
 
@@ -99,4 +101,4 @@ class RwkvReader(Generic[Array]):
         )
 
     def _sparse_matrix(self, name: str) -> Matmul[Array]:
-        return self.matrix(name) if self._packer.format else self.ops.sparse_matrix(self._read(f"{name}.weight"))
+        return self.matrix(name) if self._packer.format else self.ops.sparse_matrix(self._read_part(f"{name}.weight"))
