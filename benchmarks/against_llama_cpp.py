@@ -59,6 +59,8 @@ class Case(NamedTuple):
 
 
 BOTH = {"": (), ", speculation off": PLAIN}
+BOTH_PATHS = {"": (), ", general path": ("--general-path",)}
+BOTH_PATHS_PLAIN = {f" (random){name}, speculation off": (*flags, *PLAIN) for name, flags in BOTH_PATHS.items()}
 CASES = {
     "default": Case("1.7B", "Q4_K_M", {"": (), ", no draft model": ("--draft-model", "none")} | BOTH, rounds=5),
     "draft": Case("1.7B", "Q4_K_M", {", llama.cpp with the draft too": ()}, peer_drafts=True, peer_flags=DRAFTING_Q4),
@@ -70,8 +72,10 @@ CASES = {
     "F16": Case("1.7B", "F16", BOTH),
     "F16-draft": Case("1.7B", "F16", {", llama.cpp with the draft too": ()}, peer_drafts=True, peer_flags=DRAFTING_F16),
     "F16-135M": Case("135M", "F16", BOTH),
-    "SmolLM3": Case("SmolLM3-3B", "Q4_K_M", {"": ()}, turn=f"{CHATML}<think>\n\n</think>\n"),
-    "Granite": Case("Granite-MoE", "Q4_K_M", {"": ()}, turn=GRANITE),
+    "SmolLM3": Case("SmolLM3-3B", "Q4_K_M", BOTH_PATHS, turn=f"{CHATML}<think>\n\n</think>\n"),
+    "Granite": Case("Granite-MoE", "Q4_K_M", BOTH_PATHS, turn=GRANITE),
+    "Qwen3.5": Case("Qwen3.5-4B", "Q4_K_M", BOTH_PATHS_PLAIN),
+    "Gemma4": Case("Gemma4-E2B", "Q4_K_M", BOTH_PATHS_PLAIN),
 }
 
 

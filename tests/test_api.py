@@ -7,9 +7,11 @@ import time
 from contextlib import closing, contextmanager
 from urllib.parse import urlsplit
 
+import httpx2
 import pytest
 from gradio_client import Client
 from gradio_client.exceptions import AppError
+from openai import OpenAI
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
@@ -151,3 +153,15 @@ def test_no_user_data_is_served_and_no_url_is_fetched(tmp_path):
         for route in ("file=", "file/", "proxy="):
             with requesting(server.url, "GET", f"/gradio_api/{route}{server.url}/config") as response:
                 assert response.read() == b"This server does not fetch URLs."
+
+
+def test_a_stream_is_kept_alive_through_a_long_prefill(tmp_path, monkeypatch):
+    monkeypatch.setattr("modules.api.request_tracker.KEEP_ALIVE_SECONDS", 0.05)
+    body = {"prompt": "a" * Backend.prefill_chunk * 20, "stream": True}
+    with scripted("ok", delay=0.02) as model, serving(model, tmp_path) as server:
+        lines = httpx2.post(f"{server.url}/v1/completions", json=body, trust_env=False).text.split("\n\n")
+        client = OpenAI(base_url=f"{server.url}/v1", api_key="none")
+        assert "".join(chunk.choices[0].text for chunk in client.completions.create(model="any", **body)) == "ok"
+        assert client.completions.create(model="any", prompt=body["prompt"]).choices[0].text == "ok"
+    shares = [int(line.removeprefix(": prefill ")[:-1]) for line in lines if line.startswith(": prefill")]
+    assert len(set(shares)) > 2 and shares == sorted(shares) and lines[0].startswith(":")

@@ -1,6 +1,7 @@
 """The Chat and Characters tabs in a real browser. The tests share a server, and each begins a chat of its own."""
 
 import json
+import re
 import subprocess
 import sys
 import threading
@@ -372,3 +373,16 @@ def test_an_open_tab_carries_on_after_the_server_is_killed_mid_reply(page, tmp_p
             texts = [message.text for message in store.branch(store.preference("chat"))]
         assert texts[::2] == ["Turn 0", "Turn 1"][: turn + 1]
         assert len(texts[-1]) >= len(seen)
+
+
+def test_a_long_prefill_shows_its_progress(page, server, monkeypatch):
+    backend, gate = server.model.backend, threading.Event()
+    forward = backend.forward
+    monkeypatch.setattr(backend, "forward", lambda items: (items[0].logit_rows and gate.wait(30), forward(items))[1])
+    visit(page, server.url)
+    box(page).fill("word " * 200)
+    button(page, "Send").click()
+    label = "() => getComputedStyle(document.querySelector('.live .body') ?? document.body, '::after').content"
+    eventually(lambda: re.fullmatch(r'"Reading… [6-9]\d%"', page.evaluate(label)))
+    gate.set()
+    expect(last_reply(page)).to_have_text("ok")

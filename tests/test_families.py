@@ -1,25 +1,40 @@
 """The tuned families beyond Llama's own layers: against transformers, from GGUF files, and in the engine."""
 
+import json
 import shutil
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from gguf import GGMLQuantizationType as Type
+from platformdirs import user_cache_path
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
+from modules.backends.architectures.registry import RWKV_VERSIONS
+from modules.backends.architectures.rwkv import Rwkv
 from modules.backends.contract import BatchItem
+from modules.backends.packer import Packer
 from modules.backends.transformers_loading import load_transformers
+from modules.backends.tuned import TunedBackend
 from modules.core.load_options import LoadOptions
+from modules.errors import ModelError
+from modules.kernels.cpu.ops import CpuOps
 from modules.loader import load_model
 from modules.text_generation import generate_reply
-from tests.families import FAMILIES, random_model
-from tests.gguf_files import convert
-from tests.test_engine import cold, run_random_mix
+from modules.weights.checkpoints import sizes
+from modules.weights.gguf.file import GgufFile
+from modules.weights.rwkv_checkpoint import RwkvCheckpoint, inspect_checkpoint
+from tests.families import FAMILIES, LONG_ROPE, YARN, random_model
+from tests.gguf_files import convert, convert_rwkv
+from tests.small_models import random_rwkv
+from tests.test_engine import cold, run_random_mix, write
 from tests.test_gguf_engine import backend_of, logits_of
 from tests.test_quantising import error
 from tests.test_speculation import machine, speculating  # noqa: F401
-from tests.test_transformers import TOKENS, assert_logits_match
+from tests.test_transformers import TOKENS, assert_logits_match, reference_logits
 
 EVERY_FAMILY = pytest.mark.parametrize("family", FAMILIES)
 
@@ -128,13 +143,138 @@ def test_a_gguf_may_state_which_of_smollm3s_layers_have_rope(tmp_path):
 @pytest.mark.skipif(not shutil.which("llama-server"), reason="llama-server is not on PATH")
 @EVERY_FAMILY
 def test_llama_cpp_agrees_on_the_same_file(family, tmp_path):
-    # llama.cpp ignores Phi 3's sliding window.
-    folder, found = random_model(tmp_path / "m", family, **{"sliding_window": None} if family == "phi3" else {}), []
-    path = convert(folder, tmp_path / "m.gguf", Type.F32)
+    # llama.cpp ignores Phi 3's sliding window, and always truncates YaRN's ramp.
+    changes = {"phi3": {"sliding_window": None}, "gpt_oss": {"rope_parameters": dict(YARN)}}.get(family, {})
+    folder = random_model(tmp_path / "m", family, **changes)
+    assert_llama_cpp_agrees(
+        convert(folder, tmp_path / "m.gguf", Type.F32, {"gpt-oss.rope.scaling.yarn_truncate": True})
+    )
+
+
+def assert_llama_cpp_agrees(path, prompt=TOKENS):
+    found = []
     for loader in ("tokenloom", "llama.cpp"):
-        with load_model(path, loader=loader, cpu=True, ctx_size=256, no_speculation=True) as model:
-            only_letters = dict.fromkeys(range(3 + 128, 3 + 256), -100)  # llama-server holds back part of a character
-            reply = generate_reply(model, TOKENS, temperature=0, max_new_tokens=1, logprobs=0, logit_bias=only_letters)
+        try:
+            model = load_model(path, loader=loader, cpu=True, ctx_size=256, no_speculation=True)
+        except ModelError as error:
+            if "unknown model architecture" in str(error):
+                pytest.skip("this llama-server is older than the family")
+            raise
+        with model:
+            only_letters = dict.fromkeys(range(128, 3 + 256), -100)  # llama-server holds back part of a character
+            reply = generate_reply(model, prompt, temperature=0, max_new_tokens=1, logprobs=0, logit_bias=only_letters)
             found += reply.result().logprobs
     assert found[0].id == found[1].id
     assert found[0].logprob == pytest.approx(found[1].logprob, abs=0.02)
+
+
+def test_longrope_from_a_gguf_matches_on_both_sides_of_its_switch(tmp_path):
+    folder = random_model(tmp_path, "phi3", rope_parameters=dict(LONG_ROPE), original_max_position_embeddings=64)
+    backend = backend_of(convert(folder, tmp_path / "m.gguf", Type.BF16), no_speculation=True)
+    items = [
+        BatchItem(backend.open(), TOKENS[:length], 9, long_rope=length > backend.rope_switch) for length in (64, 65)
+    ]
+    for item, logits in zip(items, backend.forward(items), strict=True):
+        np.testing.assert_allclose(logits, reference_logits(folder, item.tokens)[-9:], atol=5e-4)
+
+
+def test_layers_that_read_anothers_cache_skip_the_tokens_that_need_no_logits(tmp_path, monkeypatch):
+    backend, rows = tuned(random_model(tmp_path, "gemma4_text")), []
+    attend = CpuOps.attend
+    monkeypatch.setattr(CpuOps, "attend", lambda ops, qkv, *more: rows.append(len(qkv)) or attend(ops, qkv, *more))
+    found = backend.forward(
+        [BatchItem(backend.open(), TOKENS[:length], count) for length, count in [(90, 2), (9, 0), (30, 1)]]
+    )
+    np.testing.assert_allclose(np.concatenate(found), reference_logits(tmp_path)[[88, 89, 29]], atol=5e-4)
+    assert rows == [129, 129, 3, 3]
+
+
+def test_qwens_merged_projections_load_on_both_paths(tmp_path):
+    folder = random_model(tmp_path, "qwen3_5_text")
+    apart, merged = GgufFile(convert(folder, tmp_path / "apart.gguf", Type.F32)), {}
+    for layer in (0, 2):
+        for both, names in {
+            "attn_qkv_gate": ("attn_qkv", "attn_gate"),
+            "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
+        }.items():
+            stored = [f"blk.{layer}.{name}.weight" for name in names]
+            joined = np.concatenate([apart.read(name) for name in stored]).view(np.float32)
+            merged |= {f"blk.{layer}.{both}.weight": torch.from_numpy(joined), **dict.fromkeys(stored)}
+    path = convert(folder, tmp_path / "merged.gguf", Type.F32, tensors=merged)
+    for general_path in (False, True):
+        assert_logits_match(folder, backend_of(path, no_speculation=True, general_path=general_path))
+
+
+def test_gpt_oss_keeps_mxfp4_as_it_is(tmp_path):
+    path = random_model(tmp_path, "gpt_oss") / "model.safetensors"
+    plain, packed = load_file(path), {}
+    for name, weight in plain.items():
+        packed[name] = weight
+        if name.endswith("_proj") and "experts" in name:
+            shape = (len(weight), weight.shape[2], weight.shape[1] // 32)
+            blocks, scales = (
+                torch.randint(256, (*shape, 16), dtype=torch.uint8),
+                torch.randint(121, 124, shape, dtype=torch.uint8),
+            )
+            del packed[name]
+            packed |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+            plain[name] = convert_moe_packed_tensors(blocks, scales).contiguous()
+    save_file(plain, path)
+    expected, config = reference_logits(tmp_path).numpy(), tmp_path / "config.json"
+    save_file(packed, path)
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"quantization_config": {"quant_method": "mxfp4"}}))
+    backend = tuned(tmp_path, weights="int4")
+    assert (
+        backend._network._layers[0].rest[0].block.experts.up.format.name == "MXFP4" and "MXFP4" in backend.description
+    )
+    assert (
+        np.median(np.abs(backend.forward([BatchItem(backend.open(), TOKENS, 150)])[0] - expected))
+        < 0.05 * expected.std()
+    )
+    with load_model(tmp_path, cpu=True) as model:
+        assert model.path == "tuned"
+
+
+@pytest.mark.parametrize("kind", ["gguf", "safetensors", "int8"])
+def test_a_mixture_that_is_larger_than_the_memory_runs_from_the_disk(kind, tmp_path, monkeypatch):
+    path, options = random_model(tmp_path / "m", "qwen3_moe"), {"weights": "int8"} if kind == "int8" else {}
+    path = convert(path, tmp_path / "m.gguf", Type.Q8_0) if kind == "gguf" else path
+    with load_model(path, cpu=True, **options) as model:
+        expected = write(model, TOKENS).logprobs
+    monkeypatch.setattr(sizes, "room_for_weights", lambda on_cpu: sizes.size_on_disk(path) // 3)
+    for is_damaged in (False, False, True):
+        for file in user_cache_path("tokenloom").glob("weights/*/*/*.mapped") if is_damaged else ():
+            file.write_bytes(file.read_bytes()[:200] + bytes(99) + file.read_bytes()[299:])
+        with load_model(path, cpu=True, **options) as model:
+            assert "from the disk" in model.description and write(model, TOKENS).logprobs == expected
+            assert any(mapped.path.endswith(".mapped") for mapped in psutil.Process().memory_maps())
+    monkeypatch.setattr(sizes, "room_for_weights", lambda on_cpu: 999)
+    with pytest.raises(ModelError, match="too large"):
+        load_model(path, cpu=True, **options)
+
+
+@pytest.mark.parametrize("family", ["gemma4_text", "gpt_oss", "smollm3"])
+def test_an_int8_cache_is_near_float32_and_does_not_depend_on_chunks(family, tmp_path):
+    half, small = (tuned(random_model(tmp_path, family), cache_type=each) for each in ("float16", "int8"))
+    [whole], cache = small.forward([BatchItem(small.open(), TOKENS, 150)]), small.open()
+    parts = [small.forward([BatchItem(cache, TOKENS[at : at + 50], 50)])[0] for at in (0, 50, 100)]
+    assert np.array_equal(np.concatenate(parts), whole) and 0 < error(whole, reference_logits(tmp_path).numpy()) < 0.1
+    assert small.cache.kv[0].array[0].nbytes <= 0.57 * half.cache.kv[0].array[0].nbytes
+
+
+@pytest.mark.parametrize(("version", "halves_every"), [("6", 0), ("6", 1), ("7", 0)])
+def test_rwkv_runs_from_a_gguf(version, halves_every, tmp_path):
+    source = random_rwkv(tmp_path / "m.pth", version, vocabulary=288, dtype=torch.float32)
+    config = inspect_checkpoint(source)
+    network = Rwkv(RWKV_VERSIONS[version], RwkvCheckpoint(config), Packer(CpuOps(), "exact", [source]))
+    expected = logits_of(TunedBackend(network, 1, "", LoadOptions(cpu=True, no_speculation=True)))
+    exact, small = (
+        convert_rwkv(source, tmp_path / f"{each}.gguf", version, each, halves_every) for each in (Type.F32, Type.Q8_0)
+    )
+    np.testing.assert_allclose(logits_of(backend_of(exact, no_speculation=True)), expected, atol=2e-3)
+    assert 0 < error(logits_of(backend_of(small)), expected) < 0.2
+    with load_model(small, cpu=True, loader="tokenloom") as model:
+        assert (model.path, model.tokenizer.kind) == ("tuned", "world")
+        assert model.encode("a\n\né'\\\0")[-4:] == [98, 257, 258, 1]
+    if shutil.which("llama-server"):
+        assert_llama_cpp_agrees(exact, [token % 128 + 1 for token in TOKENS])

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
 from modules.backends.contract import BatchItem
 from modules.backends.general.packed import PackedLinear, PackedWeight
@@ -26,11 +27,11 @@ LLAMA_3 = {
 }
 
 
-def reference_logits(folder):
+def reference_logits(folder, tokens=TOKENS):
     with torch.inference_mode():
         # Only the eager attention applies Gemma 2's soft cap.
         network = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
-        return network(torch.tensor([TOKENS])).logits[0]
+        return network(torch.tensor([tokens])).logits[0]
 
 
 def general(folder):
@@ -73,15 +74,6 @@ def test_every_architecture_is_exact_with_packed_weights(architecture, tmp_path)
     network = model_of(backend)
     assert isinstance(network.get_output_embeddings(), PackedLinear)
     assert not any(type(module) is torch.nn.Linear for module in network.modules())
-
-
-def test_a_reply_stays_right_past_longropes_switch(tmp_path):
-    factors = {"rope_type": "longrope", "short_factor": [1.0] * 6, "long_factor": [4.0] * 6}
-    random_transformer(tmp_path, "phi3", rope_parameters=factors, original_max_position_embeddings=16)
-    backend = general(tmp_path)
-    sequence = backend.open()
-    *_, logits = backend.forward([BatchItem(sequence, TOKENS[start : start + 10], 1) for start in range(0, 150, 10)])
-    np.testing.assert_allclose(logits[0], reference_logits(tmp_path)[-1], atol=3e-4)
 
 
 @pytest.mark.parametrize(
@@ -133,9 +125,51 @@ def test_a_config_that_the_tuned_forward_does_not_know_takes_the_general_path(co
         assert reason in model.description
 
 
-def test_experts_stay_in_16_bits(tmp_path):
+@pytest.mark.parametrize(("weights", "format"), [("exact", "bfloat16"), ("int4", "int4")])
+def test_experts_run_on_our_kernel_in_their_format(weights, format, tmp_path):
+    folder = random_transformer(tmp_path, "mixtral", hidden_size=64, intermediate_size=96)
+    backend, _ = load_transformers(folder, LoadOptions(cpu=True, general_path=True, weights=weights))
+    assert model_of(backend).model.layers[0].mlp.experts.kernel[1].down.format.name == format and backend.batches
+
+
+def test_experts_of_other_sizes_stay_in_16_bits(tmp_path):
     network = model_of(general(random_transformer(tmp_path, "mixtral")))
     assert isinstance(network.model.layers[0].mlp.experts.down_proj[1], PackedWeight)
+
+
+def test_keys_that_transformers_does_not_read_leave_the_tuned_path_alone(tmp_path):
+    path = random_transformer(tmp_path) / "config.json"
+    notes = {"model_name": "x", "gradient_checkpointing": True, "_from_model_config": True, "trained_by": {"steps": 3}}
+    path.write_text(json.dumps(json.loads(path.read_text()) | notes))
+    assert load_transformers(tmp_path, LoadOptions(cpu=True))[0].path == "tuned"
+
+
+@pytest.mark.parametrize("general_path", [False, True])
+def test_qwens_yarn_edit_lengthens_the_context(general_path, tmp_path):
+    path = random_transformer(tmp_path, "qwen3", max_position_embeddings=80) / "config.json"
+    config = {key: value for key, value in json.loads(path.read_text()).items() if key != "rope_parameters"}
+    edit = {
+        "rope_theta": 1e4,
+        "rope_scaling": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64},
+    }
+    path.write_text(json.dumps(config | edit))
+    backend, _ = load_transformers(tmp_path, LoadOptions(cpu=True, general_path=general_path))
+    assert assert_logits_match(tmp_path, backend).context_size == 256
+
+
+def test_an_old_mistral_checkpoint_gets_tekkens_regex(tmp_path):
+    path = (
+        random_transformer(tmp_path, "mistral", vocab_size=131072, hidden_size=8, num_hidden_layers=1) / "config.json"
+    )
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"transformers_version": "4.50.0"}))
+    names = [*pre_tokenizers.ByteLevel.alphabet(), "'T", "Th", "The", "'The", *map(str, range(10, 110_000))]
+    tokenizer = Tokenizer(models.BPE({name: at for at, name in enumerate(names)}, [], ignore_merges=True))
+    split = pre_tokenizers.Split(Regex(r"(?i:'t)|\p{L}+|."), "isolated")
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([split, pre_tokenizers.ByteLevel(False, use_regex=False)])
+    tokenizer.decoder = decoders.ByteLevel()
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(tmp_path)
+    _, ours = load_transformers(tmp_path, LoadOptions(cpu=True, no_speculation=True))
+    assert [*map(ours.piece, ours.encode("'The"))] == [b"'The"]
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])

@@ -20,6 +20,7 @@ from modules.models.model import Model
 from modules.replies.background import BackgroundReply
 
 _PACE_SECONDS: Final = 0.05  # each write takes a core from the model, so a fast model's tokens go a few at a time
+KEEP_ALIVE_SECONDS: Final = 5  # clients and proxies give up on a stream that stays silent
 _LONGEST_BACKLOG: Final = 128  # replies. Each holds all the text and log-probabilities so far, so later ones are merged
 _MOST_MERGED: Final = 128  # replies in one, because clients refuse an event of over a megabyte
 
@@ -49,19 +50,25 @@ class ApiStream(BackgroundReply):
             self._loop.call_soon_threadsafe(self._wake, finished)
 
     async def replies(self) -> AsyncIterator[list[Reply]]:
-        """Yield the replies in batches of all that came since the last. A failure is raised after the final replies."""
+        """Yield the replies in batches of all that came since the last, and an empty one after a long silence.
+
+        A failure is raised after the final replies.
+        """
         while True:
             is_last = self.ended.is_set()
             self._has_news.clear()
-            yield self._take()
+            if batch := self._take():
+                yield batch
             if is_last:
                 break
-            with suppress(TimeoutError):
-                async with asyncio.timeout(_PACE_SECONDS):
-                    await self.ended.wait()
+            await _is_set_soon(self.ended, _PACE_SECONDS)
             self._wants_waking = True
-            if not self._replies and not self.ended.is_set():
-                await self._has_news.wait()
+            while (
+                not self._replies
+                and not self.ended.is_set()
+                and not await _is_set_soon(self._has_news, KEEP_ALIVE_SECONDS)
+            ):
+                yield []
         if self.failure:
             raise self.failure
 
@@ -111,7 +118,10 @@ class RequestTracker:
         jobs: int = 1,
         departure: Callable[[], Awaitable[object]] | None = None,
     ) -> ApiStream:
-        """Start a request, and return at its first reply or raise. Only then has a remote server accepted it."""
+        """Start a request, and return at its first reply or raise. Only then has a remote server accepted it.
+
+        A local model has accepted it once it is queued, so a long prefill or wait also returns.
+        """
         require_at_most("The request", jobs, MOST_REPLIES, "replies")
         waiting = sum(min(count, JOBS_OF_A_REQUEST) for count, _, _ in self._active.values())
         if waiting + min(jobs, JOBS_OF_A_REQUEST) > MOST_JOBS:
@@ -119,7 +129,9 @@ class RequestTracker:
         stream = ApiStream(self._host, begin, self.metrics)
         leaves = departure() if departure else _disconnect(connection)
         self._active[stream] = (jobs, _address(connection), asyncio.create_task(self._watch(stream, leaves)))
-        await stream.begun.wait()
+        while not await _is_set_soon(stream.begun, KEEP_ALIVE_SECONDS):
+            if stream.prefilled_share is not None:
+                return stream
         if not stream.began_well:
             stream.cancel()
             await stream.ended.wait()
@@ -148,6 +160,13 @@ class RequestTracker:
             del self._active[stream]
             for wait in waits:
                 wait.cancel()
+
+
+async def _is_set_soon(event: asyncio.Event, seconds: float) -> bool:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await event.wait()
+    return event.is_set()
 
 
 async def _disconnect(connection: HTTPConnection) -> None:

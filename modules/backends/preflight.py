@@ -1,7 +1,8 @@
 """Checks that refuse a model before its weights are downloaded or loaded."""
 
+import re
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Final
 
 from modules.backends.gguf_runner import allowed_llama_server, choose_runner
 from modules.backends.load_errors import NEEDS_CODE, explain_failure
@@ -12,11 +13,14 @@ from modules.errors import ModelError
 from modules.weights.checkpoints.adapters import adapter_weights
 from modules.weights.checkpoints.local import CHECKPOINTS, WRITERS, checkpoints_in, is_gguf, suffix_of, weight_files
 from modules.weights.checkpoints.signatures import require_weights
-from modules.weights.checkpoints.sizes import estimate
+from modules.weights.checkpoints.sizes import estimate, footprint
 from modules.weights.text_part import text_config
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
+
+_EXPERT_KEY: Final = re.compile(rb'"num_(local_)?experts":\s*[1-9]')
+_EXPERTS_IN_NAME: Final = re.compile(r"(?i)\db-a\d|\dx\d+b|moe|gpt-oss")
 
 
 def require_model(path: Path) -> None:
@@ -51,8 +55,16 @@ def preflight(options: LoadOptions, path: Path, size: int) -> None:
             raise ModelError(explain_failure(error)) from error
         gpu = None if options.cpu else gpu_memory()
     needed, room = estimate(path, size, on_cpu=not gpu).size("int4"), main_memory().total + (gpu.total if gpu else 0)
-    if needed > room and not is_offloaded(options):
+    if needed > room and not is_offloaded(options) and not _may_have_experts(path):
         raise ModelError(f"it is too large: it takes at least {amount(needed)} of memory, and there is {amount(room)}.")
+
+
+def _may_have_experts(path: Path) -> bool:
+    """Whether most of it might stay on the disk. Of a GGUF file that is not here yet, only the name tells."""
+    if is_gguf(path):
+        return footprint(path, on_cpu=True).expert_share > 0
+    config = path / "config.json"
+    return bool(_EXPERT_KEY.search(config.read_bytes()) if config.is_file() else _EXPERTS_IN_NAME.search(path.name))
 
 
 def _check_config(folder: Path, options: LoadOptions) -> None:

@@ -50,6 +50,10 @@ class Task(Protocol):
     is_urgent: bool
     """Whether a person is waiting at the page, so that it goes before programs' jobs."""
 
+    @property
+    def prefilled_share(self) -> float | None:
+        """How much of the prompt that was not cached is computed. None after that, or if unknown. Thread-safe."""
+
     def cancel(self) -> None:
         """Ask the job to end. Thread-safe and idempotent."""
 
@@ -60,7 +64,7 @@ class Job(ABC):
     speculates = False
 
     def __init__(self, index: int, sequence: Sequence, state: DecodeState, send: Callable[[Update], None]) -> None:
-        self.sequences = [sequence]
+        self.sequences, self._first_sequence = [sequence], sequence
         self.seed = state.sampler.seed
         self.cancelled = self.finished = self.is_urgent = False
         self.request = 0
@@ -72,6 +76,13 @@ class Job(ABC):
         self._cached: int | None = None
         self._submitted_at = time.perf_counter()
         self._first_token_at: float | None = None
+
+    @property
+    def prefilled_share(self) -> float | None:
+        if self._first_token_at or self.finished:
+            return None
+        sequence, cached = self._first_sequence, self._cached or 0
+        return min(max(sequence.computed - cached, 0) / max(sequence.prompt_length - cached, 1), 1)
 
     def cancel(self) -> None:
         self.cancelled = True

@@ -57,6 +57,12 @@ class Generation:
         error, self._error = self._error, None
         raise error or StopIteration
 
+    @property
+    def prefilled_share(self) -> float | None:
+        """How much of the prompts a local model has read, from 0 to 1, until a reply begins. Thread-safe."""
+        shares = [share for job in self._jobs if (share := job.prefilled_share) is not None]
+        return max(shares) if shares and len(shares) == len(self._jobs) else None
+
     def cancel(self) -> None:
         """End the replies where they are. Each still gets its final Reply. Thread-safe."""
         _cancel(self._jobs)

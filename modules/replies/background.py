@@ -37,6 +37,11 @@ class BackgroundReply:
     def error(self) -> str | None:
         return describe(self.failure) if self.failure else None
 
+    @property
+    def prefilled_share(self) -> float | None:
+        generation = self._generation
+        return generation.prefilled_share if generation else None
+
     def cancel(self) -> None:
         self._cancelled.set()
         if generation := self._generation:

@@ -63,7 +63,7 @@ class Answer:
 
         try:
             async for batch in stream.replies():
-                if text := "".join(map(event, self._chunks(batch))):
+                if text := "".join(map(event, self._chunks(batch))) if batch else _comment(stream.prefilled_share):
                     yield text
             if options.include_usage:
                 yield _event(self._envelope(kind, []) | {"usage": self._usage()})
@@ -125,6 +125,11 @@ class ReturnedTokens:
 def finite(logprob: float) -> float:
     """Replace minus infinity, which JSON lacks, as OpenAI does."""
     return max(logprob, -9999.0)
+
+
+def _comment(prefilled: float | None) -> str:
+    """Return a line that keeps a stream alive, and that clients ignore."""
+    return ": waiting\n\n" if prefilled is None else f": prefill {prefilled:.0%}\n\n"
 
 
 def _event(data: Json) -> str:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from modules.backends.contract import Backend, BatchItem
-from modules.backends.general.checks import PROBE, is_near
+from modules.backends.general.checks import PROBE, error, probe_logits, tolerance
 from modules.backends.general.paged_network import PagedNetwork, UnsupportedLayerError
 from modules.backends.general.transformers_backend import TransformersBackend
 from modules.backends.tuned import TunedBackend
@@ -31,19 +31,18 @@ def general_backend(
             backend = _paged(
                 model, ops, options, active_weights(model.config.get_text_config(), weight_count), is_rounded
             )
-        except Exception as error:  # a model's code may fail in any way without its own cache
-            logger.debug("The model keeps transformers' own cache: %s", describe(error))
+        except Exception as failure:  # a model's code may fail in any way without its own cache
+            logger.debug("The model keeps transformers' own cache: %s", describe(failure))
         else:
             backend.path, backend.description = "general", description.replace(" (", ", batched (", 1)
             backend.name_caches(files)
             return backend
-    return TransformersBackend(model, description, options, is_rounded)
+    return TransformersBackend(model, description, options, is_rounded and is_here)
 
 
 def _paged(model: Any, ops: Ops[HostArray], options: LoadOptions, weight_count: int, is_rounded: bool) -> TunedBackend:
     network = PagedNetwork(model, ops)
-    with torch.no_grad():
-        expected = model(input_ids=torch.tensor([PROBE]), use_cache=False).logits[0, 2:].numpy()
+    expected, allowed = probe_logits(model)[2:], tolerance(model, is_rounded)
     with network:
         network.find_caches()
         backend = TunedBackend(network, weight_count, "", options, is_quantised=True)
@@ -52,6 +51,6 @@ def _paged(model: Any, ops: Ops[HostArray], options: LoadOptions, weight_count: 
         found += [backend.forward([BatchItem(cache, [token], 1)])[0] for token in PROBE[3:]]
         for each in (cache, other):
             backend.free(each)
-        if not is_near(np.concatenate(found), expected, torch.float32, is_rounded):
+        if not error(np.concatenate(found), expected) < allowed:
             raise UnsupportedLayerError("its logits differ")
     return backend

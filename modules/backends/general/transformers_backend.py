@@ -13,7 +13,7 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from modules.backends.contract import Backend, BatchItem, Logits
 from modules.backends.devices import CPU, cache_budget
-from modules.backends.general.checks import PROBE, is_near
+from modules.backends.general.checks import PROBE, error, tolerance
 from modules.backends.general.transformers_network import context_size
 from modules.backends.kv_cache.snapshots import SnapshotLimits, Snapshots, split_at_snapshots
 from modules.core.load_options import LoadOptions
@@ -160,7 +160,7 @@ class TransformersBackend(Backend[_SequenceCache]):
     def _chunked_prefill_matches(self, half_cached: _SequenceCache, is_rounded: bool) -> bool:
         """Whether two chunks give the logits of one. Mamba's layers forget their state when they get several tokens."""
         whole, parts = self.forward([BatchItem(self.open([10]), PROBE[:6], 2), BatchItem(half_cached, PROBE[4:6], 2)])
-        return is_near(parts, whole, self._network.dtype, is_rounded)
+        return error(parts, whole) < tolerance(self._network, is_rounded)
 
 
 def _copy(past: Any, with_keys: bool = True) -> Any:

@@ -40,6 +40,8 @@ class DraftChoice:
             if not _may_speculate(path, options):
                 return
             self._target = read_profile(path)
+            if self._target.has_mtp:
+                return
             size = _size(path, options)
             left = room_for_weights(options.cpu) + (main_memory().ours if after_switch else 0) - size - _SPARE_BYTES
             self._budget = min(size * self._target.active_share * _LARGEST_SHARE, left)

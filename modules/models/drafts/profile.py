@@ -24,6 +24,8 @@ class Profile(NamedTuple):
     is_coder: bool = False
     is_decoder: bool = True
     """False for embedding and encoder-decoder models."""
+    has_mtp: bool = False
+    """Whether it drafts with a multi-token-prediction layer of its own."""
 
 
 def read_profile(path: Path) -> Profile:
@@ -48,6 +50,7 @@ def _from_gguf(path: Path) -> Profile:
         has_template="tokenizer.chat_template" in metadata,
         is_coder="coder" in f"{path.name} {metadata.single('general.name')}".lower(),
         is_decoder=not (number("pooling_type") or number("decoder_block_count")),
+        has_mtp=number("nextn_predict_layers") > 0,
     )
 
 
@@ -69,6 +72,7 @@ def _from_config(folder: Path) -> Profile:
         has_template=in_config or any(folder.glob("chat_template.*")),
         is_coder="coder" in name.lower(),
         is_decoder=not config.get("is_encoder_decoder"),
+        has_mtp=number("mtp_num_hidden_layers") > 0 and "qwen3_5" in as_text(config.get("model_type")),
     )
 
 

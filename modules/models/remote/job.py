@@ -22,6 +22,8 @@ _RECANCEL_SECONDS: Final = 0.2
 class RemoteJob:
     """One streamed request. Any thread may `cancel` it, and the rest runs on the model's event loop."""
 
+    prefilled_share = None
+
     def __init__(
         self, index: int, seed: int, request: ServerRequest, rules: StopRules, send: Callable[[Update], None]
     ) -> None:

@@ -12,6 +12,7 @@ import {
   withIcon,
 } from "../shared/dom.js";
 import { dotted, drawAvatar, drawHtml, drawVersions } from "../shared/drawing.js";
+import { readingLabel } from "../shared/following.js";
 
 /** @typedef {Message & {picture: string | null, live?: boolean}} DrawnMessage */
 
@@ -114,6 +115,7 @@ export class Transcript {
       const live = this.articleOf(frame.live);
       if (live && frame.growing) drawText(live, frame.growing);
     };
+    this.list.style.setProperty("--reading", JSON.stringify(readingLabel(frame)));
     if (isAtChatEnd) keepingBottom(scroller, redraw);
     else redraw();
     if (oldest?.previousElementSibling) scroller.scrollTop = scroller.scrollHeight - below;

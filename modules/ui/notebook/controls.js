@@ -6,6 +6,7 @@ import { alternativesPopover } from "../loom/alternatives.js";
 import { receiptDialog } from "../loom/receipt.js";
 import { childrenOf, focusUnlessTouch, listen } from "../shared/dom.js";
 import { drawVersions } from "../shared/drawing.js";
+import { readingLabel } from "../shared/following.js";
 
 /** Focus the text, in whichever view it is shown. @param {Widget<unknown>} widget @param {OpenDocument} doc */
 export function focusText({ find }, { box }) {
@@ -15,7 +16,7 @@ export function focusText({ find }, { box }) {
 /** @param {Widget<unknown>} widget @param {OpenDocument} doc @param {DocumentFrame} frame */
 export function drawControls({ find }, doc, frame) {
   const { isBusy } = doc.mode;
-  const progress = frame.waiting ? "Waiting for the model…" : frame.written ? "Writing…" : "Reading…";
+  const progress = frame.waiting ? "Waiting for the model…" : frame.written ? "Writing…" : readingLabel(frame);
   find(".title").textContent = frame.title || "Untitled";
   find(".ending").textContent = isBusy ? progress : frame.ending;
   find(".ending").title = frame.ending;

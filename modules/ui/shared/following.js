@@ -110,3 +110,6 @@ export class ReplyFollower {
     this.#polls.cancel();
   }
 }
+
+/** Say how far the prefill is. @param {Progress} frame */
+export const readingLabel = ({ prefilled }) => (prefilled ? `Reading… ${Math.floor(100 * prefilled)}%` : "Reading…");

@@ -27,6 +27,7 @@ def progress(writing: Writing | None, host: ModelHost) -> Frame:
         "version": version,
         "live": writing.message if busy else None,
         "waiting": busy and not host.model,
+        "prefilled": writing.prefilled_share,
         "request_id": writing.request_id,
         "accepted": writing.accepted,
         "failure": writing.error and name_fields(writing.error),

@@ -66,6 +66,8 @@ export interface Progress {
   version?: number;
   live?: number | null;
   waiting?: boolean;
+  /** The share of the prompt that the model has read, until the reply begins. */
+  prefilled?: number | null;
   request_id?: string;
   accepted?: boolean;
   failure?: string | null;
