@@ -34,11 +34,13 @@ WINDOW: Final = 256  # llama-perplexity scores the second half of each
 WINDOWS: Final = {"135M": 12, "360M": 12, "1.7B": 6}
 LEAST_LOGPROB: Final = -14  # llama-perplexity saves nothing that is 16 below the highest
 PEERS_OF_WEIGHTS: Final = {"int8": "Q8_0", "int5": "Q5_0", "int4": "Q4_0"}
+INT8_CACHE: Final = "int8-cache"
 CASES: Final = [
     # Only the 1.7B's width is a multiple of 256.
     *(f"{'1.7B' if each.block_columns == 256 else '360M'}:Q8_0+{each.name}" for each in BLOCK_FORMATS.values()),
     "1.7B:Q4_K_M",
     *(f"360M:{kind}" for kind in ("F16", "BF16", *PEERS_OF_WEIGHTS)),
+    *(f"{size}:{INT8_CACHE}" for size in ("360M", "1.7B")),
 ]
 
 
@@ -47,13 +49,13 @@ class Unpacked(GgufCheckpoint):
         return dense(super()._read(name)).float()
 
 
-def theirs(peer: Peer, path: Path, windows: int) -> tuple[list[list[int]], Logits]:
+def theirs(peer: Peer, path: Path, windows: int, *flags: str) -> tuple[list[list[int]], Logits]:
     """Return the windows of tokens that llama.cpp scored, and its log-probabilities."""
     with TemporaryDirectory() as folder:
         (text := Path(folder) / "text").write_text(prose(7, 30_000))
         saved = Path(folder) / "logits"
         peer.run(
-            "llama-perplexity", "-m", path, "-f", text, "-c", WINDOW, "--chunks", windows, "--save-all-logits", saved
+            "llama-perplexity", "-m", path, "-f", text, "-c", WINDOW, "--chunks", windows, "--save-all-logits", saved, *flags
         )
         words = np.fromfile(saved, np.int32, offset=len("_logits_"))
     tokens, rows = np.split(words[3:], [windows * WINDOW])
@@ -81,11 +83,15 @@ def divergence(true: Logits, near: Logits) -> float:
 
 
 def compare(peer: Peer, size: str, kind: str) -> None:
-    weights: Any = kind if kind in PEERS_OF_WEIGHTS else "exact"
-    path = peer.gguf(size, "F16" if kind in PEERS_OF_WEIGHTS else kind)
-    windows, peers = theirs(peer, peer.gguf(size, PEERS_OF_WEIGHTS.get(kind, kind)), WINDOWS[size])
+    options: dict[str, Any] = {"weights": kind} if kind in PEERS_OF_WEIGHTS else {}
+    if kind == INT8_CACHE:
+        options, path = {"cache_type": "int8"}, peer.gguf(size, "F16")
+        windows, peers = theirs(peer, path, WINDOWS[size], "--cache-type-k", "q8_0", "--cache-type-v", "q8_0")
+    else:
+        path = peer.gguf(size, "F16" if options else kind)
+        windows, peers = theirs(peer, peer.gguf(size, PEERS_OF_WEIGHTS.get(kind, kind)), WINDOWS[size])
     true = logprobs(unpacked(path), windows)
-    own = logprobs(load_gguf(path, LoadOptions(cpu=True, no_speculation=True, weights=weights))[0], windows)
+    own = logprobs(load_gguf(path, LoadOptions(cpu=True, no_speculation=True, **options))[0], windows)
     print_row([size, kind.rpartition("+")[2], *(f"{divergence(true, near):.5f}" for near in (own, peers))])
 
 
