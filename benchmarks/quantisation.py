@@ -55,7 +55,18 @@ def theirs(peer: Peer, path: Path, windows: int, *flags: str) -> tuple[list[list
         (text := Path(folder) / "text").write_text(prose(7, 30_000))
         saved = Path(folder) / "logits"
         peer.run(
-            "llama-perplexity", "-m", path, "-f", text, "-c", WINDOW, "--chunks", windows, "--save-all-logits", saved, *flags
+            "llama-perplexity",
+            "-m",
+            path,
+            "-f",
+            text,
+            "-c",
+            WINDOW,
+            "--chunks",
+            windows,
+            "--save-all-logits",
+            saved,
+            *flags,
         )
         words = np.fromfile(saved, np.int32, offset=len("_logits_"))
     tokens, rows = np.split(words[3:], [windows * WINDOW])

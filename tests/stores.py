@@ -47,10 +47,10 @@ def pull(store, place, **layers):
 
 
 def hollow_gguf(path, size, architecture="llama", vocabulary=49152, template=True, **numbers):
-    """A sparse file of about `size` bytes. `numbers` are the architecture's keys."""
+    """A sparse file of about `size` bytes. `numbers` are the architecture's keys. An unknown one spares it checks."""
     path.parent.mkdir(parents=True, exist_ok=True)
     writer = gguf.GGUFWriter(path, architecture)
-    for key, value in ({"embedding_length": 1024, "attention.head_count": 2} | numbers).items():
+    for key, value in ({"embedding_length": 1024, "attention.head_count": 2, "hollow": 1} | numbers).items():
         writer.add_uint32(f"{architecture}.{key}", value)
     if template:
         writer.add_chat_template("{{ messages }}")

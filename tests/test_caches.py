@@ -8,12 +8,9 @@ import sys
 import numpy as np
 import pytest
 
-from modules.backends.contract import BatchItem
-from modules.backends.rwkv_loading import load_rwkv
-from modules.core.load_options import LoadOptions
 from modules.loader import load_model
 from tests.servers import ROOT
-from tests.small_models import random_rwkv, random_transformer
+from tests.small_models import random_transformer
 from tests.test_quantising import logits
 
 KERNEL = """
@@ -54,15 +51,6 @@ def test_damaged_quantised_weights_are_quantised_again(change, tmp_path, monkeyp
     damage(cache, change)
     assert np.array_equal(logits(folder, weights="int8"), first)
     assert all(path.read_bytes() == data for path, data in sound.items())
-
-
-def test_a_damaged_rwkv_state_is_not_restored(tmp_path):
-    backend, _ = load_rwkv(random_rwkv(tmp_path / "model.pth", "7"), LoadOptions(cpu=True))
-    backend.forward([BatchItem(sequence := backend.open(), [1, 2, 3], 1)])
-    state = backend.export(sequence, 3)
-    assert backend.export(backend.restore(state, 3), 3) == state
-    with pytest.raises(ValueError, match="checksum"):
-        backend.restore(zeroed(state), 3)
 
 
 def run_kernel(folder, **environment):

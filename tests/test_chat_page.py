@@ -375,14 +375,17 @@ def test_an_open_tab_carries_on_after_the_server_is_killed_mid_reply(page, tmp_p
         assert len(texts[-1]) >= len(seen)
 
 
-def test_a_long_prefill_shows_its_progress(page, server, monkeypatch):
-    backend, gate = server.model.backend, threading.Event()
-    forward = backend.forward
-    monkeypatch.setattr(backend, "forward", lambda items: (items[0].logit_rows and gate.wait(30), forward(items))[1])
+def test_a_long_prefill_shows_its_progress_even_if_it_began_while_typing(page, server, monkeypatch):
+    backend, permits = server.model.backend, threading.Semaphore(1)
+    forward, passes = backend.forward, backend.passes
+    monkeypatch.setattr(backend, "forward", lambda items: (permits.acquire(timeout=30), forward(items))[1])
     visit(page, server.url)
-    box(page).fill("word " * 200)
+    box(page, "Message").fill("word " * 300)
+    eventually(lambda: backend.passes > passes)
     button(page, "Send").click()
     label = "() => getComputedStyle(document.querySelector('.live .body') ?? document.body, '::after').content"
-    eventually(lambda: re.fullmatch(r'"Reading… [6-9]\d%"', page.evaluate(label)))
-    gate.set()
-    expect(last_reply(page)).to_have_text("ok")
+    eventually(lambda: (writing := server.writer.latest(server.chat)) and writing.prefilled_share is not None)
+    permits.release(3)
+    eventually(lambda: re.fullmatch(r'"Reading… [34]\d%"', page.evaluate(label)))
+    permits.release(100)
+    expect(last_reply(page).locator(".body")).to_have_text("ok")

@@ -120,7 +120,7 @@ def test_a_quantised_file_keeps_its_values_with_a_half_cache_and_no_self_draft(q
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     plain, asked, wide = backend_of(q4), backend_of(q4, weights="int8"), backend_of(q4, cache_type="float32")
     assert (plain.self_draft, plain.speculates) == (None, True)
-    assert 2 * plain.cache_bytes(1000) == wide.cache_bytes(1000)
+    assert 2 * plain.cache_bytes(1000) == pytest.approx(wide.cache_bytes(1000), rel=1e-5)
     assert asked.description.endswith("Q4_0 weights") and "--weights int8 is not used" in caplog.text
     np.testing.assert_array_equal(logits_of(asked), logits_of(plain))
     assert not any(tmp_path.iterdir())

@@ -183,7 +183,8 @@ def test_the_footprint_is_the_files_size_but_for_types_without_a_kernel(folder, 
     plain = footprint(whole, on_cpu=True)
     assert 0.85 < plain.exact / whole.stat().st_size < 1
     assert plain.size("int8") == plain.exact
-    assert footprint(whole, on_cpu=True, general_path=True).exact == 4 * GgufFile(whole).count
+    assert footprint(whole, on_cpu=True, general_path=True).exact == plain.exact
+    assert footprint(whole, on_cpu=False, general_path=True).exact == 2 * GgufFile(whole).count
     for type in set(filter(can_dequantise, Type)) - FLOAT_TYPES.keys():
         blocks = np.zeros(gguf.quant_shape_to_byte_shape((64, 256), type), np.uint8)
         path = convert(folder, tmp_path / type.name, Type.Q4_0, tensors={"blk.0.ffn_down.weight": (blocks, type)})

@@ -133,7 +133,7 @@ def test_every_style_rule_finds_its_element(shown):
 
 def test_the_theme_has_the_variables_that_the_styles_use(shown):
     css = "".join(map(read_asset, layout._STYLES))
-    set_by_scripts = {"--hue", "--p", "--depth", "--columns"}
+    set_by_scripts = {"--hue", "--p", "--depth", "--columns", "--reading"}
     for name in set(re.findall(r"var\((--[\w-]+)", css)) - set(re.findall(r"(--[\w-]+):", css)) - set_by_scripts:
         value = shown.locator("#chat").evaluate("(chat, name) => getComputedStyle(chat).getPropertyValue(name)", name)
         assert value, changed(f"its theme, which has no {name}", "gradio.css to define it")

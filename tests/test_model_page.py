@@ -258,7 +258,7 @@ def test_a_message_names_the_field_of_each_option_and_leaves_other_flags():
 
 def test_errors_name_fields_and_go_with_their_cause(page, tmp_path, monkeypatch):
     size = sizes.size_on_disk(random_transformer(tmp_path / "models" / "large"))
-    monkeypatch.setattr(sizes, "room_for_weights", lambda _: size * 0.6)
+    monkeypatch.setattr(sizes, "room_for_weights", lambda on_cpu: size * 0.6)
     with (
         scripted("ok") as model,
         serving(model, tmp_path / "remote", tab=None, key="secret") as remote,

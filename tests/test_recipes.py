@@ -10,9 +10,10 @@ import torch
 from fastapi import APIRouter, Request
 
 from modules.app import server
-from modules.backends.architectures.decoder import DecoderLayer, Family
+from modules.backends.architectures.family import Family
 from modules.backends.architectures.layers.attention import load_attention
 from modules.backends.architectures.layers.mlp import load_mlp
+from modules.backends.architectures.layers.sublayer import pre_norm_layer
 from modules.backends.architectures.registry import FAMILIES
 from modules.backends.packer import Packer
 from modules.backends.transformers_loading import load_transformers
@@ -62,10 +63,8 @@ def test_a_new_sampler_runs_in_its_priority_and_keeps_a_gpu_from_sampling_withou
 def test_a_new_family_takes_the_tuned_path_and_matches_transformers(tmp_path, monkeypatch):
     def load_layer(reader):
         config = reader.config
-        return DecoderLayer(
-            attention=load_attention(reader, qkv_bias=config.attention_bias, out_bias=config.attention_out_bias),
-            mlp=load_mlp(reader, bias=config.mlp_bias),
-        )
+        attention = load_attention(reader, bias=config.attention_bias, out_bias=config.attention_out_bias)
+        return pre_norm_layer(reader, attention, load_mlp(reader, bias=config.mlp_bias))
 
     family = Family(name="Seed-OSS", load_layer=load_layer, config_keys=("attention_out_bias", "residual_dropout"))
     monkeypatch.setitem(FAMILIES, "seed_oss", family)

@@ -83,7 +83,7 @@ def test_a_servers_key_goes_to_no_other_server_and_never_to_disk(smol, launch, t
 def test_a_model_that_is_too_large_is_refused_with_what_would_fit(tmp_path, monkeypatch):
     size = sizes.size_on_disk(folder := random_transformer(tmp_path))
     for share, advice in [(0.6, "fits with --weights int8"), (0.4, "fits with --weights int4"), (0.1, "smaller model")]:
-        monkeypatch.setattr(sizes, "room_for_weights", lambda _, room=size * share: room)
+        monkeypatch.setattr(sizes, "room_for_weights", lambda on_cpu, room=size * share: room)
         with pytest.raises(ModelError, match=f"too large.*{advice}"):
             load_model(folder, cpu=True)
 
@@ -138,7 +138,7 @@ def test_ten_switches_leave_memory_where_one_load_leaves_it(tmp_path):
 
 
 def test_the_memory_check_counts_what_the_weights_are_unpacked_to(tmp_path, monkeypatch):
-    writer, kind = gguf.GGUFWriter(packed := tmp_path / "q4.gguf", "llama"), gguf.GGMLQuantizationType.Q4_0
+    writer, kind = gguf.GGUFWriter(packed := tmp_path / "q4.gguf", "gpt2"), gguf.GGMLQuantizationType.Q4_0
     writer.add_tokenizer_model("llama")
     writer.add_token_list(["a", "é"])
     writer.add_token_scores([0.5, 1.5])
@@ -150,7 +150,7 @@ def test_the_memory_check_counts_what_the_weights_are_unpacked_to(tmp_path, monk
     config.write_text(json.dumps(json.loads(config.read_text()) | {"quantization_config": {"quant_method": "fp8"}}))
     for path in (packed, random_rwkv(tmp_path / "model.pth", "7"), config.parent):
         room = 1.5 * sizes.size_on_disk(path)
-        monkeypatch.setattr(sizes, "room_for_weights", lambda _, room=room: room)
+        monkeypatch.setattr(sizes, "room_for_weights", lambda on_cpu, room=room: room)
         with pytest.raises(ModelError, match=r"too large.*smaller model"):
             load_model(path, cpu=True, general_path=True)
     assert sizes.footprint(packed, on_cpu=True).exact == 2 * 500 * 1024 * 4

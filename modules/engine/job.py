@@ -74,6 +74,8 @@ class Job(ABC):
         self._index, self._send, self._budget = index, send, state.budget
         self._prompt_tokens, self._scorer = len(sequence.source) or sequence.length, sequence.scorer
         self._cached: int | None = None
+        self._prefill_start: int | None = None
+        self._prefilled_by_other = 0
         self._submitted_at = time.perf_counter()
         self._first_token_at: float | None = None
 
@@ -81,8 +83,9 @@ class Job(ABC):
     def prefilled_share(self) -> float | None:
         if self._first_token_at or self.finished:
             return None
-        sequence, cached = self._first_sequence, self._cached or 0
-        return min(max(sequence.computed - cached, 0) / max(sequence.prompt_length - cached, 1), 1)
+        sequence, start = self._first_sequence, self._prefill_start or 0
+        done = max(sequence.computed, self._prefilled_by_other) - start
+        return min(max(done, 0) / max(sequence.prompt_length - start, 1), 1)
 
     def cancel(self) -> None:
         self.cancelled = True
@@ -90,6 +93,13 @@ class Job(ABC):
     def note_cache_hit(self, tokens: int) -> None:
         if self._cached is None:
             self._cached = min(tokens, self.sequences[0].prompt_length)
+            self.note_shared_prefill(self._cached)
+
+    def note_shared_prefill(self, tokens: int) -> None:
+        """Count as progress what another job has prefilled of this one's prompt."""
+        self._prefilled_by_other = tokens
+        if self._prefill_start is None:
+            self._prefill_start = tokens
 
     def prepare(self) -> None:
         """Do what needs no logits. It is called before each step, also while the job waits."""

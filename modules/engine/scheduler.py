@@ -58,7 +58,9 @@ class Scheduler:
             with self._isolated(job):
                 for sequence in job.sequences:
                     sequence.choose_rope(self._backend.rope_switch)
-                    if not sequence.is_open and not _should_wait(sequence, earlier):
+                    if not sequence.is_open and (awaited := _worth_waiting_for(sequence, earlier)) is not None:
+                        job.note_shared_prefill(awaited.computed)
+                    elif not sequence.is_open:
                         self._prefix_cache.open(sequence, earlier)
                         job.note_cache_hit(sequence.computed)
                     earlier.append(sequence)
@@ -156,7 +158,9 @@ def _in_fair_order(jobs: list[Job]) -> list[Job]:
     return sorted(jobs, key=ranks.__getitem__)
 
 
-def _should_wait(sequence: Sequence, earlier: list[Sequence]) -> bool:
-    """Whether an earlier job is about to prefill a long prefix of this sequence, which will then be a cache hit."""
+def _worth_waiting_for(sequence: Sequence, earlier: list[Sequence]) -> Sequence | None:
+    """Return an earlier one that is about to prefill a long prefix of this sequence, which will then be a cache hit."""
     prefilling = (other for other in earlier if other.length - other.computed > _WORTH_WAITING)
-    return any(sequence.common_prefix(other) - other.computed > _WORTH_WAITING for other in prefilling)
+    return next(
+        (other for other in prefilling if sequence.common_prefix(other) - other.computed > _WORTH_WAITING), None
+    )

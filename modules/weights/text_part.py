@@ -1,10 +1,8 @@
 """The language model within a checkpoint that may also have a vision or audio tower."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Final
-
-from modules.weights.checkpoint import Rename
 
 _IN_WRAPPER: Final = re.compile(
     r"(?:model\.)?(?:language_model|text_model)\.(?:model\.)?(?P<inner>(?!lm_head\.).+)"
@@ -20,7 +18,7 @@ def text_config(config: Any) -> Any:
     return getattr(config, "text_config", None) or config
 
 
-def canonical_names(is_wrapped: bool, renamed: Mapping[str, str]) -> Rename:
+def canonical_names(is_wrapped: bool, renamed: Mapping[str, str]) -> Callable[[str], str | None]:
     """Return the names that a language model has by itself, with some of their parts `renamed`."""
 
     def rename(name: str) -> str | None:

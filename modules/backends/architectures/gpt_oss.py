@@ -9,10 +9,7 @@ from modules.backends.architectures.family import Family
 from modules.backends.architectures.layers.attention import load_attention
 from modules.backends.architectures.layers.experts import STACKED, load_experts, read_projection
 from modules.backends.architectures.layers.reader import LayerReader
-from modules.backends.architectures.layers.sublayer import (
-    DecoderLayer,
-    pre_norm_layer,
-)
+from modules.backends.architectures.layers.sublayer import DecoderLayer, pre_norm_layer
 from modules.kernels.formats.blocks import Blocks, Part, dense
 from modules.kernels.layer_options import Glu
 from modules.kernels.plans import Array

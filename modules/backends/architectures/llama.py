@@ -6,10 +6,7 @@ from modules.backends.architectures.family import Family
 from modules.backends.architectures.layers.attention import load_attention
 from modules.backends.architectures.layers.mlp import load_mlp
 from modules.backends.architectures.layers.reader import LayerReader
-from modules.backends.architectures.layers.sublayer import (
-    DecoderLayer,
-    pre_norm_layer,
-)
+from modules.backends.architectures.layers.sublayer import DecoderLayer, pre_norm_layer
 from modules.kernels.plans import Array
 
 

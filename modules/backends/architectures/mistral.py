@@ -8,10 +8,7 @@ from modules.backends.architectures.layers.experts import load_experts
 from modules.backends.architectures.layers.mlp import load_mlp
 from modules.backends.architectures.layers.reader import LayerReader
 from modules.backends.architectures.layers.rope import load_rope
-from modules.backends.architectures.layers.sublayer import (
-    DecoderLayer,
-    pre_norm_layer,
-)
+from modules.backends.architectures.layers.sublayer import DecoderLayer, pre_norm_layer
 from modules.kernels.plans import Array
 
 

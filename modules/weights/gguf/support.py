@@ -5,6 +5,7 @@ from typing import Final
 from modules.errors import ModelError
 from modules.weights import layer_sizes
 from modules.weights.gguf import rwkv_tensors
+from modules.weights.gguf.architectures import LONG_ROPE_FACTORS
 from modules.weights.gguf.config import architecture_of, head_size, read_config
 from modules.weights.gguf.file import GgufFile
 from modules.weights.gguf.header import damaged, shown
@@ -27,7 +28,7 @@ _NEUTRAL_VALUES: Final = {
     "rope.scaling.yarn_beta_slow": 1,
     "rope.scaling.yarn_ext_factor": 1,
 }
-_ROPE_SCALINGS: Final = ("none", "linear", "longrope", "yarn")
+_ROPE_SCALINGS: Final = ("none", "linear", "yarn")
 # On the general path, blocks stay packed where transformers converts tensors one by one, or where we know their names.
 _PACKED_BY_TRANSFORMERS: Final = (
     "deci falcon gemma2 gemma3 llama nemotron phi3 qwen2 qwen2moe qwen3 qwen3moe stablelm starcoder2"
@@ -49,7 +50,8 @@ def unsupported_reason(file: GgufFile) -> str | None:
         return reason
     if tensor := unknown_tensor(file, architecture):
         return f"the tuned forward does not know the tensor {tensor}"
-    if (scaling := keys.get("rope.scaling.type", "none")) not in _ROPE_SCALINGS:
+    scaling, has_factors = keys.get("rope.scaling.type", "none"), f"{LONG_ROPE_FACTORS[1]}.weight" in file.tensors
+    if scaling not in _ROPE_SCALINGS and not (scaling == "longrope" and has_factors):
         return f"the tuned forward does not know {shown(scaling)} RoPE"
     if keys.architecture == "granite" and not keys.get("rope.scaling.finetuned", True):  # llama.cpp's switch for it
         return "the tuned forward does not know a Granite without RoPE"
