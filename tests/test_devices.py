@@ -26,8 +26,8 @@ AMPERE = {"cuda": True, "capability": (8, 6), "triton": True, "compiler": True}
 @pytest.mark.parametrize(
     ("machine", "flags", "reason"),
     [
-        ({}, "", None),
-        ({"compiler": False}, "", "C compiler"),
+        ({}, "", "--tuned-gpu selects"),
+        ({"compiler": False}, "--tuned-gpu", "C compiler"),
         ({}, "--tuned-gpu", None),
         ({}, "--load-in-4bit", None),
         ({}, "--cpu --auto-devices", None),

@@ -13,7 +13,7 @@ INSTEAD: Final = {
     "--multi-user": "All who log in share the same chats. Give each user a server, with its own --user-data-dir.",
     "--no-cache": "To give the cache less memory, use --cache-size.",
     "--no-stream": "Streaming does not slow the model, so leave it out. In an API request, set stream to false.",
-    "--rwkv-cuda-on": "RWKV runs on fast kernels on a GPU without it.",
+    "--rwkv-cuda-on": "For fast RWKV kernels on a GPU, use --tuned-gpu.",
     "--share": "It would send your chats through another host. Use --listen, or an SSH tunnel.",
     "--subpath": "Serve on a port or a host name of its own: use --listen-port or --listen-host.",
 }

@@ -33,6 +33,8 @@ def unsupported_reason(options: LoadOptions, weight_bytes: int) -> str | None:
         return "tuned forwards need a CPU, or an NVIDIA GPU from 2020 on"
     if not find_spec("triton"):
         return "tuned forwards need Triton on a GPU, and it is not installed"
+    if not options.tuned_gpu and options.weights == "exact":
+        return "--tuned-gpu selects a tuned forward"
     if problem := _triton_problem():
         return f"Triton cannot start, perhaps for want of a C compiler or Python's headers: {problem}"
     return "it does not fit one GPU" if weight_bytes + _SPARE_BYTES > free_on(torch.device("cuda")) else None

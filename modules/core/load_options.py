@@ -114,7 +114,7 @@ class LoadOptions:
     threads: Annotated[Count | None, Option(group=SPEED, kinds=_LOCAL, unset="one a core", metavar="N")] = None
     """CPU threads."""
     tuned_gpu: Annotated[bool, Option(group=SPEED, kinds=_LOCAL)] = False
-    """Run a GGUF file on an NVIDIA GPU in Tokenloom's engine, unpacked to 16 bits. Other models need no flag."""
+    """Run tuned forwards on an NVIDIA GPU. This is experimental."""
 
     model_dir: Annotated[
         AbsolutePath | None, Option(group=MODEL, kinds=_LOCAL, unset="models in the data folder", metavar="DIR")

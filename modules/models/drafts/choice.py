@@ -9,7 +9,7 @@ from typing import Final
 from modules.backends.gguf_runner import choose_runner
 from modules.backends.loading import draft_options, is_offloaded
 from modules.core.load_options import LoadOptions
-from modules.core.memory import main_memory, room_for_weights
+from modules.core.memory import gpu_memory, main_memory, room_for_weights
 from modules.errors import TokenloomError
 from modules.models.drafts.known import KnownDraft, drafts_for
 from modules.models.drafts.profile import Profile, read_profile
@@ -51,6 +51,9 @@ class DraftChoice:
 
     def to_download(self) -> str | None:
         """Return the Hub id of a draft model that is better than any on this machine."""
+        options = self._options
+        if gpu_memory() and not (options.cpu or options.tuned_gpu or options.weights != "exact"):
+            return None  # the general path does not speculate there
         for draft in drafts_for(self._target):
             if self._find(draft):
                 break
