@@ -53,6 +53,21 @@ def test_a_gguf_that_only_transformers_can_read_keeps_its_blocks_too(tmp_path):
     )
 
 
+def test_layers_that_share_a_cache_multiply_only_the_rows_whose_logits_are_wanted(tmp_path, monkeypatch):
+    path = convert(random_model(tmp_path, "gemma4_text", initializer_range=0.05), tmp_path / "m.gguf", Type.Q8_0)
+    backend, rows, linear = backend_of(path, general_path=True), [], CpuOps.linear
+    monkeypatch.setattr(CpuOps, "linear", lambda ops, x, *rest: rows.append(len(x)) or linear(ops, x, *rest))
+    [expected] = backend.forward([BatchItem(backend.open(), TOKENS[:70], 70)])
+    rows.clear()
+    [found] = backend.forward([BatchItem(backend.open(), TOKENS[:70], 2)])
+    np.testing.assert_allclose(found, expected[-2:], atol=1e-4)
+    assert set(rows) == {2, 70} and rows.count(2) > 12
+    for count in (3, 3, 4):  # short passes are traced, and then replayed
+        backend.forward([BatchItem(cache := backend.open(), TOKENS[: 70 - count], 0)])
+        [found] = backend.forward([BatchItem(cache, TOKENS[70 - count : 70], 2)])
+        np.testing.assert_allclose(found, expected[-2:], atol=1e-4)
+
+
 def test_decoding_replays_a_trace_and_norms_run_on_our_kernel(tmp_path, monkeypatch):
     backend, norms = general(random_transformer(tmp_path)), []
     rms_norm = CpuOps.rms_norm

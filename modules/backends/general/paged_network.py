@@ -14,6 +14,7 @@ from modules.backends.architectures.layers.short_conv import ShortConv
 from modules.backends.architectures.layers.sublayer import Pass
 from modules.backends.architectures.network import Network
 from modules.backends.general.packed import IMPLEMENTATION, as_rows
+from modules.backends.general.tail import Tail
 from modules.backends.general.transformers_network import context_size
 from modules.kernels.layer_options import NO_WINDOW, AttentionOptions, DeltaRule
 from modules.kernels.ops import Batch, Ops, Pools
@@ -44,6 +45,7 @@ class PagedNetwork(Network[HostArray]):
         self._delta_nets = [each for each in model.modules() if getattr(each, "kernel_layer_name", "") == _DELTA_NET]
         self._own_attention = config._attn_implementation
         self._context: Pass[HostArray] | None = None
+        self._tail = Tail()
 
     def __enter__(self) -> Self:
         """Take over the model's layers, and find their caches by running it. An error hands them back."""
@@ -56,13 +58,14 @@ class PagedNetwork(Network[HostArray]):
     def __exit__(self, kind: object, *_: object) -> None:
         if kind:
             self._model.config.get_text_config()._attn_implementation = self._own_attention
-            for module in self._delta_nets:
+            for module in (*self._delta_nets, *self._tail.layers):
                 vars(module).pop("forward", None)
 
     def find_caches(self) -> None:
         for module in self._delta_nets:
             module.forward = partial(self._run_delta_net, module, *self._load_delta_net(module))
-        self._logits(*np.zeros((3, 1), np.int64))
+        with self._tail.finding(self._model):
+            self._logits(*np.zeros((3, 1), np.int64))
         if not self._attention:
             raise UnsupportedLayerError("it has no attention")
 
@@ -78,6 +81,7 @@ class PagedNetwork(Network[HostArray]):
 
     def _logits(self, tokens: HostArray, positions: HostArray, rows: HostArray) -> HostArray:
         ids, places, kept = map(torch.from_numpy, (tokens[None], positions[None], rows))
+        self._tail.begin_pass(len(tokens), kept)
         with torch.no_grad():
             output = self._model(input_ids=ids, position_ids=places, logits_to_keep=kept, use_cache=False, paged=self)
         return as_rows(output.logits)
@@ -85,6 +89,7 @@ class PagedNetwork(Network[HostArray]):
     def _attend(self, module: Any, query: Any, key: Any, value: Any, attention_mask: Any, **named: Any) -> Any:
         if not self._context:
             self._add_attention(module, query, key, value, attention_mask, named)
+            self._tail.note_cached(key, value)
             return torch.zeros_like(query).transpose(1, 2), None
         (ops, pools, plan, _), (pool, options) = self._context, self._attention[module]
         qkv = as_rows(torch.cat([each.transpose(1, 2) for each in (query, key, value)], dim=2).flatten(2))
@@ -126,6 +131,7 @@ class PagedNetwork(Network[HostArray]):
         self, module: Any, conv: ShortConv[HostArray], rule: DeltaRule[HostArray], hidden_states: Any, **_: Any
     ) -> Any:
         if not self._context:
+            self._tail.note_cached(hidden_states)
             return hidden_states
         (ops, pools, plan, _embedded), rows = self._context, hidden_states
         assert plan.recurrence
