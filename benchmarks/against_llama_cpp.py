@@ -60,7 +60,7 @@ class Case(NamedTuple):
 
 BOTH = {"": (), ", speculation off": PLAIN}
 BOTH_PATHS = {"": (), ", general path": ("--general-path",)}
-BOTH_PATHS_PLAIN = {f" (random){name}, speculation off": (*flags, *PLAIN) for name, flags in BOTH_PATHS.items()}
+BOTH_PATHS_PLAIN = {f", random{name}": (*flags, *PLAIN) for name, flags in BOTH_PATHS.items()}
 CASES = {
     "default": Case("1.7B", "Q4_K_M", {"": (), ", no draft model": ("--draft-model", "none")} | BOTH, rounds=5),
     "draft": Case("1.7B", "Q4_K_M", {", llama.cpp with the draft too": ()}, peer_drafts=True, peer_flags=DRAFTING_Q4),
