@@ -62,7 +62,7 @@ def test_layers_that_share_a_cache_multiply_only_the_rows_whose_logits_are_wante
     [found] = backend.forward([BatchItem(backend.open(), TOKENS[:70], 2)])
     np.testing.assert_allclose(found, expected[-2:], atol=1e-4)
     assert set(rows) == {2, 70} and rows.count(2) > 12
-    for count in (3, 3, 4):  # short passes are traced, and then replayed
+    for count in (3, 3, 4):  # short passes after a cached prefix
         backend.forward([BatchItem(cache := backend.open(), TOKENS[: 70 - count], 0)])
         [found] = backend.forward([BatchItem(cache, TOKENS[70 - count : 70], 2)])
         np.testing.assert_allclose(found, expected[-2:], atol=1e-4)

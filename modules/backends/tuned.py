@@ -41,10 +41,8 @@ class TunedBackend(Backend[SequenceCache]):
         self.description = f"tuned {network.name} forward on the {'GPU' if ops.sample else 'CPU'}, {shown} weights"
         self._threads = self._most_threads = torch.get_num_threads()
         self.prefill_chunk = ops.prefill_chunk(max(weight_count - network.idle_weights, 1))
-        self.device_vocabulary_size, self.rope_switch = (
-            network.vocabulary_size if ops.sample else 0,
-            network.rope_switch,
-        )
+        self.device_vocabulary_size = network.vocabulary_size if ops.sample else 0
+        self.rope_switch = network.rope_switch
         has_draft = network.has_mtp or (
             not is_quantised and _wants_self_draft(weight_count, options, free_on(ops.device))
         )
@@ -79,10 +77,8 @@ class TunedBackend(Backend[SequenceCache]):
 
     def forward(self, items: Sequence[BatchItem[SequenceCache]]) -> list[Logits]:
         network, (slices, states) = self._network, zip(*map(self.cache.reserve, items), strict=True)
-        tokens, counts = (
-            np.array([token for item in items for token in item.tokens], np.int64),
-            [item.logit_rows for item in items],
-        )
+        tokens = np.array([token for item in items for token in item.tokens], np.int64)
+        counts = [item.logit_rows for item in items]
         ends = accumulate(len(item.tokens) for item in items)
         rows = [row for count, end in zip(counts, ends, strict=True) for row in range(end - count, end)]
         plan = network.plan(slices, tokens, counts)

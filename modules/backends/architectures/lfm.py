@@ -37,10 +37,8 @@ def _inner_size(config: Any) -> int:
 
 def _load_layer(reader: LayerReader[Array]) -> DecoderLayer[Array]:
     config, mixer = reader.config, _load_mixer(reader)
-    mlp, has_post_norms = (
-        load_mlp(reader, inner=_inner_size(config)),
-        config.model_type == "lfm3" and config.use_sandwich_norm,
-    )
+    mlp = load_mlp(reader, inner=_inner_size(config))
+    has_post_norms = config.model_type == "lfm3" and config.use_sandwich_norm
     return DecoderLayer(
         mixer=load_sublayer(reader, mixer, "input_layernorm", "post_operator_norm" if has_post_norms else None),
         rest=(load_sublayer(reader, mlp, "ffn_norm", "post_ffn_norm" if has_post_norms else None),),

@@ -36,11 +36,8 @@ class Rwkv(Network[Array]):
         self._norm_in = None if version.folds_input_norm else reader.norm("blocks.0.ln0")
         self._embedding = reader.embedding(normalised=version.folds_input_norm)
         self._norm_out, self._head = reader.norm("ln_out"), reader.matrix("head", min_bits=EMBEDDING_BITS)
-        self._heads, self._halves_every, self.vocabulary_size = (
-            config.heads,
-            config.halves_every,
-            config.vocabulary_size,
-        )
+        self._heads, self._halves_every = config.heads, config.halves_every
+        self.vocabulary_size = config.vocabulary_size
         self._layers = [version.load_layer(reader, index) for index in range(config.layers)]
         wkv_size = width * (width // self._heads if self._heads else 3)
         self.cache = CacheLayout()

@@ -65,11 +65,11 @@ def footprint(path: Path, on_cpu: bool, general_path: bool = False) -> Footprint
     if not is_gguf(path):
         return estimate(path, size_on_disk(path), on_cpu)
     file = GgufFile(path)
-    if (general_path or unsupported_reason(file)) and not (on_cpu and stays_packed(file)):
+    is_tuned = not general_path and not unsupported_reason(file)
+    if not is_tuned and not (on_cpu and stays_packed(file)):
         return Footprint(file.count * (4 if on_cpu else 2))  # transformers unpacks it to float32, or else to bfloat16
     size = sum(_loaded_size(tensor) for name, tensor in file.tensors.items() if name != _LEFT_IN_FILE)
     experts = sum(_loaded_size(tensor) for name, tensor in file.tensors.items() if name.endswith("_exps.weight"))
-    is_tuned = not general_path and not unsupported_reason(file)
     return Footprint(
         size, quantisable=0 if file.is_quantised else file.count, expert_share=experts / size if is_tuned else 0
     )

@@ -110,22 +110,16 @@ def read_config(file: GgufFile) -> GgufConfig:
 
 
 def _common_config(keys: Hyperparameters, architecture: Architecture) -> GgufConfig:
-    file, blocks, heads, size = (
-        keys.file,
-        keys.count("block_count"),
-        keys.count("attention.head_count"),
-        head_size(keys),
-    )
+    file, blocks = keys.file, keys.count("block_count")
+    heads, size = keys.count("attention.head_count"), head_size(keys)
     embedding, width = file.tensors.get("token_embd.weight"), keys.count("embedding_length")
     if not embedding or len(embedding.shape) != 2:
         raise damaged(file.path, "it has no embedding")
     defaults = _GEMMA_2_DEFAULTS if keys.architecture == "gemma2" else {}
     window = keys.optional_count("attention.sliding_window") or defaults.get("attention.sliding_window")
     caps = [keys.optional(key) or defaults.get(key, 0) for key in ("attn_logit_softcapping", "final_logit_softcapping")]
-    expert_inner, value_heads = (
-        keys.optional_count("expert_feed_forward_length"),
-        keys.optional_count("ssm.time_step_rank"),
-    )
+    expert_inner = keys.optional_count("expert_feed_forward_length")
+    value_heads = keys.optional_count("ssm.time_step_rank")
     inner = max(keys.listed("feed_forward_length") or [keys.count("feed_forward_length", expert_inner or None)])
     return GgufConfig(
         model_type=architecture.model_type,

@@ -129,9 +129,8 @@ def canonical_tensor(name: str, architecture: Architecture, config: Any) -> tupl
         return canonical, dimensions
     if (depth := int(layer) - config.num_hidden_layers) < 0:
         return f"model.layers.{layer}.{canonical}", dimensions
-    return f"mtp.{canonical}" if own.startswith(
-        "nextn."
-    ) and not depth else f"mtp.layers.{depth}.{canonical}", dimensions
+    prefix = "mtp" if own.startswith("nextn.") and not depth else f"mtp.layers.{depth}"
+    return f"{prefix}.{canonical}", dimensions
 
 
 def split_name(name: str) -> tuple[str, ...]:
@@ -150,11 +149,8 @@ def _describe(name: str, architecture: Architecture) -> Module:
 
 
 def _sizes(config: Any) -> dict[str, int]:
-    width, queries, keys = (
-        config.hidden_size,
-        config.num_attention_heads * config.head_dim,
-        config.num_key_value_heads * config.head_dim,
-    )
+    width = config.hidden_size
+    queries, keys = config.num_attention_heads * config.head_dim, config.num_key_value_heads * config.head_dim
     values = config.linear_num_value_heads * config.linear_value_head_dim
     channels = 2 * config.linear_num_key_heads * config.linear_key_head_dim + values
     return {
